@@ -1,0 +1,63 @@
+"""How long to wait before trying again."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from wsqueue import checks
+
+log = logging.getLogger(__name__)
+
+Schedule = Callable[[int], float]
+
+# Jitter must differ between processes, also forked ones, and must not use up the program's seeded numbers.
+_random = random.SystemRandom()
+
+
+@dataclass(frozen=True)
+class Backoff:
+    """Waits that grow from ``initial`` by ``factor`` up to ``maximum`` seconds.
+
+    Each is varied at random by up to the fraction ``jitter``, but never past ``maximum``.
+    """
+
+    initial: float = 1
+    factor: float = 2
+    maximum: float = 30
+    jitter: float = 0.1
+
+    def __post_init__(self) -> None:
+        checks.seconds("initial", self.initial, zero=True)
+        checks.seconds("maximum", self.maximum, zero=True)
+        if not 1 <= self.factor < math.inf:
+            raise ValueError(f"factor must be finite and at least 1, not {self.factor!r}")
+        if not 0 <= self.jitter <= 1:
+            raise ValueError(f"jitter must be from 0 to 1, not {self.jitter!r}")
+
+    def __call__(self, attempt: int) -> float:
+        """The seconds to wait after the failure of this attempt (1, 2, ...)."""
+        try:
+            wait = min(self.initial * math.pow(self.factor, attempt - 1), self.maximum)
+        except OverflowError:
+            wait = self.maximum if self.initial else 0
+        return _random.uniform(wait * (1 - self.jitter), min(wait * (1 + self.jitter), self.maximum))
+
+
+def schedule(backoff: float | Schedule, default: Backoff) -> Schedule:
+    """Turn a ``backoff=`` argument into a function that always gives a usable time."""
+    if not callable(backoff):
+        fixed = checks.seconds("backoff", backoff, zero=True)
+        return lambda attempt: fixed
+
+    def guarded(attempt: int) -> float:
+        try:
+            return checks.seconds("the result of backoff", backoff(attempt), zero=True)
+        except Exception:
+            log.exception("backoff failed for attempt %d; using the default", attempt)
+            return default(attempt)
+
+    return guarded

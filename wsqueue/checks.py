@@ -1,0 +1,75 @@
+"""Argument checks. Each returns the value it accepts, and raises an error that names the argument."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from typing import TypeVar
+
+T = TypeVar("T")
+
+#: About thirty years: longer than any real wait, and short enough for every lock and timestamp.
+MAX_SECONDS = 1e9
+MAX_NAME = 128
+
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def seconds(argument: str, value: object, *, zero: bool = False) -> float:
+    """Accept a finite time above zero, or with ``zero`` from zero on."""
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{argument} must be a number of seconds, not {type(value).__name__}")
+    if not 0 <= value <= MAX_SECONDS or (value == 0 and not zero):
+        least = "0 or more" if zero else "more than 0"
+        raise ValueError(f"{argument} must be {least} and at most {MAX_SECONDS:,.0f} seconds, not {value!r}")
+    return float(value)
+
+
+def optional_seconds(argument: str, value: object, *, zero: bool = False) -> float | None:
+    return None if value is None else seconds(argument, value, zero=zero)
+
+
+def integer(argument: str, value: object, *, least: int = 1, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{argument} must be an integer, not {type(value).__name__}")
+    if value < least or (most is not None and value > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{argument} must be {bounds}, not {value}")
+    return value
+
+
+def optional_integer(argument: str, value: object, *, least: int = 1, most: int | None = None) -> int | None:
+    return None if value is None else integer(argument, value, least=least, most=most)
+
+
+def name(argument: str, value: object) -> str:
+    """Accept a short text that is safe to store and to log."""
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a str, not {type(value).__name__}")
+    if not 0 < len(value) <= MAX_NAME:
+        raise ValueError(f"{argument} must have 1 to {MAX_NAME} characters, not {len(value)}")
+    if _UNPRINTABLE.search(value):
+        raise ValueError(f"{argument} must not contain control characters or surrogates: {value!r}")
+    return value
+
+
+def function(argument: str, value: T) -> T:
+    if not callable(value):
+        raise TypeError(f"{argument} must be callable, not {type(value).__name__}")
+    return value
+
+
+def optional_function(argument: str, value: T) -> T:
+    return value if value is None else function(argument, value)
+
+
+def choice(argument: str, value: T, valid: Collection[T]) -> T:
+    if value not in valid:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, valid))}, not {value!r}")
+    return value
+
+
+def instance(argument: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{argument} must be a {kind.__name__}, not {type(value).__name__}")
+    return value

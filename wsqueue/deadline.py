@@ -1,0 +1,24 @@
+"""One time limit, carried through every step of a job."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+
+
+class Deadline:
+    """The moment ``timeout`` seconds from now, or never for ``None``."""
+
+    __slots__ = ("at",)
+
+    def __init__(self, timeout: float | None):
+        self.at = math.inf if timeout is None else time.monotonic() + timeout
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() >= self.at
+
+    def left(self, most: float = threading.TIMEOUT_MAX) -> float:
+        """The seconds that remain, from 0 to ``most``: always a valid timeout for a lock."""
+        return max(0.0, min(self.at - time.monotonic(), most))

@@ -1,0 +1,1 @@
+"""What the queue, the ingest and the limiter need of PostgreSQL, whatever they store in it."""

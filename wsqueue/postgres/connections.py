@@ -1,0 +1,173 @@
+"""The two kinds of connection, and what their failures mean.
+
+wsqueue's own statements go over a :class:`Link`, which drives libpq without blocking in it. That is what gives each
+statement a deadline and lets Ctrl-C through, even when the server is frozen. Users' transactions get a
+:class:`Session`: an ordinary psycopg2 connection, on which everything works as they know it.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg2
+from psycopg2 import extensions
+
+from wsqueue import forks
+from wsqueue.deadline import Deadline
+from wsqueue.errors import DatabaseError, DatabaseUnavailable
+from wsqueue.postgres.dsn import Dsn
+
+Params = Sequence[Any] | Mapping[str, Any] | None
+Row = tuple[Any, ...]
+
+TIMEOUT = 30.0
+
+# SQLSTATEs that may pass by themselves: a broken connection, a read-only server, a deadlock, exhausted resources,
+# a lock timeout, a cancelled statement or a shutdown, and an I/O error.
+_PASSING = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58")
+
+
+class SqlError(DatabaseError):
+    """The server refused a statement. ``code`` is its SQLSTATE."""
+
+    def __init__(self, text: str, code: str = ""):
+        super().__init__(text)
+        self.code = code
+
+
+def explain(error: psycopg2.Error, where: object) -> DatabaseError:
+    """wsqueue's error for the driver's. Only the first line is kept, because the details quote data."""
+    text = error.diag.message_primary or str(error).strip().partition("\n")[0]
+    if error.pgcode is None or error.pgcode.startswith(_PASSING):
+        return DatabaseUnavailable(f"{where} is unavailable: {text}")
+    return SqlError(f"{where} refused a statement: {text}", error.pgcode)
+
+
+def ready(descriptor: int, event: int, timeout: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(timeout * 1000))
+
+
+class Connection:
+    """A connection that opens when it is needed, and again after it broke. For one thread at a time."""
+
+    def __init__(self, dsn: Dsn):
+        self.dsn = dsn
+        self.raw: Any = None  # psycopg2's connection, while there is one
+        forks.watch(self)
+
+    def _after_fork(self) -> None:
+        raw, self.raw = self.raw, None
+        if raw is not None:
+            with suppress(psycopg2.Error, OSError):
+                forks.disown(raw.fileno())
+
+    def close(self) -> None:
+        forks.notice()
+        raw, self.raw = self.raw, None
+        if raw is not None:
+            raw.close()
+
+    def cut(self) -> None:
+        """Break the connection from another thread, so that whatever waits on it fails now."""
+        raw = self.raw
+        if raw is not None:
+            with suppress(psycopg2.Error, OSError), socket.socket(fileno=os.dup(raw.fileno())) as twin:
+                twin.shutdown(socket.SHUT_RDWR)
+
+    def _usable(self) -> bool:
+        """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
+        forks.notice()
+        if self.raw is not None and (self.raw.closed or ready(self.raw.fileno(), select.POLLIN, 0)):
+            self.close()
+        return self.raw is not None
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Translate the driver's errors, and drop the connection unless it is known to be in good order."""
+        try:
+            yield
+        except psycopg2.Error as error:
+            explained = explain(error, self.dsn)
+            if isinstance(explained, DatabaseUnavailable):
+                self.close()
+            raise explained from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _unreachable(self, error: psycopg2.Error) -> DatabaseUnavailable:
+        reason = str(error).strip().partition("\n")[0]
+        return DatabaseUnavailable(f"cannot connect to {self.dsn}: {reason}. Check the DSN and that the server runs")
+
+
+class Link(Connection):
+    """A connection for wsqueue's own statements. Each :meth:`query` is one transaction and one round trip."""
+
+    def query(self, sql: str, params: Params = None, *, timeout: float | None = TIMEOUT) -> list[Row]:
+        """Run the statements and commit. Returns the rows of the last one."""
+        deadline = Deadline(timeout)
+        with self._explained():
+            if not self._usable():
+                self._connect(deadline)
+            cursor = self.raw.cursor()
+            # The functions rely on a fresh snapshot after each lock, whatever the database's default is.
+            cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; " + sql, params)
+            self._wait(deadline)
+            rows: list[Row] = cursor.fetchall() if cursor.description else []
+            return rows
+
+    def _connect(self, deadline: Deadline) -> None:
+        if self.dsn.connect_timeout is not None:
+            deadline = Deadline(deadline.left(self.dsn.connect_timeout))
+        try:
+            self.raw = psycopg2.connect(self.dsn.conninfo, async_=True)
+            self._wait(deadline)
+        except psycopg2.Error as error:
+            raise self._unreachable(error) from None
+
+    def _wait(self, deadline: Deadline) -> None:
+        while (state := self.raw.poll()) != extensions.POLL_OK:
+            event = select.POLLIN if state == extensions.POLL_READ else select.POLLOUT
+            while not ready(self.raw.fileno(), event, deadline.left(1)):
+                if deadline.passed:
+                    raise DatabaseUnavailable(f"{self.dsn} did not answer in time")
+
+
+class Session(Connection):
+    """A connection for a user's transaction.
+
+    Transactions begin and end in SQL, so that ``BEGIN`` and ``COMMIT`` share a round trip with the statements beside
+    them. psycopg2 believes all along that it is inside one transaction, and so sends no ``BEGIN`` of its own.
+    """
+
+    def begin(self, sql: str) -> None:
+        with self._explained():
+            if not self._usable():
+                try:
+                    self.raw = psycopg2.connect(self.dsn.conninfo)
+                except psycopg2.Error as error:
+                    raise self._unreachable(error) from None
+                self.raw.cursor().execute("COMMIT")
+            self.raw.cursor().execute("BEGIN; " + sql)
+
+    def commit(self, sql: str) -> None:
+        """Run ``sql`` and commit. What the server refuses is the user's doing, and stays the driver's own error."""
+        try:
+            self.raw.cursor().execute(sql + "; COMMIT")
+        except psycopg2.Error as error:
+            if self.raw.closed or error.pgcode == "25006":
+                self.close()
+                raise explain(error, self.dsn) from None
+            raise
+
+    def rollback(self) -> None:
+        if self.raw is not None:
+            with suppress(DatabaseError), self._explained():
+                self.raw.cursor().execute("ROLLBACK")

@@ -1,0 +1,136 @@
+"""The one connection of a broker that stays open: it hears NOTIFY, and it shows that this process lives."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import select
+import threading
+from collections.abc import Callable
+
+from wsqueue import forks
+from wsqueue.backoff import Backoff
+from wsqueue.errors import DatabaseError
+from wsqueue.postgres.connections import Link, ready
+from wsqueue.postgres.dsn import Dsn
+from wsqueue.service import start_thread
+
+log = logging.getLogger(__name__)
+
+PING_INTERVAL = 5.0
+PING_TIMEOUT = 5.0
+_RECONNECT = Backoff(initial=0.05, maximum=1)
+
+
+class Listener:
+    """Runs a thread for as long as anyone subscribes.
+
+    The channel is the schema's name, and a notification's payload is its topic. While connected, the listener holds
+    the advisory lock ``presence``, which the server frees the moment this process dies.
+    """
+
+    def __init__(self, dsn: Dsn, channel: str):
+        self._dsn = dsn
+        self._channel = channel
+        self._after_fork()
+        forks.watch(self)
+
+    def _after_fork(self) -> None:
+        self._token = secrets.randbits(63)
+        self._lock = threading.Lock()  # guards the two below
+        self._subscribers: dict[object, tuple[str | None, Callable[[], object]]] = {}
+        self._watch: _Watch | None = None
+
+    @property
+    def presence(self) -> int | None:
+        """The lock for ``wsqueue.lapsed()`` to test, or None while this process does not hold it."""
+        watch = self._watch
+        return self._token if watch is not None and watch.present else None
+
+    def subscribe(self, topic: str | None, wake: Callable[[], object]) -> Callable[[], None]:
+        """Call ``wake()`` at each notification of the topic, and whenever some may have been missed.
+
+        It runs in the listener's thread and must not block. Returns the function that unsubscribes.
+        """
+        forks.notice()
+        handle = object()
+        with self._lock:
+            self._subscribers[handle] = (topic, wake)
+            if self._watch is None:
+                self._watch = _Watch(self._dsn, self._channel, self._token, self._tell)
+
+        def unsubscribe() -> None:
+            with self._lock:
+                if self._subscribers.pop(handle, None) is None or self._subscribers:
+                    return
+                watch, self._watch = self._watch, None
+            if watch is not None:
+                watch.end()
+
+        return unsubscribe
+
+    def _tell(self, topics: set[str] | None) -> None:
+        for topic, wake in self._subscribers.copy().values():
+            if topics is None or topic in topics:
+                wake()
+
+
+class _Watch:
+    """The listener's thread."""
+
+    def __init__(self, dsn: Dsn, channel: str, token: int, tell: Callable[[set[str] | None], None]):
+        self.present = False
+        self._link = _ListeningLink(dsn)
+        self._channel = channel
+        self._token = token
+        self._tell = tell
+        self._ending = threading.Event()
+        self._thread = start_thread("listener", self._work)
+
+    def end(self) -> None:
+        self._ending.set()
+        for _ in range(20):  # a cut misses a connection that is just being opened
+            self._link.cut()
+            self._thread.join(0.05)
+            if not self._thread.is_alive():
+                return
+
+    def _work(self) -> None:
+        failures = 0
+        while not self._ending.wait(_RECONNECT(failures) if failures else 0):
+            try:
+                if self._behind_pooler():
+                    log.info("%s is behind a pooler: polling only, unless listen_dsn leads past it", self._link.dsn)
+                    return
+                self._link.query(f'LISTEN "{self._channel}"; SELECT pg_advisory_lock_shared({self._token})')
+                self.present, failures = True, 0
+                self._tell(None)
+                while not self._ending.is_set():
+                    self._tell(self._link.hear())
+            except DatabaseError as error:
+                failures += 1
+                if failures == 1 and not self._ending.is_set():
+                    log.warning("not listening, and polling meanwhile: %s", error)
+            finally:
+                self.present = False
+                self._link.close()
+
+    def _behind_pooler(self) -> bool:
+        """A pooler makes up the process id that it announces. Behind one, LISTEN and session locks only leak."""
+        [(pid,)] = self._link.query("SELECT pg_backend_pid()", timeout=PING_TIMEOUT)
+        return bool(pid != self._link.raw.get_backend_pid())
+
+
+class _ListeningLink(Link):
+    def _usable(self) -> bool:
+        return self.raw is not None  # being readable is no fault here, and a silent reconnect would not be listening
+
+    def hear(self) -> set[str]:
+        """Wait for notifications and return their topics. After a silence, check that the server is still there."""
+        if not self.raw.notifies and not ready(self.raw.fileno(), select.POLLIN, PING_INTERVAL):
+            self.query("SELECT 1", timeout=PING_TIMEOUT)
+        with self._explained():
+            self.raw.poll()
+        topics = {notification.payload for notification in self.raw.notifies}
+        self.raw.notifies.clear()
+        return topics

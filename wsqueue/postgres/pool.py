@@ -1,0 +1,85 @@
+"""A bounded set of connections, lent to one thread at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from wsqueue import forks
+from wsqueue.deadline import Deadline
+from wsqueue.errors import DatabaseUnavailable
+from wsqueue.postgres.connections import Connection
+
+C = TypeVar("C", bound=Connection)
+
+
+class _Waiter(Generic[C]):
+    def __init__(self) -> None:
+        self.served = threading.Event()
+        self.connection: C | None = None
+
+
+class Pool(Generic[C]):
+    """Serves waiting threads in turn, so that busy ones cannot keep the connections among themselves."""
+
+    def __init__(self, make: Callable[[], C], size: int):
+        self._make = make
+        self._size = size
+        self._after_fork()
+        forks.watch(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()  # guards everything below
+        self._idle: list[C] = []
+        self._lent: dict[C, bool] = {}  # and whether each is to be closed when it comes back
+        self._waiters: deque[_Waiter[C]] = deque()
+
+    def take(self, deadline: Deadline) -> C:
+        forks.notice()
+        with self._lock:
+            if len(self._lent) < self._size:
+                connection = self._idle.pop() if self._idle else self._make()
+                self._lent[connection] = False
+                return connection
+            waiter: _Waiter[C] = _Waiter()
+            self._waiters.append(waiter)
+        try:
+            waiter.served.wait(deadline.left())
+            if waiter.connection is None:
+                raise DatabaseUnavailable(f"all {self._size} pooled connections stayed in use; raise pool_size")
+            return waiter.connection
+        except BaseException:
+            self._withdraw(waiter)
+            raise
+
+    def _withdraw(self, waiter: _Waiter[C]) -> None:
+        with self._lock:
+            if waiter.connection is None:
+                self._waiters.remove(waiter)
+                return
+        self.give(waiter.connection)
+
+    def give(self, connection: C) -> None:
+        with self._lock:
+            if connection not in self._lent:  # taken before a fork
+                return
+            if self._waiters:
+                waiter = self._waiters.popleft()
+                waiter.connection = connection
+                waiter.served.set()
+                return
+            if not self._lent.pop(connection):
+                self._idle.append(connection)
+                return
+        connection.close()
+
+    def close(self) -> None:
+        """Close the idle connections now, and the lent ones as they come back. The pool stays usable."""
+        forks.notice()
+        with self._lock:
+            idle, self._idle = self._idle, []
+            self._lent = dict.fromkeys(self._lent, True)
+        for connection in idle:
+            connection.close()
