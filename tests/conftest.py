@@ -1,0 +1,95 @@
+"""Fixtures that every part's tests share."""
+
+import secrets
+import threading
+import time
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import wsqueue
+from tests.support.cluster import Cluster
+from tests.support.processes import Child
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soak", action="store_true", help="run only the tests that have a long form, in that form")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--soak"):
+        config.hook.pytest_deselected(items=[item for item in items if "soak" not in item.fixturenames])
+        items[:] = [item for item in items if "soak" in item.fixturenames]
+        for item in items:
+            item.add_marker(pytest.mark.timeout(3600), append=False)
+
+
+@pytest.fixture(scope="session")
+def soak(request):
+    """Whether this is the long run."""
+    return request.config.getoption("--soak")
+
+
+@pytest.fixture(autouse=True)
+def no_thread_outlives_a_test():
+    before = set(threading.enumerate())
+    yield
+    deadline = time.monotonic() + 10
+    while left := [t.name for t in threading.enumerate() if t not in before and not t.name.startswith("Dummy-")]:
+        if time.monotonic() > deadline:
+            pytest.fail(f"threads outlived the test: {sorted(left)}", pytrace=False)
+        time.sleep(0.005)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The PostgreSQL that the tests of this process share, and must leave running."""
+    with Cluster() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def dsn(server):
+    return server.dsn
+
+
+@pytest.fixture
+def schema(server):
+    """The name of a schema that does not exist yet, and is dropped afterwards."""
+    name = f"test_{secrets.token_hex(6)}"
+    yield name
+    server.sql(f"SET lock_timeout = '20s'; DROP SCHEMA IF EXISTS {name} CASCADE")
+
+
+@pytest.fixture
+def broker(dsn, schema):
+    broker = wsqueue.Broker(dsn, schema=schema)
+    yield broker
+    broker.close()
+
+
+@pytest.fixture
+def cluster():
+    """A running PostgreSQL of the test's own, which it may crash or reconfigure."""
+    with Cluster() as private:
+        yield private
+
+
+@pytest.fixture
+def spawn(request):
+    """``spawn(code, *arguments)`` starts a :class:`Child`, which is killed when the test ends."""
+    # Fixtures end in reverse order, and a child's open transaction would hold up the dropping of the schema.
+    if "schema" in request.fixturenames:
+        request.getfixturevalue("schema")
+
+    def spawn(code, *arguments, **options):
+        child = Child(code, *arguments, **options)
+        request.addfinalizer(child.end)
+        return child
+
+    return spawn

@@ -1,0 +1,1 @@
+"""A private PostgreSQL in a folder, run from the binaries that the machine has."""
