@@ -67,10 +67,13 @@ def test_the_proxy_freezes_thaws_refuses_and_cuts():
 
 def test_pgbouncer_shares_one_server_connection_between_clients(server):
     pids = set()
-    with PgBouncer(server, default_pool_size=1) as bouncer:
-        with closing(psycopg2.connect(bouncer.dsn)) as first, closing(psycopg2.connect(bouncer.dsn)) as second:
-            for connection in (first, second):
-                with connection, connection.cursor() as cursor:
-                    cursor.execute("SELECT pg_backend_pid()")
-                    pids.add(cursor.fetchone())
+    with (
+        PgBouncer(server, default_pool_size=1) as bouncer,
+        closing(psycopg2.connect(bouncer.dsn)) as first,
+        closing(psycopg2.connect(bouncer.dsn)) as second,
+    ):
+        for connection in (first, second):
+            with connection, connection.cursor() as cursor:
+                cursor.execute("SELECT pg_backend_pid()")
+                pids.add(cursor.fetchone())
     assert len(pids) == 1

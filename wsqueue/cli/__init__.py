@@ -1,0 +1,11 @@
+"""The ``wsqueue`` command. Each module here defines commands, and this one gathers them."""
+
+import click
+
+from wsqueue.cli.group import Group
+
+
+@click.group("wsqueue", cls=Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="wsqueue")
+def main() -> None:
+    """WebSocket feeds, a durable PostgreSQL queue and rate limits."""

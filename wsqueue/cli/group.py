@@ -1,0 +1,48 @@
+"""How every command fails: with one line on standard error, and a status that is not zero."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from wsqueue.errors import WSQueueError
+
+_CREDENTIALS = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)('(\\.|[^'])*'|\S+)", re.IGNORECASE)
+
+
+class Failure(click.ClickException):
+    """The end of a command. The text may quote what the user typed, so it is made safe for a terminal and a log."""
+
+    def __init__(self, text: str, status: int = 1):
+        line = _CREDENTIALS.sub("***", " ".join(text.split()))
+        super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        self.exit_code = status  # type: ignore[misc]
+
+
+class Group(click.Group):
+    def make_context(self, *arguments: Any, **options: Any) -> click.Context:
+        with _one_line():
+            return super().make_context(*arguments, **options)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _one_line():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _one_line() -> Iterator[None]:
+    try:
+        yield
+    except click.UsageError as error:
+        if type(error).__name__ == "NoArgsIsHelpError":  # how click 8.2 and later show the help
+            raise
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        raise Failure(error.format_message() + hint, error.exit_code) from None
+    except BrokenPipeError:
+        raise  # click ends quietly when the reader of a pipe has had enough
+    except (WSQueueError, ValueError, OSError) as error:
+        raise Failure(str(error)) from None

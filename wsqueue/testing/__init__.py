@@ -1,0 +1,5 @@
+"""Help for the tests of programs that use wsqueue."""
+
+from wsqueue.testing.feed import Disconnected, Feed, FeedConnection
+
+__all__ = ["Disconnected", "Feed", "FeedConnection"]
