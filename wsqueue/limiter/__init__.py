@@ -1,0 +1,6 @@
+"""Rate limits for outgoing calls, in one process or across all that share a database."""
+
+from wsqueue.limiter.limiter import RateLimiter
+from wsqueue.limiter.settings import CallQueue, Limit, RatePool
+
+__all__ = ["CallQueue", "Limit", "RateLimiter", "RatePool"]

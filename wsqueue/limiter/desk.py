@@ -1,0 +1,134 @@
+"""Where a pool's calls wait: what is the same whether its state is in this process or in PostgreSQL."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from abc import ABC, abstractmethod
+from typing import Any
+
+from wsqueue import forks
+from wsqueue.errors import QueueFull, RateLimitTimeout, Throttled
+from wsqueue.limiter import passes
+from wsqueue.limiter.clock import NEVER, SECOND, Alarm, Clock
+from wsqueue.limiter.gates import Waiter
+from wsqueue.limiter.settings import CallQueue, RatePool
+from wsqueue.limiter.windows import windows
+
+#: The ``retry_after`` when no clock can tell: slots are held by running calls, or the database is away.
+RETRY_UNKNOWN = 1.0
+
+_arrivals = itertools.count()
+
+
+class Lane:
+    """A queue at work: its settings and its figures. The desk's lock guards what changes."""
+
+    def __init__(self, name: str, settings: CallQueue, desk: Desk):
+        self.name = name
+        self.settings = settings
+        self.desk = desk
+        usable = windows(desk.settings.limits, settings.share)
+        self.share = usable if usable != desk.windows else ()
+        self.max_cost = min((window.size for window in usable), default=NEVER)
+        self.passes = passes.NONE
+        self.waiting = self.granted = self.timeouts = self.rejected = self.waited = 0
+        desk.lanes.append(self)
+
+    def __str__(self) -> str:
+        return f"the queue {self.name!r} of the pool {self.desk.name!r}"
+
+
+class Call(Waiter):
+    """One call, from its arrival to its end. ``patience`` is how long it may wait."""
+
+    __slots__ = ("alarm", "deadline", "gate", "grant", "holding", "key", "lane", "since", "start", "waiting", "wakes")
+
+    def __init__(self, lane: Lane, cost: int, key: str, start: int, patience: int | None):
+        super().__init__(lane.name, lane.share, cost, (lane.settings.order, next(_arrivals)))
+        self.lane = lane
+        self.key = key
+        self.start = start
+        self.deadline = NEVER if patience is None else start + patience
+        self.gate: Any = None  # the desk's record of the key, while the call has a place in line or a slot there
+        self.alarm: Alarm | None = None
+        self.wakes = 0  # when its thread will look again by itself
+        self.waiting = False  # whether it counts against max_waiting
+        self.holding = False  # whether it counts against max_concurrency
+
+    def ring(self) -> None:
+        self.wakes = 0
+        if self.alarm is not None:
+            self.alarm.ring()
+
+
+class Desk(ABC):
+    """Serves one pool. A call is :meth:`admit`-ted, runs, and is :meth:`finish`-ed whatever became of it."""
+
+    def __init__(self, name: str, settings: RatePool, clock: Clock):
+        self.name = name
+        self.settings = settings
+        self.windows = windows(settings.limits)
+        self.lanes: list[Lane] = []
+        self._clock = clock
+        self._closed = False
+        # Guards the desk, its lanes and its calls. Reentrant only because Ctrl-C cannot break that kind of lock
+        # while a condition variable takes it back.
+        self._lock = threading.RLock()
+        forks.watch(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for lane in self.lanes:
+            lane.waiting = 0
+
+    @abstractmethod
+    def admit(self, call: Call) -> None:
+        """Wait for the call's turn and charge it, or raise."""
+
+    @abstractmethod
+    def finish(self, call: Call) -> None:
+        """Give up the call's place in line or its slot."""
+
+    @abstractmethod
+    def pause(self, key: str, duration: int | None) -> None:
+        """Grant nothing for at least that long, or with ``None`` end the pause."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Turn away the calls that wait, and all later ones."""
+
+    @abstractmethod
+    def stats(self) -> dict[str, int]:
+        """The pool's figures, with those of its lanes brought up to date."""
+
+    def _sleep(self, call: Call, until: int) -> None:
+        if call.alarm is None:
+            call.alarm = self._clock.alarm(self._lock)
+        call.wakes = until
+        call.alarm.sleep(until)
+
+    def _check_open(self, call: Call) -> None:
+        if self._closed:
+            raise Throttled(f"{call.lane} takes no calls, because its limiter is closed", RETRY_UNKNOWN)
+
+    def _must_leave(self, call: Call, now: int) -> bool:
+        """Whether a call that cannot go now may not wait either."""
+        most = call.lane.settings.max_waiting
+        return now >= call.deadline or (not call.waiting and most is not None and call.lane.waiting >= most)
+
+    def _count_waiting(self, call: Call, waiting: bool) -> None:
+        call.lane.waiting += waiting - call.waiting
+        call.waiting = waiting
+
+    def _refusal(self, call: Call, now: int, opening: int, cause: str = "") -> Throttled:
+        """The error for a call that must leave, and whose turn would have come at ``opening``."""
+        lane = call.lane
+        retry_after = (opening - now) / SECOND if opening > now else RETRY_UNKNOWN
+        advice = f"{cause}; try again in {retry_after:,.3f} s"
+        if now < call.deadline:
+            lane.rejected += 1
+            return QueueFull(f"{lane} is full, with max_waiting={lane.settings.max_waiting}{advice}", retry_after)
+        lane.timeouts += 1
+        waited = (call.deadline - call.start) / SECOND
+        return RateLimitTimeout(f"{lane} had no slot within {waited:g} s{advice}", retry_after)

@@ -1,0 +1,299 @@
+"""The limiter as users see it: it checks each call, takes it to its pool's desk, and runs it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from types import MappingProxyType
+from typing import Any, ParamSpec, Protocol, TypeVar
+from uuid import UUID
+
+from wsqueue import checks
+from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
+from wsqueue.events import Events
+from wsqueue.limiter.clock import SECOND, Clock, nanoseconds
+from wsqueue.limiter.desk import Call, Desk, Lane
+from wsqueue.limiter.gates import NO_KEY
+from wsqueue.limiter.local import LocalDesk
+from wsqueue.limiter.settings import CallQueue, RatePool, amount
+from wsqueue.postgres.database import Database
+from wsqueue.service import start_thread
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Key = str | bytes | int | UUID | None
+
+
+class HasDatabase(Protocol):
+    """All that the limiter needs of a ``Broker``."""
+
+    @property
+    def database(self) -> Database: ...
+
+
+class Default(enum.Enum):
+    TIMEOUT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<the queue's>"
+
+
+_QUEUES = Default.TIMEOUT
+_ONE = 1
+
+
+class RateLimiter:
+    """Keeps calls under the limits of their pools, and lets the most urgent go first.
+
+    :param pools: The :class:`RatePool` of each name.
+    :param queues: The :class:`CallQueue` of each name.
+    :param broker: Makes the limits hold across all processes on its database. Without it, every process has its own
+        allowance.
+    :param clock: A ``wsqueue.testing.FakeClock``, for tests without a broker.
+    """
+
+    def __init__(
+        self,
+        pools: Mapping[str, RatePool],
+        queues: Mapping[str, CallQueue],
+        *,
+        broker: HasDatabase | None = None,
+        clock: Clock | None = None,
+    ):
+        self.pools = _named("pools", pools, RatePool)
+        self.queues = _named("queues", queues, CallQueue)
+        self.events = Events()
+        self._subscribers = self.events.subscribers
+        self._clock = Clock() if clock is None else checks.instance("clock", clock, Clock)
+        self._now = self._clock.now
+        self._desks: dict[str, Desk]
+        if broker is None:
+            self._desks = {name: LocalDesk(name, pool, self._clock) for name, pool in self.pools.items()}
+        else:
+            raise NotImplementedError("limits across processes are not written yet")
+        self._lanes = {
+            name: Lane(name, queue, self._desks[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)])
+            for name, queue in self.queues.items()
+        }
+
+    def run(
+        self,
+        fn: Callable[[], T],
+        queue: str,
+        *,
+        cost: int = _ONE,
+        key: Key = None,
+        timeout: float | Default | None = _QUEUES,
+    ) -> T:
+        """Wait for a slot in the queue, then call ``fn()`` and return its result.
+
+        :param cost: How much of each limit the call uses.
+        :param key: A tenant or a token. Each has its own copy of the pool's limits.
+        :param timeout: The longest wait, instead of the queue's. ``None`` is no bound, and 0 does not wait.
+        """
+        # The free path, spelled out because one more function call would add a fifth to its cost.
+        if key is None and cost is _ONE and timeout is _QUEUES and not self._subscribers and callable(fn):
+            try:
+                passes = self._lanes[queue].passes
+            except (KeyError, TypeError):
+                pass  # reported below
+            else:
+                if next(passes.left, False):
+                    passes.times.append(self._now())
+                    return fn()
+        checks.function("fn", fn)
+        call = self._call(queue, cost, key, timeout)
+        if call.lane.settings.total_timeout is not None:
+            return self._run_aside(fn, call, call.lane.settings.total_timeout)
+        try:
+            self._admit(call)
+            return fn()
+        finally:
+            call.lane.desk.finish(call)
+
+    def slot(
+        self, queue: str, *, cost: int = 1, key: Key = None, timeout: float | Default | None = _QUEUES
+    ) -> AbstractContextManager[None]:
+        """Like :meth:`run`, for a ``with`` block. A ``total_timeout`` bounds only the wait: a block cannot be left."""
+        self._call(queue, cost, key, timeout)
+        return self._slot(queue, cost, key, timeout)
+
+    @contextmanager
+    def _slot(self, queue: str, cost: int, key: Key, timeout: float | Default | None) -> Iterator[None]:
+        call = self._call(queue, cost, key, timeout)
+        try:
+            self._admit(call)
+            yield
+        finally:
+            call.lane.desk.finish(call)
+
+    def limited(
+        self,
+        queue: str,
+        *,
+        cost: int | Callable[..., int] = 1,
+        key: Key | Callable[..., Key] = None,
+        timeout: float | Default | None = _QUEUES,
+    ) -> Callable[[Callable[P, T]], Callable[P, T]]:
+        """Make every call of the decorated function go through :meth:`run`.
+
+        ``cost`` and ``key`` may be functions, which get each call's arguments.
+        """
+        self._call(queue, 1 if callable(cost) else cost, None if callable(key) else key, timeout)
+
+        def decorate(fn: Callable[P, T]) -> Callable[P, T]:
+            checks.function("what is decorated", fn)
+            if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
+                raise TypeError(f"the body of {fn!r} would run after its slot had ended; use slot() inside it")
+
+            @functools.wraps(fn)
+            def limited(*args: P.args, **kwargs: P.kwargs) -> T:
+                return self.run(
+                    lambda: fn(*args, **kwargs),
+                    queue,
+                    cost=cost(*args, **kwargs) if callable(cost) else cost,
+                    key=key(*args, **kwargs) if callable(key) else key,
+                    timeout=timeout,
+                )
+
+            return limited
+
+        return decorate
+
+    def pause(self, pool: str, seconds: float, key: Key = None) -> None:
+        """Start no call for that long: of one key, or else of the whole pool. Never shortens a pause."""
+        self._desk(pool).pause(_hashed(key), nanoseconds(checks.seconds("seconds", seconds, zero=True)))
+        self.events.emit("limiter.pool.paused", pool=pool, seconds=seconds, keyed=key is not None)
+
+    def resume(self, pool: str, key: Key = None) -> None:
+        """End the pause that :meth:`pause` began with the same ``pool`` and ``key``."""
+        self._desk(pool).pause(_hashed(key), None)
+        self.events.emit("limiter.pool.resumed", pool=pool, keyed=key is not None)
+
+    def stats(self) -> dict[str, Any]:
+        """This process's figures, as a flat dict: the totals, ``pools.<name>.*`` and ``queues.<name>.*``."""
+        parts: dict[str, Mapping[str, float]] = {f"pools.{name}": desk.stats() for name, desk in self._desks.items()}
+        for name, lane in self._lanes.items():
+            parts[f"queues.{name}"] = {
+                "waiting": lane.waiting,
+                "granted": lane.granted,
+                "timeouts": lane.timeouts,
+                "rejected": lane.rejected,
+                "wait_time": lane.waited / SECOND,
+            }
+        stats: dict[str, float] = {}
+        for part, figures in parts.items():
+            for figure, value in figures.items():
+                stats[figure] = stats.get(figure, 0) + value
+                stats[f"{part}.{figure}"] = value
+        return stats
+
+    def close(self) -> None:
+        """Raise ``Throttled`` in the calls that wait and in all later ones. Those that run go on."""
+        for desk in self._desks.values():
+            desk.close()
+
+    def __enter__(self) -> RateLimiter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<RateLimiter pools={list(self.pools)} queues={list(self.queues)}>"
+
+    def _desk(self, pool: str) -> Desk:
+        return self._desks[checks.choice("pool", checks.instance("pool", pool, str), self._desks)]
+
+    def _call(self, queue: str, cost: int, key: Key, timeout: float | Default | None) -> Call:
+        """Check the arguments of a call that arrives now."""
+        lane = self._lanes[checks.choice("queue", checks.instance("queue", queue, str), self._lanes)]
+        if cost is not _ONE and (cost := amount("cost", cost)) > lane.max_cost:
+            raise ValueError(f"a cost of {cost} can never fit {lane}, which takes costs from 1 to {lane.max_cost}")
+        settings = lane.settings
+        wait = settings.timeout if timeout is _QUEUES else checks.optional_seconds("timeout", timeout, zero=True)
+        if settings.total_timeout is not None and (wait is None or wait > settings.total_timeout):
+            wait = settings.total_timeout
+        return Call(lane, cost, _hashed(key), self._now(), None if wait is None else nanoseconds(wait))
+
+    def _admit(self, call: Call) -> None:
+        try:
+            call.lane.desk.admit(call)
+        except RateLimitTimeout as error:
+            self._emit("timeout", call, retry_after=error.retry_after)
+            raise
+        except QueueFull as error:
+            self._emit("rejected", call, retry_after=error.retry_after)
+            raise
+        if self._subscribers:
+            self._emit("granted", call)
+
+    def _emit(self, what: str, call: Call, **data: Any) -> None:
+        elapsed = (self._now() - call.start) / SECOND
+        pool = call.lane.desk.name
+        self.events.emit(f"limiter.call.{what}", queue=call.queue, pool=pool, cost=call.cost, elapsed=elapsed, **data)
+
+    def _run_aside(self, fn: Callable[[], T], call: Call, total_timeout: float) -> T:
+        """Run the call on a helper thread, which keeps the slot until ``fn`` has really ended."""
+        future: Future[T] = Future()
+        lock = threading.RLock()
+        alarm = self._clock.alarm(lock)
+
+        def work() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                try:
+                    result = fn()
+                finally:
+                    call.lane.desk.finish(call)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+            with lock:
+                alarm.ring()
+
+        try:
+            self._admit(call)
+            start_thread(f"limiter-{call.queue}", work)
+        except BaseException:
+            if future.cancel():
+                call.lane.desk.finish(call)
+            raise
+        deadline = call.start + nanoseconds(total_timeout)
+        with lock:
+            while not future.done() and self._now() < deadline:
+                alarm.sleep(deadline)
+        if future.done():
+            return future.result()
+        self._emit("overdue", call)
+        raise CallTimeout(f"a call in {call.lane} has outlasted total_timeout={total_timeout:g} s and runs on", future)
+
+
+def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str, T]:
+    """A checked copy that cannot be changed."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{argument} must be a dict of names to {kind.__name__}, not {type(given).__name__}")
+    if not given:
+        raise ValueError(f"{argument} must have at least one {kind.__name__}")
+    for name, value in given.items():
+        checks.instance(f"{argument}[{checks.name(f'each name in {argument}', name)!r}]", value, kind)
+    return MappingProxyType(dict(given))
+
+
+def _hashed(key: Key) -> str:
+    """Keys may be secrets, and may be long. Their text alone counts, so ``7`` and ``"7"`` are one tenant."""
+    if key is None:
+        return NO_KEY
+    if not isinstance(key, bytes):
+        if not isinstance(key, (str, int, UUID)):
+            raise TypeError(f"key must be a str, bytes, int or UUID, not {type(key).__name__}")
+        key = (key if isinstance(key, str) else str(key)).encode("utf-8", "surrogatepass")
+    return hashlib.blake2b(key, digest_size=16).hexdigest()
