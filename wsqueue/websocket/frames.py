@@ -1,0 +1,316 @@
+"""The wire format of RFC 6455 and RFC 7692, with no socket, thread or clock.
+
+The parser has two paths. Runs of whole, small, uncompressed messages, which is what a busy feed mostly sends, are
+sliced out by one tight loop. Anything else goes through the general path, which takes a frame in as many pieces as
+it arrives in, so a size limit or bad UTF-8 is noticed without waiting for the rest.
+"""
+
+from __future__ import annotations
+
+import codecs
+import io
+import json
+import zlib
+from contextlib import suppress
+from typing import NamedTuple
+
+from websocket import ABNF
+
+CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
+_FINAL, _COMPRESSED, _RESERVED, _OPCODE, _MASKED = 0x80, 0x40, 0x30, 0x0F, 0x80
+
+NORMAL, PROTOCOL_ERROR, NO_CODE, ABNORMAL, BAD_DATA, TOO_BIG, INTERNAL_ERROR = 1000, 1002, 1005, 1006, 1007, 1009, 1011
+#: For a connection that will be replaced. Some feeds end a resumable login when they see 1000 or 1001.
+COMING_BACK = 4000
+
+_DEFLATE_TAIL = b"\x00\x00\xff\xff"  # senders leave this off every compressed message
+_INFLATE_STEP = 256 * 1024
+
+Data = str | bytes
+
+
+class Batch(NamedTuple):
+    """Messages that follow each other, and the bytes of memory they take."""
+
+    messages: list[Data]
+    size: int
+
+
+class Ping(NamedTuple):
+    payload: bytes
+
+
+class Close(NamedTuple):
+    code: int
+    reason: str
+
+
+class ProtocolError(Exception):
+    """The server broke the protocol or a limit. ``code`` is the close code to answer with."""
+
+    def __init__(self, what: str, code: int = PROTOCOL_ERROR):
+        super().__init__(f"the server sent {what}")
+        self.code = code
+
+
+def encode(opcode: int, payload: bytes) -> bytes:
+    return ABNF.create_frame(payload, opcode).format()
+
+
+def encode_close(code: int) -> bytes:
+    return encode(CLOSE, b"" if code == NO_CODE else code.to_bytes(2, "big"))
+
+
+def encode_message(data: object) -> bytes:
+    """A frame of text for a str, a binary one for bytes, and one of JSON text for any other value."""
+    if isinstance(data, (bytes, bytearray, memoryview)):
+        return encode(BINARY, bytes(data))
+    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"), allow_nan=False)
+    try:
+        return encode(TEXT, text.encode())
+    except UnicodeEncodeError:
+        raise ValueError("text with a lone surrogate cannot be sent") from None
+
+
+class Parser:
+    """Turns the blocks that a server sent into messages, pings and its close."""
+
+    def __init__(self, max_message_size: int, *, deflate: bool = False):
+        #: Grows whenever any part of a message is parsed, and never for a control frame.
+        self.progress = 0
+        self._limit = max_message_size
+        self._inflater = _Inflater() if deflate else None
+        self._data = b""
+        self._at = 0
+        self._message: _Message | None = None  # begun and not finished
+        self._missing: int | None = None  # what is still to come of the current frame, or None between frames
+        self._final = False  # whether the current frame is its message's last
+        self._error: ProtocolError | None = None
+
+    def feed(self, block: bytes) -> None:
+        self._data = self._data[self._at :] + block
+        self._at = 0
+
+    def parse(self, most: int, budget: int) -> Batch | Ping | Close | None:
+        """What comes next, or None if that needs more bytes.
+
+        A batch ends at ``most`` messages, or once it takes ``budget`` bytes. A ProtocolError is raised only after
+        all the messages before it have been returned, and from then on.
+        """
+        messages: list[Data] = []
+        size = 0
+        try:
+            while self._error is None and len(messages) < most and size < budget and self._at < len(self._data):
+                before = self._at
+                first = self._data[before]
+                if self._missing is None and first & 0x08:
+                    if messages:
+                        break
+                    if control := self._control():
+                        return control
+                elif self._message is None and (run := self._run(first, most - len(messages), budget - size)):
+                    size += _convert(first & _OPCODE, run, messages)
+                elif (message := self._piece()) is not None:
+                    messages.append(message)
+                    size += message.__sizeof__()
+                if self._at == before:
+                    break
+        except ProtocolError as error:
+            self._error = error
+        except UnicodeDecodeError:
+            self._error = ProtocolError("text that is not UTF-8", BAD_DATA)
+        except zlib.error:
+            self._error = ProtocolError("a compressed message that does not inflate", BAD_DATA)
+        if messages:
+            return Batch(messages, size)
+        if self._error is not None:
+            raise self._error
+        return None
+
+    def _run(self, first: int, most: int, budget: int) -> list[bytes]:
+        """The fast path: the payloads of the whole, plain messages of one kind that come next."""
+        payloads: list[bytes] = []
+        if first != _FINAL | TEXT and first != _FINAL | BINARY:
+            return payloads
+        data, at = self._data, self._at
+        end = min(len(data), at + budget, at + self._limit)
+        with suppress(IndexError):  # the block ends in a header
+            for _ in range(most):
+                if data[at] != first:
+                    break
+                length = data[at + 1]
+                if length == 126:
+                    start = at + 4
+                    stop = start + data[at + 2] * 256 + data[at + 3]
+                elif length < 126:
+                    start = at + 2
+                    stop = start + length
+                else:
+                    break
+                if stop > end:
+                    break
+                payloads.append(data[start:stop])
+                at = stop
+        self.progress += len(payloads)
+        self._at = at
+        return payloads
+
+    def _header(self) -> tuple[int, int] | None:
+        """Where the next frame's payload starts and how long it is, once the whole header is here."""
+        data, at = self._data, self._at
+        if at + 2 > len(data):
+            return None
+        length = data[at + 1]
+        if data[at] & _RESERVED:
+            raise ProtocolError("a frame with a reserved bit set")
+        if length & _MASKED:
+            raise ProtocolError("a masked frame")
+        if length < 126:
+            return at + 2, length
+        start = at + (4 if length == 126 else 10)
+        return (start, int.from_bytes(data[at + 2 : start], "big")) if start <= len(data) else None
+
+    def _control(self) -> Ping | Close | None:
+        """Take a control frame if it is whole. A pong says nothing that its bytes have not said by arriving."""
+        if (header := self._header()) is None:
+            return None
+        start, length = header
+        first = self._data[self._at]
+        opcode = first & _OPCODE
+        if opcode not in (CLOSE, PING, PONG):
+            raise ProtocolError(f"a frame with the unknown opcode {opcode}")
+        if first != _FINAL | opcode or length > 125:
+            raise ProtocolError("a control frame that is fragmented, compressed or over 125 bytes")
+        if start + length > len(self._data):
+            return None
+        self._at = start + length
+        payload = self._data[start : self._at]
+        if opcode == CLOSE:
+            return _close(payload)
+        return Ping(payload) if opcode == PING else None
+
+    def _piece(self) -> Data | None:
+        """The general path: take as much of one data frame as is here. Returns the message that this completes."""
+        if self._missing is None:
+            if (header := self._header()) is None:
+                return None
+            self._begin_frame(self._data[self._at], header[1])
+            self._at, self._missing = header
+        assert self._message is not None
+        piece = self._data[self._at : self._at + self._missing]
+        self._at += len(piece)
+        self._missing = self._missing - len(piece) or None
+        self.progress += 1
+        if self._missing or not self._final:
+            self._message.add(piece)
+            return None
+        message, self._message = self._message, None
+        return message.finish(piece)
+
+    def _begin_frame(self, first: int, length: int) -> None:
+        opcode = first & _OPCODE
+        if opcode not in (CONTINUATION, TEXT, BINARY):
+            raise ProtocolError(f"a frame with the unknown opcode {opcode}")
+        if first & _COMPRESSED and (self._inflater is None or opcode == CONTINUATION):
+            raise ProtocolError("a frame that is wrongly marked as compressed")
+        if self._message is None:
+            if opcode == CONTINUATION:
+                raise ProtocolError("a continuation frame with nothing to continue")
+            self._message = _Message(opcode == TEXT, self._limit, self._inflater if first & _COMPRESSED else None)
+        elif opcode != CONTINUATION:
+            raise ProtocolError("a new message in the middle of another")
+        self._message.expect(length)
+        self._final = bool(first & _FINAL)
+
+
+def _convert(opcode: int, payloads: list[bytes], messages: list[Data]) -> int:
+    """Add a run's messages to ``messages``, up to the first bad one, and return the memory they take."""
+    if opcode == BINARY:
+        messages += payloads
+        return sum(map(bytes.__sizeof__, payloads))
+    before = len(messages)
+    messages += map(bytes.decode, payloads)
+    return sum(map(str.__sizeof__, messages[before:]))
+
+
+def _close(payload: bytes) -> Close:
+    if not payload:
+        return Close(NO_CODE, "")
+    code = int.from_bytes(payload[:2], "big")
+    if not (1000 <= code <= 1003 or 1007 <= code <= 1014 or 3000 <= code <= 4999):
+        raise ProtocolError(f"the invalid close code {code}")
+    return Close(code, payload[2:].decode())
+
+
+class _Inflater:
+    """One connection's permessage-deflate stream.
+
+    The largest window, kept from message to message, reads whatever parameters the server has chosen.
+    """
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+
+    def inflate(self, piece: bytes, last: bool, message: _Message) -> bytes:
+        """Inflate in steps, so that the message can refuse a bomb. All go to it but the last, which is returned."""
+        stream = self._stream
+        step = stream.decompress(piece + _DEFLATE_TAIL if last else piece, _INFLATE_STEP)
+        while len(step) == _INFLATE_STEP and not stream.eof:
+            message.store(step)
+            step = stream.decompress(stream.unconsumed_tail, _INFLATE_STEP)
+        if stream.eof:
+            # A sender may end the stream with a message. Only a byte of padding can follow, and a new stream begins.
+            if len(stream.unused_data) > 1 + len(_DEFLATE_TAIL):
+                raise zlib.error
+            if last:
+                self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+        return step
+
+
+class _Message:
+    """A message that is put together from pieces, in time and memory linear in its size."""
+
+    __slots__ = ("_cut", "_inflater", "_is_text", "_limit", "_parts", "_size")
+
+    def __init__(self, is_text: bool, limit: int, inflater: _Inflater | None):
+        self._is_text = is_text
+        self._limit = limit
+        self._inflater = inflater
+        self._size = 0
+        self._parts: io.StringIO | io.BytesIO | None = None
+        self._cut = b""  # the start of a character that the next piece completes
+
+    def expect(self, length: int) -> None:
+        """Refuse a frame by its declared length alone."""
+        # Data that does not compress comes out a little longer than it is.
+        self._check(self._size + length if self._inflater is None else length // 2 - 64)
+
+    def add(self, piece: bytes) -> None:
+        self.store(piece if self._inflater is None else self._inflater.inflate(piece, False, self))
+
+    def finish(self, piece: bytes) -> Data:
+        if self._inflater is not None:
+            piece = self._inflater.inflate(piece, True, self)
+        if self._parts is None:
+            self._check(len(piece))
+            return piece.decode() if self._is_text else piece
+        self.store(piece)
+        self._cut.decode()  # raises if the text ends inside a character
+        return self._parts.getvalue()
+
+    def store(self, plain: bytes) -> None:
+        self._size += len(plain)
+        self._check(self._size)
+        if self._parts is None:
+            self._parts = io.StringIO() if self._is_text else io.BytesIO()
+        if isinstance(self._parts, io.BytesIO):
+            self._parts.write(plain)
+        else:
+            plain = self._cut + plain
+            text, used = codecs.utf_8_decode(plain, "strict", False)
+            self._cut = plain[used:]
+            self._parts.write(text)
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise ProtocolError(f"a message larger than max_message_size ({self._limit:,} bytes)", TOO_BIG)

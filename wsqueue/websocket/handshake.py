@@ -1,0 +1,212 @@
+"""Opening a connection: TCP, a proxy's tunnel, TLS and the upgrade, all within one deadline."""
+
+from __future__ import annotations
+
+import http.client
+import io
+import re
+import ssl
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from typing import NamedTuple
+
+import websocket
+
+from wsqueue.deadline import Deadline
+from wsqueue.errors import ConnectError, HandshakeError
+from wsqueue.websocket.address import Address
+from wsqueue.websocket.settings import Settings
+from wsqueue.websocket.wire import Wire
+
+MAX_HEAD = 64 * 1024
+MAX_RETRY_AFTER = 86_400.0
+
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_VERIFIED = ("upgrade", "connection", "sec-websocket-accept")
+_DEFLATE_OFFER = "permessage-deflate; client_max_window_bits"
+_DEFLATE_ANSWER = re.compile(
+    r"permessage-deflate"
+    r'(\s*;\s*(server|client)_(no_context_takeover|max_window_bits\s*=\s*"?([89]|1[0-5])"?)){0,4}',
+    re.IGNORECASE,
+)
+# How OpenSSL names a certificate that either side refused, and a port that does not speak our TLS.
+_TLS_SETTING = re.compile("CERTIFICATE|UNKNOWN_CA|WRONG_VERSION_NUMBER|PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL")
+
+
+class Upgrade(NamedTuple):
+    subprotocol: str | None
+    deflate: bool
+    rest: bytes  # the first frames, which came with the response
+
+
+class ResponseHeaders(dict[str, str]):
+    """A response's headers. Any spelling of a name finds its value."""
+
+    def __getitem__(self, name: str) -> str:
+        return super().__getitem__(name.lower())
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(str(name).lower())
+
+    def get(self, name: str, default: str | None = None) -> str | None:  # type: ignore[override]
+        return super().get(name.lower(), default)
+
+
+class _Response(NamedTuple):
+    status: int
+    headers: ResponseHeaders
+    rest: bytes
+
+
+def open_connection(
+    wire: Wire, target: Address, headers: list[tuple[str, str]], proxy: Address | None, settings: Settings
+) -> Upgrade:
+    """Connect and upgrade. A failure is a ConnectError, caused by the OSError if there was one."""
+    deadline = Deadline(settings.connect_timeout)
+    try:
+        wire.connect((proxy or target).host, (proxy or target).port, deadline)
+        if proxy is not None:
+            _tunnel(wire, target, proxy, deadline)
+        if target.scheme == "wss":
+            wire.start_tls(settings.tls, target.host, deadline)
+        return _upgrade(_Exchange(wire, target, deadline), target, headers, settings)
+    except OSError as error:
+        late = isinstance(error, TimeoutError)
+        why = f"no answer within connect_timeout ({settings.connect_timeout:g} s)" if late else error
+        through = f" through the proxy {proxy}" if proxy else ""
+        raise ConnectError(f"cannot connect to {target}{through}: {why}") from error
+
+
+def points_to_a_setting(error: BaseException) -> bool:
+    """Whether trying again is unlikely to help, if the source has never got through."""
+    if isinstance(error, HandshakeError):
+        return error.status is not None and error.status < 500 and error.status not in (408, 425, 429)
+    cause = error.__cause__
+    if isinstance(cause, ssl.SSLError):
+        return bool(_TLS_SETTING.search(getattr(cause, "reason", None) or ""))
+    return isinstance(error, ConnectError) and isinstance(cause, (TypeError, ValueError))
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that a response asks us to stay away, or 0."""
+    value = headers.get("retry-after", "").strip()
+    try:
+        date = parsedate_tz(value)
+        seconds = mktime_tz(date) - time.time() if date else float(value)
+    except (ValueError, OverflowError):
+        return 0
+    return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else 0
+
+
+def _tunnel(wire: Wire, target: Address, proxy: Address, deadline: Deadline) -> None:
+    lines = [f"CONNECT {target.authority} HTTP/1.1", f"Host: {target.authority}"]
+    if proxy.authorization:
+        lines.append(f"Proxy-Authorization: {proxy.authorization}")
+    status, headers, _ = _ask(wire, "\r\n".join([*lines, "", ""]).encode(), deadline)
+    if not 200 <= status < 300:
+        raise HandshakeError(f"the proxy {proxy} refused a tunnel to {target}: {_describe(status)}", status, headers)
+
+
+def _upgrade(exchange: _Exchange, target: Address, headers: list[tuple[str, str]], settings: Settings) -> Upgrade:
+    given = {name.lower(): value for name, value in headers}
+    lines = [f"{name}: {value}" for name, value in headers if name.lower() != "host"]
+    if target.authorization and "authorization" not in given:
+        lines.append(f"Authorization: {target.authorization}")
+    if settings.subprotocols:
+        lines.append(f"Sec-WebSocket-Protocol: {', '.join(settings.subprotocols)}")
+    if settings.compression:
+        lines.append(f"Sec-WebSocket-Extensions: {_DEFLATE_OFFER}")
+    valid = True
+    try:
+        # websocket-client looks the URL's host up in a cookie jar that the whole process shares. This one is in none.
+        websocket.WebSocket().connect(  # type: ignore[no-untyped-call]
+            f"ws://{uuid.uuid4().hex}/",
+            socket=exchange,
+            host=given.get("host", target.host_header),
+            header=lines,
+            suppress_origin=True,
+        )
+    except websocket.WebSocketException:
+        valid = False  # its text may quote the response, so it must not become a cause
+    status, answer, rest = exchange.response()
+    subprotocol = answer.get("sec-websocket-protocol") or None
+    extensions = answer.get("sec-websocket-extensions")
+    if status != 101:
+        problem = f"refused the upgrade: {_describe(status)}"
+    elif not valid:
+        problem = "answered the upgrade with a wrong Upgrade, Connection or Sec-WebSocket-Accept header"
+    elif subprotocol is not None and subprotocol not in settings.subprotocols:
+        problem = "chose a subprotocol that is not in subprotocols"
+    elif extensions and not (settings.compression and _DEFLATE_ANSWER.fullmatch(extensions)):
+        problem = "chose an extension that was not offered"
+    else:
+        return Upgrade(subprotocol, bool(extensions), rest)
+    raise HandshakeError(f"{target} {problem}", status, answer)
+
+
+class _Exchange:
+    """The socket that websocket-client shakes hands on.
+
+    It brings what the library lacks: a deadline, a size limit, and the whole path (the library drops ``;params``).
+    The library sees only the headers that it has to verify, so it stores no cookie and follows no redirect.
+    """
+
+    def __init__(self, wire: Wire, target: Address, deadline: Deadline):
+        self._wire = wire
+        self._target = target
+        self._deadline = deadline
+        self._outcome: _Response | OSError = ConnectionError("the request was not sent")
+        self._shown = io.BytesIO()
+
+    def send(self, request: bytes) -> int:
+        ours = request.replace(b"/", self._target.resource.encode(), 1)
+        try:
+            self._outcome = response = _ask(self._wire, ours, self._deadline)
+        except OSError as error:
+            self._outcome = error  # the library would turn it into one of its own
+        else:
+            lines = [f"{name}: {response.headers.get(name, '')}" for name in _VERIFIED]
+            self._shown = io.BytesIO("\r\n".join(["HTTP/1.1 101 -", *lines, "", ""]).encode())
+        return len(request)
+
+    def recv(self, size: int) -> bytes:
+        return self._shown.read(size)
+
+    def gettimeout(self) -> float:
+        return 0
+
+    def close(self) -> None:
+        """The wire's owner closes it."""
+
+    def response(self) -> _Response:
+        if isinstance(self._outcome, OSError):
+            raise self._outcome
+        return self._outcome
+
+
+def _ask(wire: Wire, request: bytes, deadline: Deadline) -> _Response:
+    """Send an HTTP request and read the head of its response."""
+    with suppress(ConnectionError, ssl.SSLEOFError):  # if the server has hung up, what it said first tells why
+        wire.write_all(request, deadline)
+    data = b""
+    while not (end := _END_OF_HEAD.search(data, 0, MAX_HEAD)):
+        if len(data) >= MAX_HEAD:
+            raise ConnectionError(f"the response has more than {MAX_HEAD:,} bytes of headers")
+        data += wire.read_some(MAX_HEAD, deadline)
+    if not (status := _STATUS_LINE.match(data)):
+        raise ConnectionError("the answer is not HTTP")
+    try:
+        fields = http.client.parse_headers(io.BytesIO(data[: end.end()].partition(b"\n")[2]))
+    except http.client.HTTPException:
+        raise ConnectionError("the response has too many headers") from None
+    headers = ResponseHeaders({name.lower(): ", ".join(map(str.strip, fields.get_all(name, []))) for name in fields})
+    return _Response(int(status[1]), headers, data[end.end() :])
+
+
+def _describe(status: int) -> str:
+    text = f"HTTP {status} {http.client.responses.get(status, '')}".strip()
+    return f"{text} (redirects are not followed: use the final URL)" if 300 <= status < 400 else text

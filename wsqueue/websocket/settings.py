@@ -1,0 +1,39 @@
+"""A source's arguments, once they are checked."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from wsqueue.backoff import Schedule
+from wsqueue.websocket.address import Address
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    name: str
+    url: Address | Callable[[], object]
+    headers: list[tuple[str, str]] | Callable[[], object]
+    on_connect: Callable[[Any], object] | None
+    on_frame: Callable[[Any, Any], Iterable[Any] | None] | None
+    heartbeat: Callable[[], object] | None
+    heartbeat_interval: float
+    ping_interval: float | None
+    ping_timeout: float | None
+    idle_timeout: float | None
+    connect_timeout: float
+    backoff: Schedule
+    max_retries: int | None
+    max_message_size: int
+    ssl_context: ssl.SSLContext | None
+    subprotocols: tuple[str, ...]
+    proxy: Address | bool  # True for the environment's
+    compression: bool
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        """Made at the first wss:// connection, because loading the system's certificates is slow."""
+        return self.ssl_context or ssl.create_default_context()

@@ -1,0 +1,230 @@
+"""WebSocketSource: a feed as an iterator that outlives its connections."""
+
+from __future__ import annotations
+
+import ssl
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, Literal
+
+from wsqueue import checks, forks
+from wsqueue.backoff import Backoff, Schedule, schedule
+from wsqueue.deadline import Deadline
+from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
+from wsqueue.service import Service
+from wsqueue.websocket import address, frames
+from wsqueue.websocket.address import Headers
+from wsqueue.websocket.attempts import Attempts
+from wsqueue.websocket.buffer import Buffer, Reader
+from wsqueue.websocket.connection import SEND_TIMEOUT, Connection
+from wsqueue.websocket.pump import Counters
+from wsqueue.websocket.settings import Settings
+
+_MIB = 1024 * 1024
+_BACKOFF = Backoff()
+_NEVER = Deadline(None)
+
+
+class WebSocketSource(Service):
+    """Reads a WebSocket feed on a thread of its own, reconnects whenever it must, and buffers the items for you.
+
+    :param url: A ``ws://`` or ``wss://`` URL, or a callable that is asked for one before every attempt.
+    :param headers: A dict or pairs, or a callable that is asked for them before every attempt.
+    :param on_connect: Called with the :class:`Connection` after every upgrade, to log in and subscribe.
+    :param on_frame: Called with each message and the connection. Returns a list of items or None, or yields items.
+    :param heartbeat: A message to send every ``heartbeat_interval``, or a callable that makes one.
+    :param ping_interval: The silence after which a ping is sent, or None for no pings.
+    :param ping_timeout: The further silence after which the connection is dropped, or None for never.
+    :param idle_timeout: The time without a message after which even a connection that answers pings is dropped.
+    :param connect_timeout: The time for everything from the name's look-up to the upgrade.
+    :param backoff: The wait between attempts: seconds, a :class:`Backoff`, or a callable of the attempt.
+    :param max_retries: How many retries in a row end the source with :class:`RetriesExhausted`.
+    :param buffer_size: The most items that wait to be read.
+    :param buffer_bytes: The most memory for the messages that they came from.
+    :param overflow: With a full buffer, ``"block"`` stops reading and ``"drop_oldest"`` makes room.
+    :param max_message_size: The bytes, after inflating, above which a message fails its connection.
+    :param ssl_context: For a private CA or a client certificate. By default the system's CAs verify the server.
+    :param subprotocols: The subprotocols to offer.
+    :param proxy: An ``http://`` proxy's URL, True for the environment's, or None for none.
+    :param compression: Whether to offer permessage-deflate.
+    :param name: Starts the names of the events, and names the source in logs and errors.
+    """
+
+    _run: Attempts | None
+
+    def __init__(
+        self,
+        url: str | Callable[[], str],
+        *,
+        headers: Headers | Callable[[], Headers | None] | None = None,
+        on_connect: Callable[[Connection], object] | None = None,
+        on_frame: Callable[[Any, Connection], list[Any] | Iterator[Any] | None] | None = None,
+        heartbeat: object = None,
+        heartbeat_interval: float = 20,
+        ping_interval: float | None = 20,
+        ping_timeout: float | None = 20,
+        idle_timeout: float | None = None,
+        connect_timeout: float = 10,
+        backoff: float | Schedule = _BACKOFF,
+        max_retries: int | None = None,
+        buffer_size: int = 10_000,
+        buffer_bytes: int = 64 * _MIB,
+        overflow: Literal["block", "drop_oldest"] = "block",
+        max_message_size: int = 32 * _MIB,
+        ssl_context: ssl.SSLContext | None = None,
+        subprotocols: Iterable[str] = (),
+        proxy: str | bool | None = True,
+        compression: bool = True,
+        name: str = "websocket",
+    ):
+        self.name = checks.name("name", name)
+        self.overflow = checks.choice("overflow", overflow, ("block", "drop_oldest"))
+        self._limits = checks.integer("buffer_size", buffer_size), checks.integer("buffer_bytes", buffer_bytes)
+        self._settings = Settings(
+            name=name,
+            url=url if callable(url) else address.parse_url(url),
+            headers=headers if callable(headers) else address.parse_headers(headers),
+            on_connect=checks.optional_function("on_connect", on_connect),
+            on_frame=checks.optional_function("on_frame", on_frame),
+            heartbeat=_heartbeat(heartbeat),
+            heartbeat_interval=checks.seconds("heartbeat_interval", heartbeat_interval),
+            ping_interval=checks.optional_seconds("ping_interval", ping_interval),
+            ping_timeout=checks.optional_seconds("ping_timeout", ping_timeout),
+            idle_timeout=checks.optional_seconds("idle_timeout", idle_timeout),
+            connect_timeout=checks.seconds("connect_timeout", connect_timeout),
+            backoff=schedule(backoff, _BACKOFF),
+            max_retries=checks.optional_integer("max_retries", max_retries, least=0),
+            max_message_size=checks.integer("max_message_size", max_message_size),
+            ssl_context=None if ssl_context is None else checks.instance("ssl_context", ssl_context, ssl.SSLContext),
+            subprotocols=_subprotocols(subprotocols),
+            proxy=bool(proxy) if proxy is None or isinstance(proxy, bool) else address.parse_proxy(proxy),
+            compression=checks.instance("compression", compression, bool),
+        )
+        self._start_afresh()
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self._buffer = Buffer(self.name, *self._limits, drop_oldest=self.overflow == "drop_oldest")
+        self._counters = Counters()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._start_afresh()  # what was buffered is the parent's to read
+
+    def _new_run(self) -> Attempts:
+        return Attempts(self._settings, self._buffer, self._counters, self.events)
+
+    def __repr__(self) -> str:
+        url = self._settings.url
+        return f"<WebSocketSource {self.name!r}{'' if callable(url) else f' {url}'}>"
+
+    def __iter__(self) -> Iterator[Any]:
+        """The items as they come, until the source ends. Leaving the loop early loses none."""
+        return chain.from_iterable(iter(self._next_items, None))
+
+    def _next_items(self) -> Iterator[Any] | None:
+        forks.notice()
+        try:
+            return self._buffer.next_items(_NEVER)
+        except SourceClosed:
+            return None
+
+    def get(self, timeout: float | None = None) -> Any:
+        """The next item.
+
+        Raises :class:`queue.Empty` after ``timeout``. Once the source has ended and its buffer is empty, raises its
+        fatal error or :class:`SourceClosed`.
+        """
+        deadline = _deadline(timeout)
+        while True:
+            for item in self._buffer.next_items(deadline):
+                return item
+
+    def get_batch(self, limit: int, timeout: float | None = None) -> list[Any]:
+        """Up to ``limit`` items, as soon as there is one. Raises as :meth:`get` does."""
+        deadline = _deadline(timeout)
+        return self._buffer.take(1, checks.integer("limit", limit), deadline)
+
+    def take(self, n: int, timeout: float | None = None) -> list[Any]:
+        """The next ``n`` items, or fewer if the timeout or the end comes first. With none, raises as :meth:`get` does.
+
+        They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to hold them.
+        """
+        deadline = _deadline(timeout)
+        return self._buffer.take(checks.integer("n", n), n, deadline)
+
+    @property
+    def connected(self) -> bool:
+        """Whether a connection is up, with its ``on_connect`` done."""
+        ws = self._connection()
+        return ws is not None and ws._up
+
+    def _connection(self) -> Connection | None:
+        forks.notice()
+        return None if self._run is None else self._run.connection
+
+    def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
+        """:meth:`Connection.send` on the connection that is up. Raises :class:`ConnectError` if there is none."""
+        ws = self._connection()
+        if ws is None or not ws._up:
+            raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
+        ws.send(data, timeout)
+
+    def reconnect(self) -> None:
+        """End the current connection, if there is one, and open another after the backoff."""
+        if ws := self._connection():
+            ws.reconnect()
+
+    def stats(self) -> dict[str, Any]:
+        """The source's figures, as a flat dict."""
+        connected = self.connected
+        counters, buffer = self._counters, self._buffer
+        count, size = buffer.fill()
+        return {
+            "connected": connected,
+            "connections": counters.connections,
+            "disconnects": counters.disconnects,
+            "failures": counters.failures,
+            "timeouts": counters.timeouts,
+            "messages": counters.messages,
+            "items": buffer.added,
+            "dropped": buffer.dropped,
+            "buffered": count,
+            "buffered_bytes": size,
+            "last_message_age": None if counters.last_message is None else time.monotonic() - counters.last_message,
+        }
+
+    def _reader(self, *, settle_before_connect: bool) -> Reader:
+        """Attach the service that owns this source, before it starts it."""
+        if self.running and self._buffer.reader is not None:
+            raise WSQueueError(f"{self.name} is being read by another Ingest or Processor: give each its own source")
+        return Reader(self._buffer, self._ask_to_stop, settle_before_connect=settle_before_connect)
+
+    def _ask_to_stop(self, deadline: Deadline) -> None:
+        if self._run is not None:
+            self._run.ask_to_stop(deadline)
+
+
+def _deadline(timeout: float | None) -> Deadline:
+    forks.notice()
+    return _NEVER if timeout is None else Deadline(checks.seconds("timeout", timeout, zero=True))
+
+
+def _heartbeat(heartbeat: object) -> Callable[[], object] | None:
+    if heartbeat is None or callable(heartbeat):
+        return heartbeat
+    try:
+        frames.encode_message(heartbeat)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"heartbeat must be text, bytes, a JSON value or a callable: {error}") from None
+    return lambda: heartbeat
+
+
+def _subprotocols(names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, (str, bytes)) or not isinstance(names, Iterable):
+        raise TypeError(f"subprotocols must be a list of names, not {type(names).__name__}")
+    names = tuple(names)
+    if not all(isinstance(name, str) and address.TOKEN.fullmatch(name) for name in names):
+        raise ValueError("each of subprotocols must be a str without spaces, commas or other separators")
+    return names
