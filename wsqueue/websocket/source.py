@@ -83,8 +83,8 @@ class WebSocketSource(Service):
         self._limits = checks.integer("buffer_size", buffer_size), checks.integer("buffer_bytes", buffer_bytes)
         self._settings = Settings(
             name=name,
-            url=url if callable(url) else address.parse_url(url),
-            headers=headers if callable(headers) else address.parse_headers(headers),
+            url=checks.function("url", url) if callable(url) else address.parse_url(url),
+            headers=checks.function("headers", headers) if callable(headers) else address.parse_headers(headers),
             on_connect=checks.optional_function("on_connect", on_connect),
             on_frame=checks.optional_function("on_frame", on_frame),
             heartbeat=_heartbeat(heartbeat),
@@ -213,7 +213,7 @@ def _deadline(timeout: float | None) -> Deadline:
 
 def _heartbeat(heartbeat: object) -> Callable[[], object] | None:
     if heartbeat is None or callable(heartbeat):
-        return heartbeat
+        return checks.optional_function("heartbeat", heartbeat)
     try:
         frames.encode_message(heartbeat)
     except (TypeError, ValueError) as error:

@@ -1,0 +1,114 @@
+"""A WebSocket feed in its own process, which writes frames it encoded beforehand and so is never the limit.
+
+with Feed(count=1_000_000) as feed:
+    ...  # each connection to feed.url gets that many messages, and stays open
+"""
+
+import base64
+import hashlib
+import json
+import re
+import socket
+import ssl
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+SMALL = 174
+_CHUNK = 4 * 1024 * 1024
+
+
+def message(number, size=SMALL):
+    """A trade as JSON text of exactly ``size`` bytes."""
+    trade = {"seq": number, "type": "trade", "symbol": f"SYM{number % 50}", "price": 100 + number % 997 / 8, "note": ""}
+    trade["note"] = "x" * (size - len(json.dumps(trade)))
+    return json.dumps(trade)
+
+
+class Feed:
+    """Serves messages 0 to ``count - 1``. With ``tls``, connect with ``ssl_context``."""
+
+    def __init__(self, count, size=SMALL, tls=False):
+        self.count = count
+        self.size = size
+        self.tls = tls
+        self.ssl_context = None
+        self.last = message(count - 1, size)
+
+    def __enter__(self):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, __file__, str(self.count), str(self.size)]
+            if self.tls:
+                command.append(self._certify(Path(folder) / "server.pem"))
+            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self.url = f"{'wss' if self.tls else 'ws'}://127.0.0.1:{int(self._process.stdout.readline())}"
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+    def _certify(self, path):
+        import trustme
+
+        authority = trustme.CA()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(path)
+        self.ssl_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        authority.configure_trust(self.ssl_context)
+        return path
+
+
+def _encode(count, size):
+    if size < 126:
+        header = bytes([0x81, size])
+    else:
+        header = b"\x81\x7e" + size.to_bytes(2, "big") if size < 65536 else b"\x81\x7f" + size.to_bytes(8, "big")
+    stream = bytearray()
+    for number in range(count):
+        payload = message(number, size).encode()
+        assert len(payload) == size, f"{size} bytes are too few for a trade"
+        stream += header + payload
+    return memoryview(stream)
+
+
+def _send(sock, stream, tls):
+    with suppress(OSError), tls.wrap_socket(sock, server_side=True) if tls else sock as sock:
+        request = b""
+        while b"\r\n\r\n" not in request:
+            if not (block := sock.recv(4096)):
+                return
+            request += block
+        key = re.search(rb"(?i)sec-websocket-key: *(\S+)", request)[1]
+        accept = base64.b64encode(hashlib.sha1(key + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
+        sock.sendall(
+            b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+            b"Sec-WebSocket-Accept: %s\r\n\r\n" % accept
+        )
+        for start in range(0, len(stream), _CHUNK):
+            sock.sendall(stream[start : start + _CHUNK])
+        while (block := sock.recv(4096)) and block[0] != 0x88:  # until the client closes
+            pass
+        sock.sendall(b"\x88\x02\x03\xe8")
+
+
+def _serve(count, size, certificate=None):
+    stream = _encode(int(count), int(size))
+    tls = None
+    if certificate:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate)
+    listener = socket.create_server(("127.0.0.1", 0))
+
+    def accept():
+        while True:
+            threading.Thread(target=_send, args=(listener.accept()[0], stream, tls), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    print(listener.getsockname()[1], flush=True)
+    sys.stdin.read()  # ends when the parent does
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
