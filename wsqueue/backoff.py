@@ -33,6 +33,9 @@ class Backoff:
     def __post_init__(self) -> None:
         checks.seconds("initial", self.initial, zero=True)
         checks.seconds("maximum", self.maximum, zero=True)
+        for argument, value in (("factor", self.factor), ("jitter", self.jitter)):
+            if not isinstance(value, (int, float)):
+                raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
         if not 1 <= self.factor < math.inf:
             raise ValueError(f"factor must be finite and at least 1, not {self.factor!r}")
         if not 0 <= self.jitter <= 1:
@@ -52,6 +55,9 @@ def schedule(backoff: float | Schedule, default: Backoff) -> Schedule:
     if not callable(backoff):
         fixed = checks.seconds("backoff", backoff, zero=True)
         return lambda attempt: fixed
+    if isinstance(backoff, type):
+        raise TypeError(f"backoff must be an instance such as Backoff(), not the class {backoff.__name__}")
+    checks.function("backoff", backoff)
 
     def guarded(attempt: int) -> float:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Collection
 from typing import TypeVar
@@ -54,8 +55,13 @@ def name(argument: str, value: object) -> str:
 
 
 def function(argument: str, value: T) -> T:
+    """Accept a synchronous callable. This takes a microsecond or two, which is too long for a hot path."""
     if not callable(value):
         raise TypeError(f"{argument} must be callable, not {type(value).__name__}")
+    # Calling one of these does none of its work, which would pass for success.
+    for called in (value, type(value).__call__):
+        if inspect.iscoroutinefunction(called) or inspect.isasyncgenfunction(called):
+            raise TypeError(f"{argument} must be an ordinary function, not `async def`: wsqueue runs it on a thread")
     return value
 
 

@@ -53,8 +53,8 @@ class TransactionError(WSQueueError):
     """A transaction is missing, has failed or ended, or was told to commit when that is not its user's job."""
 
 
-class SerializationError(WSQueueError):
-    """A value cannot be stored so that it comes back equal."""
+class SerializationError(WSQueueError, ValueError):
+    """A value cannot be stored so that it comes back equal. Like any bad argument, it is also a ``ValueError``."""
 
 
 class OrderConflict(WSQueueError):

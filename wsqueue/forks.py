@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import threading
 import weakref
 from typing import Protocol
+
+log = logging.getLogger(__name__)
 
 
 class ForkAware(Protocol):
@@ -13,21 +17,30 @@ class ForkAware(Protocol):
 
 
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
-_pid = os.getpid()
+_pid = os.getpid()  # of the last process that has caught up
+_catching_up: dict[int, tuple[threading.RLock, list[ForkAware]]] = {}  # by pid, so that none is inherited locked
 
 
 def watch(thing: ForkAware) -> None:
     """Have ``thing._after_fork()`` called in every child, for as long as the thing lives."""
+    notice()  # or a thing made in the child would later be taken for the parent's
     _watched.add(thing)
 
 
 def notice() -> None:
     """Catch up with a fork that ran no hooks, as uWSGI's. Call this before using state that a fork spoils."""
     global _pid
-    if _pid != os.getpid():
-        _pid = os.getpid()
-        for thing in list(_watched):
-            thing._after_fork()
+    if _pid == (pid := os.getpid()):
+        return
+    # Other threads wait until all is done. A hook that comes back here carries on with the same list.
+    lock, stale = _catching_up.setdefault(pid, (threading.RLock(), list(_watched)))
+    with lock:
+        while stale:
+            try:
+                stale.pop()._after_fork()
+            except Exception:
+                log.exception("could not reset an object after a fork")
+        _pid = pid
 
 
 def disown(descriptor: int) -> None:

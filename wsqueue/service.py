@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import logging
+import os
 import queue
 import signal
 import threading
@@ -66,6 +67,8 @@ class Run(ABC):
         """Start one of the run's threads. An exception that escapes it is the run's fatal error."""
 
         def body() -> None:
+            with self._lock:
+                self._threads.add(threading.current_thread())  # Ctrl-C may have kept its starter from doing so
             try:
                 target()
             except BaseException as error:
@@ -82,7 +85,7 @@ class Run(ABC):
             self._finished = [*filter(threading.Thread.is_alive, self._finished), threading.current_thread()]
             if self._threads:
                 return
-        _live.discard(self)
+        _live.pop(self, None)
         self.ended.set()
         self._tell_watchers()
 
@@ -130,8 +133,6 @@ class Service(ABC):
         forks.watch(self)
 
     def _after_fork(self) -> None:
-        if self._run is not None:
-            _live.discard(self._run)
         self._run = None
         self._starting = threading.RLock()
 
@@ -155,16 +156,23 @@ class Service(ABC):
         forks.notice()
         with self._starting:
             if not self.running:
-                run = self._run = self._new_run()
-                _live.add(run)
-                run.spawn("main", run.work)
+                run = self._new_run()
+                try:
+                    self._run, _live[run] = run, os.getpid()
+                    run.spawn("main", run.work)
+                except BaseException:  # Ctrl-C, or no thread to be had: it must neither run unseen nor seem to
+                    self._run = None
+                    _live.pop(run, None)
+                    run.ask_to_stop(Deadline(STOP_TIMEOUT))
+                    raise
         return self
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> bool:
         """Finish the work in hand and stop. Returns False if that takes more than ``timeout`` seconds."""
         deadline = Deadline(checks.optional_seconds("timeout", timeout, zero=True))
         forks.notice()
-        return self._run is None or _stop([self._run], deadline)
+        run = self._run
+        return run is None or _stop([run], deadline)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the service ends, and raise its fatal error. Returns False after ``timeout`` seconds."""
@@ -192,6 +200,8 @@ def run(*services: Service) -> None:
 
     Then stop them all, and raise the fatal error if there was one. A second Ctrl-C cuts the stop short.
     """
+    if not services:
+        raise TypeError("run() needs at least one service")
     for service in services:
         if not isinstance(service, Service):
             raise TypeError(f"run() takes services such as Consumer and Ingest, not {type(service).__name__}")
@@ -230,10 +240,10 @@ def _stop(runs: Iterable[Run], deadline: Deadline) -> bool:
     return not late
 
 
-_live: set[Run] = set()
+_live: dict[Run, int] = {}  # each with the id of its process, for a forked child must leave its parent's alone
 
 
 @atexit.register
 def _stop_at_exit() -> None:
     forks.notice()
-    _stop(_live.copy(), Deadline(EXIT_TIMEOUT))
+    _stop([each for each, pid in _live.copy().items() if pid == os.getpid()], Deadline(EXIT_TIMEOUT))

@@ -1,0 +1,129 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psycopg2
+import pytest
+
+from tests.support import eventually
+from wsqueue import DatabaseUnavailable
+from wsqueue.postgres.connections import Link, Session, SqlError
+from wsqueue.postgres.dsn import Dsn
+
+PID = "SELECT pg_backend_pid()"
+
+
+@pytest.fixture
+def link(server, proxy):
+    with closing(Link(Dsn(server.dsn_at(proxy.port)))) as link:
+        yield link
+
+
+def test_a_refused_query_is_undone_whole_quotes_no_row_and_keeps_the_connection(link, schema):
+    link.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x text UNIQUE)")
+    pid = link.query(PID)
+    with pytest.raises(SqlError) as caught:
+        link.query(f"INSERT INTO {schema}.t VALUES (%(x)s); INSERT INTO {schema}.t VALUES (%(x)s)", {"x": "private"})
+    assert caught.value.code == "23505" and "private" not in str(caught.value)
+    assert link.query(f"TABLE {schema}.t") == []
+    assert link.query(PID) == pid
+
+
+def test_queries_are_read_committed_whatever_the_default(dsn):
+    with closing(Link(Dsn(dsn + "?options=-cdefault_transaction_isolation%3Dserializable"))) as link:
+        assert link.query("SHOW transaction_isolation") == [("read committed",)]
+
+
+@pytest.mark.parametrize("stage", ["connecting", "waiting", "sending"])
+def test_a_frozen_server_cannot_hold_a_query_past_its_deadline(link, proxy, stage):
+    if stage != "connecting":
+        link.query("SELECT 1")
+    proxy.freeze()
+    with pytest.raises(DatabaseUnavailable, match="did not answer in time"):
+        link.query("SELECT length(%s)", ["x" * (16 << 20 if stage == "sending" else 1)], timeout=0.2)
+    proxy.thaw()
+    assert link.query("SELECT 2") == [(2,)]
+
+
+def test_ctrl_c_gets_through_to_a_query_on_a_frozen_server(server, proxy, spawn):
+    proxy.freeze()
+    code = """
+        import signal, sys
+        from wsqueue.postgres.connections import Dsn, Link
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        link = Link(Dsn(sys.argv[1] + "?connect_timeout=0"))
+        try:
+            link.query("SELECT 1", timeout=None)
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(link.query("SELECT 2"))
+    """
+    child = spawn(code, server.dsn_at(proxy.port))
+    eventually(lambda: proxy.connections)
+    child.send_signal(signal.SIGINT)
+    assert child.line() == "interrupted"
+    proxy.thaw()
+    assert child.finish() == ["[(2,)]"]
+
+
+def test_another_thread_can_cut_a_waiting_query(link, server, schema):
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(link.query, f"SELECT pg_sleep(20) AS {schema}")
+        eventually(lambda: server.sql("SELECT 1 FROM pg_stat_activity WHERE query ~ (%s || '$')", [schema]))
+        link.cut()
+        assert isinstance(waiting.exception(10), DatabaseUnavailable)
+
+
+def test_a_connection_that_died_while_idle_is_replaced_unnoticed(dsn, server):
+    with closing(Link(Dsn(dsn))) as link:
+        [pid] = link.query(PID)
+        server.sql("SELECT pg_terminate_backend(%s, 10000)", pid)
+        assert link.query(PID) != [pid]
+
+
+def test_a_query_whose_answer_is_lost_is_not_repeated(link, proxy, server, schema):
+    link.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x int)")
+    proxy.cut_at(b"INSERT", deliver=True)
+    with pytest.raises(DatabaseUnavailable):
+        link.query(f"INSERT INTO {schema}.t VALUES (1)")
+    assert server.sql(f"TABLE {schema}.t") == [(1,)]
+
+
+def test_a_connection_turned_read_only_is_left(link):
+    link.query("SET default_transaction_read_only = on")
+    with pytest.raises(DatabaseUnavailable, match="read-only"):
+        link.query("CREATE TEMPORARY TABLE t ()")
+    assert link.query("CREATE TEMPORARY TABLE t ()") == []
+
+
+def test_a_session_commits_or_rolls_back_and_never_takes_a_failed_transaction_for_committed(dsn, server, schema):
+    server.sql(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x int)")
+    insert = f"INSERT INTO {schema}.t VALUES ({{}})".format
+    with closing(Session(Dsn(dsn))) as session:
+        session.begin(insert(1))
+        with pytest.raises(psycopg2.DataError):
+            session.raw.cursor().execute("SELECT 1 / 0")
+        with pytest.raises(psycopg2.errors.InFailedSqlTransaction):
+            session.commit(insert(2))
+        session.rollback()
+        session.begin(insert(3))
+        assert server.sql(f"TABLE {schema}.t") == []
+        session.commit(insert(4))
+    assert server.sql(f"TABLE {schema}.t") == [(3,), (4,)]
+
+
+@pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
+def test_a_forked_child_gets_its_own_connection_and_leaves_the_parents_alone(dsn, spawn, fork):
+    code = f"""
+        import ctypes, os, sys
+        from wsqueue.postgres.connections import Dsn, Link
+        link = Link(Dsn(sys.argv[1]))
+        first = link.query({PID!r})
+        if {fork}() == 0:
+            print(link.query({PID!r}) == first)
+            link.close()
+            sys.exit()
+        os.wait()
+        print(link.query({PID!r}) == first)
+    """
+    assert spawn(code, dsn).finish() == ["False", "True"]

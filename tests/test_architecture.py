@@ -1,0 +1,88 @@
+"""The package keeps its shape: no asyncio, imports that go one way, and no work at import."""
+
+import ast
+import graphlib
+
+from tests.support.processes import ROOT
+
+# Each part may import those of later rows. The shared files, directly in the package, come last.
+LAYERS = [
+    {"__main__"},
+    {"cli"},
+    {"integrations", "testing"},
+    {"__init__"},
+    {"ingest"},
+    {"websocket", "messaging", "limiter"},
+    {"postgres"},
+]
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "wsqueue").rglob("*.py")
+}
+
+
+def imports(module):
+    """All that the module imports, inside functions too."""
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{module} has a relative import"
+            for alias in node.names:
+                yield inner if (inner := f"{node.module}.{alias.name}") in FILES else node.module
+
+
+GRAPH = {module: set(imports(module)) for module in FILES}
+
+
+def part(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def layer(module):
+    return next((n for n, parts in enumerate(LAYERS) if part(module) in parts), len(LAYERS))
+
+
+def parts_that_import(*packages):
+    return {part(module) for module, names in GRAPH.items() for name in names if name.split(".")[0] in packages}
+
+
+def test_nothing_imports_asyncio():
+    assert parts_that_import("threading")
+    assert not parts_that_import("asyncio")
+
+
+def test_imports_go_one_way():
+    wrong = [
+        f"{module} imports {name}"
+        for module, names in GRAPH.items()
+        for name in names & FILES.keys()
+        if part(name) != part(module) and layer(name) <= layer(module) and layer(name) < len(LAYERS)
+    ]
+    assert not wrong
+    shared = {module for module in FILES if layer(module) == len(LAYERS)}
+    assert all(FILES[module].parent.name == "wsqueue" for module in shared), "a new package needs its place in LAYERS"
+
+
+def test_the_shared_files_do_not_import_each_other_in_a_circle():
+    shared = {module: names & FILES.keys() for module, names in GRAPH.items() if layer(module) == len(LAYERS)}
+    assert "wsqueue.service" in list(graphlib.TopologicalSorter(shared).static_order())
+
+
+def test_only_the_command_line_imports_click_and_rich():
+    assert parts_that_import("click", "rich") == {"cli"}
+
+
+def test_importing_starts_nothing_and_loads_no_optional_package(spawn):
+    child = spawn("""
+        import signal, sys, threading
+        def state():
+            return threading.enumerate(), [signal.getsignal(number) for number in signal.valid_signals()]
+        before, acts = state(), set()
+        sys.addaudithook(lambda event, arguments: acts.add(event))
+        import wsqueue, wsqueue.testing
+        print(state() == before, acts & {"socket.connect", "socket.bind", "subprocess.Popen", "os.fork"})
+        print(*{name.split(".")[0] for name in sys.modules})
+    """)
+    assert child.line() == "True set()"
+    assert not set(child.line().split()) & {"click", "rich", "sqlalchemy", "django", "flask", "psycopg", "pytest"}

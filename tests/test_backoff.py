@@ -1,0 +1,51 @@
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wsqueue import Backoff
+from wsqueue.backoff import schedule
+
+SECONDS = st.floats(0, 1e9)
+
+
+def test_waits_grow_to_the_maximum():
+    assert [Backoff(jitter=0)(n) for n in (1, 2, 3, 5, 6, 5000)] == [1, 2, 4, 16, 30, 30]
+
+
+@given(st.builds(Backoff, SECONDS, st.floats(1, 1e300), SECONDS, st.floats(0, 1)), st.integers(1, 10**6))
+def test_no_attempt_gets_a_wait_out_of_bounds(backoff, attempt):
+    assert 0 <= backoff(attempt) <= backoff.maximum
+
+
+def test_jitter_spreads_waits_even_at_the_maximum_and_leaves_seeded_numbers_alone():
+    state = random.getstate()
+    waits = {Backoff()(100) for _ in range(50)}
+    assert len(waits) > 40
+    assert all(27 <= wait <= 30 for wait in waits)
+    assert random.getstate() == state
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [("initial", -1), ("maximum", math.inf), ("factor", 0.5), ("factor", "2"), ("jitter", 2), ("jitter", None)],
+)
+def test_a_bad_setting_is_named(argument, value):
+    with pytest.raises((TypeError, ValueError), match=argument):
+        Backoff(**{argument: value})
+
+
+def test_a_schedule_is_seconds_or_a_callable():
+    assert schedule(0.5, Backoff())(9) == 0.5
+    assert schedule(lambda attempt: attempt * 3, Backoff())(2) == 6
+    for mistake in ("1", Backoff):
+        with pytest.raises(TypeError, match="backoff"):
+            schedule(mistake, Backoff())
+
+
+@pytest.mark.parametrize("broken", [lambda n: 1 / 0, lambda n: None, lambda n: -1, lambda n: math.nan])
+def test_a_broken_callable_is_logged_and_the_default_used(broken, caplog):
+    assert schedule(broken, Backoff(jitter=0))(3) == 4
+    assert "backoff failed for attempt 3" in caplog.text
