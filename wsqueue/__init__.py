@@ -22,28 +22,47 @@ from wsqueue.errors import (
     WSQueueError,
 )
 from wsqueue.events import Event
+from wsqueue.ingest import Ingest
+from wsqueue.limiter import CallQueue, Limit, RateLimiter, RatePool
+from wsqueue.messaging import BlockedLine, Broker, Consumer, Delivery, Message, Router, StoredMessage
 from wsqueue.service import run
+from wsqueue.websocket import Connection, Processor, WebSocketSource
 
 __all__ = [
     "Backoff",
+    "BlockedLine",
+    "Broker",
+    "CallQueue",
     "CallTimeout",
     "ConnectError",
+    "Connection",
+    "Consumer",
     "DatabaseError",
     "DatabaseUnavailable",
+    "Delivery",
     "Event",
     "Fatal",
     "HandshakeError",
+    "Ingest",
+    "Limit",
+    "Message",
     "OrderConflict",
+    "Processor",
     "QueueFull",
     "RateLimitTimeout",
+    "RateLimiter",
+    "RatePool",
     "Reject",
     "RetriesExhausted",
     "Retry",
+    "Router",
     "SerializationError",
     "SourceClosed",
+    "StoredMessage",
     "Throttled",
     "TransactionError",
     "Unrouted",
     "WSQueueError",
+    "WebSocketSource",
     "run",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
+from contextvars import ContextVar
 
 
 class Deadline:
@@ -22,3 +23,7 @@ class Deadline:
     def left(self, most: float = threading.TIMEOUT_MAX) -> float:
         """The seconds that remain, from 0 to ``most``: always a valid timeout for a lock."""
         return max(0.0, min(self.at - time.monotonic(), most))
+
+
+#: When the work in this thread will be given up. A consumer sets it, so that the limiter stops waiting in time.
+ambient: ContextVar[Deadline | None] = ContextVar("wsqueue_deadline", default=None)

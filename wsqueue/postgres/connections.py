@@ -10,7 +10,8 @@ from __future__ import annotations
 import os
 import select
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -81,6 +82,14 @@ class Connection:
             with suppress(psycopg2.Error, OSError), socket.socket(fileno=os.dup(raw.fileno())) as twin:
                 twin.shutdown(socket.SHUT_RDWR)
 
+    def cut_until_ended(self, user: threading.Thread) -> None:
+        """Wait up to a second for a thread that was told to end, and do not let it wait on this connection."""
+        for _ in range(20):  # one cut would miss a connection that is just being opened
+            self.cut()
+            user.join(0.05)
+            if not user.is_alive():
+                return
+
     def _usable(self) -> bool:
         """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
         forks.notice()
@@ -110,16 +119,28 @@ class Connection:
 class Link(Connection):
     """A connection for wsqueue's own statements. Each :meth:`query` is one transaction and one round trip."""
 
+    _cursor: Any = None  # of the statement under way
+
     def query(self, sql: str, params: Params = None, *, timeout: float | None = TIMEOUT) -> list[Row]:
         """Run the statements and commit. Returns the rows of the last one."""
         deadline = Deadline(timeout)
+        self.send(sql, params, deadline)
+        return self.receive(deadline)
+
+    def send(self, sql: str, params: Params, deadline: Deadline) -> None:
+        """The first half of :meth:`query`. The caller may do other work while the server does this."""
         with self._explained():
             if not self._usable():
                 self._connect(deadline)
-            cursor = self.raw.cursor()
+            self._cursor = self.raw.cursor()
             # The functions rely on a fresh snapshot after each lock, whatever the database's default is.
-            cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; " + sql, params)
+            self._cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; " + sql, params)
+            self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
+
+    def receive(self, deadline: Deadline) -> list[Row]:
+        with self._explained():
             self._wait(deadline)
+            cursor, self._cursor = self._cursor, None
             rows: list[Row] = cursor.fetchall() if cursor.description else []
             return rows
 
@@ -132,12 +153,34 @@ class Link(Connection):
         except psycopg2.Error as error:
             raise self._unreachable(error) from None
 
-    def _wait(self, deadline: Deadline) -> None:
-        while (state := self.raw.poll()) != extensions.POLL_OK:
+    def _wait(self, deadline: Deadline, until: Container[int] = (extensions.POLL_OK,)) -> None:
+        while (state := self.raw.poll()) not in until:
             event = select.POLLIN if state == extensions.POLL_READ else select.POLLOUT
             while not ready(self.raw.fileno(), event, deadline.left(1)):
                 if deadline.passed:
                     raise DatabaseUnavailable(f"{self.dsn} did not answer in time")
+
+
+class SingleUseLink(Link):
+    """A link that does not reconnect, for work that rests on the connection: LISTEN, or a longer transaction."""
+
+    _opened = False
+
+    def _usable(self) -> bool:
+        if self._opened and self.raw is None:
+            raise DatabaseUnavailable(f"the connection to {self.dsn} was lost")
+        opened, self._opened = self._opened, True
+        return opened
+
+    def hear(self, timeout: float) -> set[str] | None:
+        """Wait for notifications and return their payloads, or None after a silence of ``timeout``."""
+        if not self.raw.notifies and not ready(self.raw.fileno(), select.POLLIN, timeout):
+            return None
+        with self._explained():
+            self.raw.poll()
+        payloads = {notification.payload for notification in self.raw.notifies}
+        self.raw.notifies.clear()
+        return payloads
 
 
 class Session(Connection):

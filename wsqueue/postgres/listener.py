@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import secrets
-import select
 import threading
 from collections.abc import Callable
 
 from wsqueue import forks
 from wsqueue.backoff import Backoff
 from wsqueue.errors import DatabaseError
-from wsqueue.postgres.connections import Link, ready
+from wsqueue.postgres.connections import SingleUseLink
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.service import start_thread
 
@@ -80,7 +79,7 @@ class _Watch:
 
     def __init__(self, dsn: Dsn, channel: str, token: int, tell: Callable[[set[str] | None], None]):
         self.present = False
-        self._link = _ListeningLink(dsn)
+        self._link = SingleUseLink(dsn)
         self._channel = channel
         self._token = token
         self._tell = tell
@@ -89,11 +88,7 @@ class _Watch:
 
     def end(self) -> None:
         self._ending.set()
-        for _ in range(20):  # a cut misses a connection that is just being opened
-            self._link.cut()
-            self._thread.join(0.05)
-            if not self._thread.is_alive():
-                return
+        self._link.cut_until_ended(self._thread)
 
     def _work(self) -> None:
         failures = 0
@@ -106,7 +101,10 @@ class _Watch:
                 self.present, failures = True, 0
                 self._tell(None)
                 while not self._ending.is_set():
-                    self._tell(self._link.hear())
+                    if (topics := self._link.hear(PING_INTERVAL)) is None:
+                        self._link.query("SELECT 1", timeout=PING_TIMEOUT)
+                    else:
+                        self._tell(topics)
             except DatabaseError as error:
                 failures += 1
                 if failures == 1 and not self._ending.is_set():
@@ -114,23 +112,9 @@ class _Watch:
             finally:
                 self.present = False
                 self._link.close()
+                self._link = SingleUseLink(self._link.dsn)
 
     def _behind_pooler(self) -> bool:
         """A pooler makes up the process id that it announces. Behind one, LISTEN and session locks only leak."""
         [(pid,)] = self._link.query("SELECT pg_backend_pid()", timeout=PING_TIMEOUT)
         return bool(pid != self._link.raw.get_backend_pid())
-
-
-class _ListeningLink(Link):
-    def _usable(self) -> bool:
-        return self.raw is not None  # being readable is no fault here, and a silent reconnect would not be listening
-
-    def hear(self) -> set[str]:
-        """Wait for notifications and return their topics. After a silence, check that the server is still there."""
-        if not self.raw.notifies and not ready(self.raw.fileno(), select.POLLIN, PING_INTERVAL):
-            self.query("SELECT 1", timeout=PING_TIMEOUT)
-        with self._explained():
-            self.raw.poll()
-        topics = {notification.payload for notification in self.raw.notifies}
-        self.raw.notifies.clear()
-        return topics

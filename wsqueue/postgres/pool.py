@@ -75,6 +75,13 @@ class Pool(Generic[C]):
                 return
         connection.close()
 
+    def write_off(self, connection: C) -> None:
+        """Leave a lent connection to the thread that is stuck with it, and free its place."""
+        with self._lock:
+            fresh = self._make()
+            self._lent[fresh] = self._lent.pop(connection)
+        self.give(fresh)
+
     def close(self) -> None:
         """Close the idle connections now, and the lent ones as they come back. The pool stays usable."""
         forks.notice()

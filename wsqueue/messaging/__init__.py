@@ -1,0 +1,9 @@
+"""The durable queue."""
+
+from wsqueue.messaging.broker import Broker
+from wsqueue.messaging.consumer import Consumer
+from wsqueue.messaging.inspection import BlockedLine
+from wsqueue.messaging.message import Delivery, Message, StoredMessage
+from wsqueue.messaging.router import Router
+
+__all__ = ["BlockedLine", "Broker", "Consumer", "Delivery", "Message", "Router", "StoredMessage"]

@@ -1,0 +1,62 @@
+"""One call of a handler, and the transaction that it may begin."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from wsqueue.errors import TransactionError
+from wsqueue.messaging.lease import Lease, array
+from wsqueue.messaging.message import ID
+from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTransaction
+from wsqueue.postgres.connections import Row
+from wsqueue.postgres.database import Database
+
+
+class Attempt:
+    """``rows`` go to the handler, and ``rest`` are the groups that the same worker has in hand for later."""
+
+    __slots__ = ("_database", "lease", "over", "rest", "rows", "started", "tag", "transaction")
+
+    def __init__(self, database: Database, lease: Lease, rows: list[Row], rest: deque[list[Row]], started: float):
+        self._database = database
+        self.lease = lease
+        self.rows = rows
+        self.rest = rest
+        self.started = started
+        self.over = False
+        self.tag: int | None = None
+        self.transaction: PooledTransaction | ForeignTransaction | None = None
+
+    @property
+    def conn(self) -> Any:
+        if self.transaction is None and not self.over:
+            self.begin(None)
+        if self.transaction is None or self.over:
+            raise TransactionError("the delivery has ended or timed out, and its connection with it")
+        return self.transaction.conn
+
+    def begin(self, foreign: Begin | None) -> None:
+        self.tag = self.lease.new_tag()
+        opening = f"SELECT pg_advisory_xact_lock_shared({self.tag})"
+        if foreign is not None:
+            self.transaction = ForeignTransaction(self._database, opening, foreign)
+        else:
+            # Other handlers hold the connections, and give them back when they finish: that takes what it takes.
+            self.transaction = PooledTransaction(self._database, opening, timeout=None)
+
+    def commit(self, earlier: list[int]) -> None:
+        """Commit the open transaction, with the removal of the messages and of the ``earlier`` ones of their lines."""
+        assert self.transaction is not None
+        if self.over:
+            raise TransactionError("the handler timed out")
+        handled = array(row[ID] for row in self.rows)
+        self.transaction.commit(f"SELECT wsqueue.finish({self.lease.id}, '{array(earlier)}', '{handled}')")
+
+    def abandon(self) -> None:
+        """End the transaction from another thread."""
+        self.over = True
+        if self.tag is not None:
+            self.lease.abandoned_tags.append(self.tag)
+        if self.transaction is not None:
+            self.transaction.abandon()

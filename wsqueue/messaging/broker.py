@@ -1,0 +1,265 @@
+"""The front door of the queue."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from wsqueue import checks, forks
+from wsqueue.errors import DatabaseUnavailable
+from wsqueue.events import Events
+from wsqueue.messaging import drivers, payloads
+from wsqueue.messaging.handling import Handling, Worker
+from wsqueue.messaging.inspection import BlockedLine, Inspector
+from wsqueue.messaging.lease import Lease, array
+from wsqueue.messaging.message import Message, StoredMessage
+from wsqueue.messaging.publishing import Delay, Publisher
+from wsqueue.messaging.settings import Handler, Settings
+from wsqueue.messaging.transactions import Begin, PooledTransaction, savepoint
+from wsqueue.postgres.connections import TIMEOUT
+from wsqueue.postgres.database import Database
+from wsqueue.postgres.dsn import Dsn
+from wsqueue.postgres.local import LocalServer
+
+
+class Broker:
+    """The queues in one PostgreSQL schema. It connects on first use, and is safe to share among threads.
+
+    :param dsn: a libpq string or URL, or a SQLAlchemy URL. Without it, ``WSQUEUE_DSN`` or libpq's environment.
+    :param schema: where wsqueue keeps its tables.
+    :param pool_size: the most connections for transactions, and the most for single statements.
+    :param migrate: install or upgrade the schema on first use.
+    :param notify: wake consumers at a publish. Without it they find messages by polling.
+    :param listen_dsn: a direct way to the server, when ``dsn`` leads through a pooler.
+    :param connection: returns the connection for a publish that has no other, or None.
+    :param require_transaction: refuse a publish that would commit by itself.
+    :param dumps: turns a payload into JSON text.
+    :param loads: turns JSON text into a payload.
+    :param dedupe_window: for how many seconds a ``dedupe_id`` is remembered.
+    """
+
+    def __init__(
+        self,
+        dsn: Any = None,
+        *,
+        schema: str = "wsqueue",
+        pool_size: int = 10,
+        migrate: bool = True,
+        notify: bool = True,
+        listen_dsn: Any = None,
+        connection: Callable[[], Any] | None = None,
+        require_transaction: bool = False,
+        dumps: Callable[[Any], str | bytes] | None = None,
+        loads: Callable[[str], Any] | None = None,
+        dedupe_window: float = 3600,
+    ):
+        self.events = Events()
+        self.database = Database(
+            Dsn(os.environ.get("WSQUEUE_DSN", "") if dsn is None else dsn),
+            schema=schema,
+            pool_size=pool_size,
+            migrate=migrate,
+            listen_dsn=None if listen_dsn is None else Dsn(listen_dsn, "listen_dsn"),
+        )
+        self._codec = payloads.Codec(dumps, loads)
+        self._inspector = Inspector(self.database, self._codec.loads)
+        self._publisher = Publisher(
+            self.database,
+            self._codec,
+            self.events,
+            notify=notify,
+            dedupe_window=dedupe_window,
+            connection=connection,
+            require_transaction=require_transaction,
+        )
+        self._server: LocalServer | None = None
+
+    @classmethod
+    def local(cls, folder: str | os.PathLike[str], **options: Any) -> Broker:
+        """A broker on a private PostgreSQL that keeps its data in ``folder``. The options are the constructor's."""
+        server = LocalServer(folder)
+        try:
+            broker = cls(server.dsn, **options)
+        except BaseException:
+            server.close()
+            raise
+        broker._server = server
+        return broker
+
+    @property
+    def dsn(self) -> str:
+        """The connection string, for opening other connections to the same database."""
+        return self.database.dsn.text
+
+    def migrate(self) -> None:
+        """Install or upgrade the schema now. Many processes may do so at once."""
+        self.database.migrate()
+
+    def close(self) -> None:
+        """Close the pooled connections, and leave a local server. Stop the broker's services first."""
+        self.database.close()
+        if self._server is not None:
+            self._server.close()
+
+    def __enter__(self) -> Broker:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Broker on {self.database.dsn}, schema {self.database.schema}>"
+
+    # Publishing
+
+    def publish(
+        self, type: str, payload: Any, *, queue: str = "default", conn: Any = None, delay: Delay = None, **options: Any
+    ) -> int | None:
+        """Store a message and return its id, or None if it is a duplicate. The options are :class:`Message`'s.
+
+        It joins the transaction of ``conn``, else this thread's :meth:`transaction` or handler, else that of the
+        broker's ``connection()``, and else commits by itself. ``delay`` is seconds, a timedelta or an aware datetime.
+        """
+        return self._publisher.publish([Message(type, payload, **options)], queue, conn, delay)[1]
+
+    def publish_many(
+        self, messages: Iterable[Message], *, queue: str = "default", conn: Any = None, delay: Delay = None
+    ) -> int:
+        """Store all the messages, in order, or none. Returns how many were no duplicates. An iterator is streamed."""
+        return self._publisher.publish(messages, queue, conn, delay)[0]
+
+    @contextmanager
+    def transaction(self) -> Iterator[Any]:
+        """Yield a psycopg2 connection whose transaction this thread's publishes join, and commit at the block's end.
+
+        Inside another one, or inside a handler, the block is a savepoint of that transaction.
+        """
+        forks.notice()
+        ambient = self._publisher.ambient
+        if ambient.scope is not None:
+            with savepoint(drivers.unwrap(ambient.scope.conn)):
+                yield ambient.scope.conn
+            return
+        self.database.prepare()
+        transaction = ambient.scope = PooledTransaction(self.database, "", TIMEOUT)
+        try:
+            yield transaction.conn
+            transaction.commit()
+        except BaseException as error:
+            transaction.rollback(error)
+            raise
+        finally:
+            ambient.scope = None
+
+    # Consuming
+
+    def process(self, queue: str, handler: Handler, *, limit: int = 1, transaction: Begin | None = None) -> int:
+        """Deliver up to ``limit`` messages that are due, in this thread, and return how many the handler finished.
+
+        Failures are retried later, as by a :class:`Consumer` with default settings.
+        """
+        checks.integer("limit", limit)
+        settings = Settings(queue, handler, transaction=transaction)
+        handling = self._handling(settings, self.events, threading.Event())
+        worker = Worker()
+        lease = Lease(self.database, settings, news=lambda: None)
+        lease.enrol()
+        try:
+            while limit:
+                answer = lease.exchange(1, 1, alone=True)
+                if not answer.rows and answer.outcome != "again" and (answer.next_due or 1) > 0:
+                    break
+                limit -= len(answer.rows)
+                handling.work(worker, lease, answer.rows, math.inf)
+            lease.exchange(leaving=True)
+        except BaseException:
+            with suppress(DatabaseUnavailable):
+                lease.exchange(leaving=True, timeout=2)
+            raise
+        finally:
+            lease.close()
+        return worker.handled
+
+    def _handling(self, settings: Settings, events: Events, stopping: threading.Event) -> Handling:
+        return Handling(self.database, self._publisher, self._codec.loads, settings, events, stopping)
+
+    # Looking
+
+    def queues(self) -> list[str]:
+        """The names of the queues that have messages, or have had a consumer."""
+        return self._inspector.queues()
+
+    def stats(self, queue: str = "default") -> dict[str, Any]:
+        """The queue's figures, over all its consumers."""
+        return self._inspector.stats(checks.name("queue", queue))
+
+    def peek(self, queue: str | None = None, limit: int = 10) -> list[StoredMessage]:
+        """The next messages of a queue or of all, without taking them: those that are due, then those that wait."""
+        name = None if queue is None else checks.name("queue", queue)
+        return self._inspector.peek(name, checks.integer("limit", limit))
+
+    def blocked(self, queue: str, limit: int = 100) -> list[BlockedLine]:
+        """The lines that a failed message holds, longest first."""
+        return self._inspector.blocked(checks.name("queue", queue), checks.integer("limit", limit))
+
+    def dead_letters(self, queue: str, limit: int = 100) -> list[StoredMessage]:
+        """The messages that were given up, in the order in which they were."""
+        return self._inspector.dead_letters(checks.name("queue", queue), checks.integer("limit", limit))
+
+    # Operating
+
+    def redrive(self, queue: str, ids: Iterable[int] | None = None) -> int:
+        """Put these dead letters, or all, back in their places with fresh attempts. Returns how many."""
+        return self._operate("redrive", queue, None if ids is None else _ids(ids))
+
+    def retry_now(self, queue: str, ids: Iterable[int]) -> int:
+        """End the wait of these delayed or failed messages. Returns how many were waiting."""
+        return self._operate("retry_now", queue, _ids(ids))
+
+    def discard(self, queue: str, ids: Iterable[int]) -> int:
+        """Delete these messages, unless a consumer has them. Returns how many."""
+        return self._operate("discard", queue, _ids(ids))
+
+    def purge(self, queue: str) -> int:
+        """Delete every message that no consumer has, dead letters too. Returns how many."""
+        return self._operate("discard", queue, None)
+
+    def pause(self, queue: str) -> None:
+        """Keep all consumers from claiming. Publishing goes on."""
+        self._operate("set_paused", queue, True)
+
+    def resume(self, queue: str) -> None:
+        """Undo :meth:`pause`."""
+        self._operate("set_paused", queue, False)
+
+    def _operate(self, function: str, queue: str, argument: object) -> int:
+        sql = f"SELECT wsqueue.{function}(%s, %s)"
+        [(touched,)] = self.database.query(sql, (checks.name("queue", queue), argument), timeout=None)
+        return int(touched or 0)
+
+    # Checkpoints
+
+    def checkpoint(self, name: str) -> Any:
+        """The last position that the :class:`Ingest` of this name has stored, or None."""
+        rows = self.database.query(
+            "SELECT checkpoint FROM wsqueue.ingest WHERE name = %s", (checks.name("name", name),)
+        )
+        return payloads.loads(rows[0][0]) if rows and rows[0][0] is not None else None
+
+    def set_checkpoint(self, name: str, value: Any) -> None:
+        """Set that position to any JSON value. The feed's next connection sees it, unless a batch comes first."""
+        self.database.query(
+            "INSERT INTO wsqueue.ingest (name, checkpoint) VALUES (%s, %s)"
+            " ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint",
+            (checks.name("name", name), payloads.dumps(value, "the checkpoint")),
+        )
+
+
+def _ids(ids: Iterable[int]) -> str:
+    if not isinstance(ids, Iterable):
+        raise TypeError(f"ids must be a list of message ids, not {type(ids).__name__}")
+    return array(checks.integer("each id", each, least=0, most=2**63 - 1) for each in ids)

@@ -1,0 +1,58 @@
+"""Running a statement in a transaction that belongs to someone else, whichever library holds it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import psycopg2.extensions
+
+from wsqueue.postgres.connections import Params, Row
+
+_IDLE = 0  # libpq's transaction status
+
+
+def unwrap(conn: Any) -> Any:
+    """The psycopg2 or psycopg connection inside ``conn``. An ORM is made to begin its transaction first."""
+    given = type(conn).__name__
+    if hasattr(conn, "session") and hasattr(conn, "nested"):  # SQLAlchemy's SessionTransaction
+        conn = conn.session
+    if hasattr(conn, "get_bind"):  # its Session or scoped_session
+        conn = conn.connection()
+    if hasattr(conn, "exec_driver_sql"):  # its Connection, whose commit() does nothing unless it has begun
+        if not conn.in_transaction():
+            conn.begin()
+        conn = conn.connection.dbapi_connection
+    elif hasattr(conn, "ensure_connection"):  # Django's connection
+        conn.ensure_connection()
+        conn = conn.connection
+    elif hasattr(conn, "fetchone"):  # a cursor
+        conn = getattr(conn, "connection", None)
+    if not hasattr(getattr(conn, "info", None), "transaction_status") or hasattr(conn, "__aenter__"):
+        raise TypeError(
+            "conn must lead to PostgreSQL, as a psycopg2 or psycopg connection or cursor, a SQLAlchemy Session or"
+            f" Connection, or Django's connection; this {given} does not"
+        )
+    return conn
+
+
+def in_transaction(raw: Any) -> bool:
+    """Whether the next statement becomes part of a transaction that its owner will end."""
+    return not raw.autocommit or raw.info.transaction_status != _IDLE
+
+
+def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
+    """Run one statement and return its first row, as a tuple whatever kind of rows the owner prefers."""
+    if hasattr(raw, "row_factory"):
+        import psycopg
+
+        cursor = psycopg.ClientCursor(raw, row_factory=psycopg.rows.tuple_row)
+    else:
+        cursor = raw.cursor(cursor_factory=psycopg2.extensions.cursor)
+    with cursor:
+        cursor.execute(sql, params)
+        row: Row | None = cursor.fetchone() if cursor.description else None
+        return row
+
+
+def sqlstate(error: BaseException) -> str | None:
+    return getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)

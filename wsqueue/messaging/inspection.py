@@ -1,0 +1,140 @@
+"""Looking into queues without changing them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from wsqueue.messaging.message import COLUMNS, StoredMessage
+from wsqueue.postgres.connections import Row
+from wsqueue.postgres.database import Database
+
+
+@dataclass(frozen=True)
+class BlockedLine:
+    """A line that its first message holds."""
+
+    key: str | None  #: None for an ordered queue, which is one line.
+    message: StoredMessage  #: The message that holds it.
+    reason: str  #: ``retry`` or ``dead``.
+    waiting: int  #: How many messages wait behind it.
+
+
+# Steps from name to name through the two indexes that together cover all messages.
+_QUEUES = """
+WITH RECURSIVE used (name) AS (
+    SELECT '' COLLATE "C"
+    UNION ALL
+    SELECT least(
+        (SELECT queue FROM wsqueue.message WHERE queue > name AND state = 'ready' ORDER BY queue LIMIT 1),
+        (SELECT queue FROM wsqueue.message WHERE queue > name AND due IS NOT NULL ORDER BY queue LIMIT 1)
+    ) FROM used WHERE name IS NOT NULL
+)
+SELECT name FROM used WHERE name <> '' UNION SELECT name FROM wsqueue.queue ORDER BY 1
+"""
+
+_STATS = """
+SET LOCAL jit = off;
+SELECT count(*) FILTER (WHERE due_now AND NOT running) AS ready,
+       count(*) FILTER (WHERE NOT due_now AND NOT dead) AS delayed,
+       count(*) FILTER (WHERE running) AS running,
+       count(*) FILTER (WHERE dead) AS dead,
+       extract(epoch FROM clock_timestamp() - min(since) FILTER (WHERE due_now AND NOT running))::float8 AS oldest_age,
+       extract(epoch FROM min(due) FILTER (WHERE NOT due_now AND NOT dead) - now())::float8 AS next_due,
+       coalesce((SELECT paused FROM wsqueue.queue WHERE name = %(queue)s), false) AS paused,
+       coalesce((SELECT ordered FROM wsqueue.queue WHERE name = %(queue)s), false) AS ordered,
+       coalesce((SELECT handled FROM wsqueue.queue WHERE name = %(queue)s), 0) AS handled,
+       (SELECT count(*) FROM wsqueue.consumer
+        WHERE queue = %(queue)s AND NOT wsqueue.lapsed(beat, lease, presence)) AS consumers
+FROM (
+    SELECT due, state = 'dead' AS dead, state IN ('ready', 'parked') OR (state <> 'dead' AND due <= now()) AS due_now,
+           CASE state WHEN 'delayed' THEN due ELSE queued_at END AS since,
+           id IN (SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s) AS running
+    FROM wsqueue.message WHERE queue = %(queue)s AND (state = 'ready' OR due IS NOT NULL) OFFSET 0
+) m
+"""
+_STAT_NAMES = "ready delayed running dead oldest_age next_due paused ordered handled consumers".split()  # noqa: SIM905
+
+_STORED = f"""
+    {COLUMNS},
+    CASE WHEN id IN (SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s) THEN 'running'
+         WHEN state = 'parked' THEN 'ready' ELSE state::text END,
+    error, queued_at, CASE WHEN state <> 'parked' THEN due END
+"""
+
+_PEEK = f"""
+SELECT {_STORED} FROM (
+    (SELECT * FROM wsqueue.message WHERE queue = %(queue)s AND state = 'ready' ORDER BY priority, seq LIMIT %(limit)s)
+    UNION ALL
+    (SELECT * FROM wsqueue.message WHERE queue = %(queue)s AND state = 'parked' AND due IS NOT NULL
+     ORDER BY due, seq LIMIT %(limit)s)
+    UNION ALL
+    SELECT later.* FROM unnest('{{retry,delayed}}'::wsqueue.state[]) wanted, LATERAL (
+        SELECT * FROM wsqueue.message WHERE queue = %(queue)s AND state = wanted AND due IS NOT NULL
+        ORDER BY due, seq LIMIT %(limit)s
+    ) later
+) m
+ORDER BY CASE WHEN m.state IN ('retry', 'delayed') THEN m.due END NULLS FIRST, priority, seq LIMIT %(limit)s
+"""
+
+_DEAD_LETTERS = f"""
+SELECT {_STORED} FROM wsqueue.message m WHERE queue = %(queue)s AND state = 'dead' AND due IS NOT NULL
+ORDER BY m.due, seq LIMIT %(limit)s
+"""
+
+# A dead letter holds nothing while a consumer that skips them is at work.
+_BLOCKED = f"""
+SET LOCAL jit = off;
+WITH mode AS (
+    SELECT EXISTS (SELECT FROM wsqueue.queue WHERE name = %(queue)s AND ordered) AS ordered,
+           EXISTS (SELECT FROM wsqueue.consumer WHERE queue = %(queue)s AND skip_dead) AS skip_dead
+), holder AS (
+    SELECT DISTINCT ON (1) CASE WHEN NOT ordered THEN key END AS line, id AS first, seq AS place
+    FROM wsqueue.message, mode
+    WHERE queue = %(queue)s AND state IN ('retry', 'dead') AND due IS NOT NULL
+      AND (ordered OR key IS NOT NULL) AND NOT (skip_dead AND state = 'dead')
+    ORDER BY 1, seq
+), counted AS (
+    SELECT line, first, place, CASE
+        WHEN line IS NULL THEN (SELECT count(*) FROM wsqueue.message
+                                WHERE queue = %(queue)s AND state = 'ready' AND seq > place)
+        ELSE (SELECT count(*) FROM wsqueue.message
+              WHERE queue = %(queue)s AND key = line AND state IN ('ready', 'parked'))
+    END AS waiting
+    FROM holder ORDER BY waiting DESC, place LIMIT %(limit)s
+)
+SELECT {_STORED}, line, waiting FROM counted JOIN wsqueue.message ON id = first ORDER BY waiting DESC, place
+"""
+
+
+class Inspector:
+    def __init__(self, database: Database, loads: Callable[[str], Any]):
+        self._database = database
+        self._loads = loads
+
+    def queues(self) -> list[str]:
+        return [name for (name,) in self._database.query(_QUEUES)]
+
+    def stats(self, queue: str) -> dict[str, Any]:
+        [row] = self._database.query(_STATS, {"queue": queue})
+        return dict(zip(_STAT_NAMES, row, strict=True))
+
+    def peek(self, queue: str | None, limit: int) -> list[StoredMessage]:
+        if queue is None:
+            everywhere = [message for name in self.queues() for message in self.peek(name, limit)]
+            return sorted(everywhere, key=lambda message: message.id)[:limit]
+        return [StoredMessage(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit)]
+
+    def dead_letters(self, queue: str, limit: int) -> list[StoredMessage]:
+        return [StoredMessage(row, queue, self._loads) for row in self._rows(_DEAD_LETTERS, queue, limit)]
+
+    def blocked(self, queue: str, limit: int) -> list[BlockedLine]:
+        lines = []
+        for row in self._rows(_BLOCKED, queue, limit):
+            first = StoredMessage(row, queue, self._loads)
+            lines.append(BlockedLine(key=row[-2], message=first, reason=first.state, waiting=row[-1]))
+        return lines
+
+    def _rows(self, sql: str, queue: str, limit: int) -> list[Row]:
+        return self._database.query(sql, {"queue": queue, "limit": limit})

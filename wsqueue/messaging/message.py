@@ -1,0 +1,184 @@
+"""A message on its way in, in a handler, and at rest."""
+
+from __future__ import annotations
+
+import base64
+import traceback
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Protocol
+from uuid import UUID
+
+from wsqueue import checks
+from wsqueue.errors import SerializationError
+from wsqueue.messaging import payloads
+from wsqueue.postgres.connections import Row
+
+MAX_KEY = 512
+MAX_ERROR = 16_000
+_INT32 = 2**31
+
+#: What is read of a message's row, in the order in which the classes below expect it.
+COLUMNS = "id, key, attempts, payload, is_bytes, type, priority, schema_version, dedupe_id, metadata"
+ID, KEY, ATTEMPTS, PAYLOAD, IS_BYTES, TYPE, PRIORITY, SCHEMA_VERSION, DEDUPE_ID, METADATA = range(10)
+
+Key = str | int | UUID
+
+_UNDECODED: Any = object()
+
+
+def check_key(argument: str, value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, int, UUID)):
+        raise TypeError(f"{argument} must be a str, an int or a UUID, not {type(value).__name__}")
+    text = value if isinstance(value, str) else str(value)
+    if not 0 < len(text) <= MAX_KEY:
+        raise ValueError(f"{argument} must have 1 to {MAX_KEY} characters, not {len(text)}")
+    if "\0" in text or payloads.size(text) is None:
+        raise SerializationError(f"{argument} holds a NUL or a lone surrogate, which PostgreSQL cannot store")
+    return text
+
+
+def describe(error: BaseException) -> str:
+    """What is kept of an error: its type and text on the first line, then the traceback, all of it storable."""
+    report = traceback.TracebackException.from_exception(error)
+    summary = next((line for line in report.format_exception_only() if not line.startswith(" ")), "")
+    text = summary.partition("\n")[0][:300] + "\n\n" + "".join(report.format())
+    if len(text) > MAX_ERROR:
+        text = f"{text[: MAX_ERROR // 2]}\n[...]\n{text[-MAX_ERROR // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+class Message:
+    """Something to publish.
+
+    :param type: a dot-separated name, which routers match.
+    :param payload: any JSON value, or ``bytes``.
+    :param schema_version: the version of the payload's shape, for handlers to tell old from new.
+    :param metadata: a dict of JSON values that travels beside the payload.
+    :param key: messages with the same key are handled one at a time, in order. It is stored as text.
+    :param priority: a lower number goes first.
+    :param dedupe_id: a message is not stored if its queue has lately seen this id. It is stored as text.
+    """
+
+    __slots__ = ("_json", "dedupe_id", "key", "metadata", "payload", "priority", "schema_version", "type")
+
+    def __init__(
+        self,
+        type: str,
+        payload: Any,
+        *,
+        schema_version: int = 1,
+        metadata: dict[str, Any] | None = None,
+        key: Key | None = None,
+        priority: int = 0,
+        dedupe_id: Key | None = None,
+    ):
+        self.type = checks.name("type", type)
+        self.payload = payload
+        self.schema_version = checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
+        self.metadata = {} if metadata is None else checks.instance("metadata", metadata, dict)
+        self.key = None if key is None else check_key("key", key)
+        self.priority = checks.integer("priority", priority, least=-_INT32, most=_INT32 - 1)
+        self.dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
+        self._json: str | None = None
+
+    @classmethod
+    def from_json(cls, type: str, text: str, **options: Any) -> Message:
+        """A message whose payload is stored as exactly this JSON text."""
+        message = cls(type, payloads.parse(checks.instance("text", text, str)), **options)
+        message._json = text
+        return message
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Message):
+            return NotImplemented
+        return all(getattr(self, name) == getattr(other, name) for name in Message.__slots__ if name != "_json")
+
+    def __repr__(self) -> str:
+        return f"<Message {self.type}>"
+
+
+def _column(index: int, doc: str) -> Any:
+    return property(lambda self: self._row[index], doc=doc)
+
+
+class _Read:
+    """A message that was read from the database. Its payload is decoded when it is first asked for."""
+
+    __slots__ = ("_loads", "_payload", "_row", "queue")
+
+    def __init__(self, row: Row, queue: str, loads: Callable[[str], Any]):
+        self._row = row
+        self._loads = loads
+        self._payload = _UNDECODED
+        self.queue = queue
+
+    id: int = _column(ID, "The id that ``publish`` returned.")
+    type: str = _column(TYPE, "The dot-separated type.")
+    key: str | None = _column(KEY, "The key, as text.")
+    priority: int = _column(PRIORITY, "A lower number goes first.")
+    schema_version: int = _column(SCHEMA_VERSION, "The version of the payload's shape.")
+    dedupe_id: str | None = _column(DEDUPE_ID, "The dedupe id, as text.")
+
+    @property
+    def raw(self) -> str | bytes:
+        """The JSON text as it was stored, or the payload's bytes."""
+        text: str = self._row[PAYLOAD]
+        return base64.b64decode(text) if self._row[IS_BYTES] else text
+
+    @property
+    def payload(self) -> Any:
+        """The value that was published."""
+        if self._payload is _UNDECODED:
+            row = self._row
+            self._payload = self.raw if row[IS_BYTES] else self._loads(row[PAYLOAD])
+        return self._payload
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """The metadata, or an empty dict."""
+        metadata: dict[str, Any] = payloads.loads(self._row[METADATA] or "{}")
+        return metadata
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} {self.type} in {self.queue}>"
+
+
+class Scope(Protocol):
+    """A transaction, or something that begins one when it is asked for its connection."""
+
+    @property
+    def conn(self) -> Any: ...
+
+
+class Delivery(_Read):
+    """A message as its handler gets it."""
+
+    __slots__ = ("_scope",)
+
+    def __init__(self, row: Row, queue: str, loads: Callable[[str], Any], scope: Scope):
+        super().__init__(row, queue, loads)
+        self._scope = scope
+
+    @property
+    def attempt(self) -> int:
+        """1 at first, and one more after each failure."""
+        failed: int = self._row[ATTEMPTS]
+        return failed + 1
+
+    @property
+    def conn(self) -> Any:
+        """A connection whose writes commit together with the message's removal. Asking for it opens a transaction."""
+        return self._scope.conn
+
+
+class StoredMessage(_Read):
+    """A message as an operator sees it."""
+
+    __slots__ = ()
+
+    attempts: int = _column(ATTEMPTS, "How many attempts have failed.")
+    state: str = _column(METADATA + 1, "``ready``, ``running``, ``delayed``, ``retry`` or ``dead``.")
+    error: str | None = _column(METADATA + 2, "The latest failure: a one-line summary, and then the traceback.")
+    queued_at: datetime = _column(METADATA + 3, "When it joined its line.")
+    due: datetime | None = _column(METADATA + 4, "When it is due if it is delayed or to be retried, or when it died.")

@@ -1,0 +1,53 @@
+"""How much to claim and when to look again. Pure: it is handed the time."""
+
+from __future__ import annotations
+
+#: Fetch about this many seconds of work ahead, and never more than this many messages at once.
+LOOKAHEAD = 0.05
+MAX_CLAIM = 1000
+#: Publishers that overlap share one NOTIFY, so after any sign of life the queue is polled quickly for this long.
+LINGER = 0.07
+_MEMORY = 0.5  # the weight that older measurements keep
+
+
+class Pace:
+    def __init__(self, concurrency: int, batch_size: int | None, poll_interval: float):
+        self._concurrency = concurrency
+        self._per_call = batch_size or 1
+        self._poll_interval = poll_interval
+        self._most = max(MAX_CLAIM, self._per_call)
+        self._totals = (0, 0.0)
+        self._messages = self._seconds = 0.0
+        self._active_at = 0.0
+
+    def measure(self, messages: int, seconds: float) -> None:
+        """Learn the handler's speed from running totals. Its own time counts, not the wait for messages."""
+        if messages > self._totals[0]:
+            self._messages = self._messages * _MEMORY + messages - self._totals[0]
+            self._seconds = self._seconds * _MEMORY + seconds - self._totals[1]
+            self._totals = (messages, seconds)
+
+    def forget(self) -> None:
+        """Fetch nothing ahead until the handler has shown its speed again."""
+        self._messages = self._seconds = 0.0
+
+    def startable(self, idle_workers: int, waiting: int) -> int:
+        """How many more messages could start at once, when this many already wait for a worker."""
+        return max(0, min(idle_workers * self._per_call - waiting, self._most))
+
+    def want(self, startable: int, batches_waiting: int, held: int) -> int:
+        """How many messages to claim now."""
+        ahead = 0
+        if batches_waiting < 2 and self._messages:
+            speed = self._concurrency * self._messages / max(self._seconds, 1e-9)
+            ahead = int(min(LOOKAHEAD * speed, self._most, 2 * self._most - held))
+        return max(startable, ahead - ahead % self._per_call)
+
+    def note_activity(self, now: float) -> None:
+        self._active_at = now
+
+    def next_poll(self, now: float, next_due: float | None) -> float:
+        """When to ask again after a claim that found less than it wanted."""
+        quiet = now - self._active_at
+        wait = min(self._poll_interval, max(0.001, min(quiet, 0.01))) if quiet < LINGER else self._poll_interval
+        return now + (wait if next_due is None else min(wait, next_due))

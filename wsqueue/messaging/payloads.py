@@ -1,0 +1,122 @@
+"""Payloads as they are stored: JSON text, or bytes in base64. Whatever passes here is safe to send to PostgreSQL."""
+
+from __future__ import annotations
+
+import base64
+import json
+from array import array
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from wsqueue import checks
+from wsqueue.errors import SerializationError
+
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 256
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _refuse_object(value: object) -> NoReturn:
+    raise TypeError(f"a {type(value).__name__} is not a JSON value; convert it, or give the broker dumps= and loads=")
+
+
+_decoder = json.JSONDecoder(parse_constant=_refuse_constant)
+_scan: Callable[[str, int], tuple[Any, int]] = _decoder.scan_once  # type: ignore[attr-defined]
+_options: dict[str, Any] = {"allow_nan": False, "separators": (",", ":"), "default": _refuse_object}
+_to_unicode = json.JSONEncoder(ensure_ascii=False, **_options).encode
+_to_ascii = json.JSONEncoder(**_options).encode
+
+
+def loads(text: str) -> Any:
+    """Strict ``json.loads``, which looks for white space around the value only if there is some."""
+    try:
+        value, end = _scan(text, 0)
+        if end == len(text):
+            return value
+    except StopIteration:
+        pass
+    return _decoder.decode(text)
+
+
+def size(text: str) -> int | None:
+    """The text's length in UTF-8, or None if it has a lone surrogate."""
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError:
+        return None
+
+
+def _depth(text: str) -> int:
+    """How deeply JSON text nests, found without the recursion that a parser would overflow."""
+    outside_strings = text.replace("\\\\", "").replace('\\"', "").split('"')[::2]
+    steps = "".join(outside_strings).encode().translate(_STEPS, _NOT_BRACKETS)
+    return max(accumulate(array("b", steps)), default=0)
+
+
+def _check_size(what: str, length: int) -> None:
+    if length > MAX_BYTES:
+        raise SerializationError(f"{what} is larger than {MAX_BYTES >> 20} MiB")
+
+
+def parse(text: str, what: str = "the payload") -> Any:
+    """The value of JSON text that can be stored as it is."""
+    length = len(text) if len(text) > MAX_BYTES else size(text)
+    if length is None:
+        raise SerializationError(f"{what} holds a lone surrogate, which JSON text has to escape")
+    if length > MAX_DEPTH:
+        _check_size(what, length)
+        if text.count("[") + text.count("{") > MAX_DEPTH and _depth(text) > MAX_DEPTH:
+            raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep")
+    try:
+        return loads(text)
+    except ValueError as error:
+        problem = str(error)  # the error itself carries the whole text
+    raise SerializationError(f"{what} is not valid JSON: {problem}")
+
+
+def dumps(value: object, what: str = "the payload") -> str:
+    """JSON text from which an equal value comes back."""
+    if isinstance(value, str):
+        _check_size(what, len(value))
+    try:
+        text = _to_unicode(value)
+        if size(text) is None:
+            text = _to_ascii(value)
+    except RecursionError:
+        raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
+    except (TypeError, ValueError) as error:
+        raise SerializationError(f"{what} cannot be stored: {error}") from None
+    if parse(text, what) != value:
+        raise SerializationError(f"{what} would not come back equal: JSON has lists but no tuples, and only str keys")
+    return text
+
+
+def from_bytes(data: bytes | bytearray) -> str:
+    _check_size("the payload", len(data))
+    return base64.b64encode(data).decode()
+
+
+class Codec:
+    """A broker's ``dumps`` and ``loads``."""
+
+    def __init__(self, custom_dumps: Callable[[Any], str | bytes] | None, custom_loads: Callable[[str], Any] | None):
+        self._dumps = checks.optional_function("dumps", custom_dumps)
+        self.loads = checks.optional_function("loads", custom_loads) or loads
+
+    def dumps(self, value: object) -> str:
+        if self._dumps is None:
+            return dumps(value)
+        try:
+            made = self._dumps(value)
+            text = made if isinstance(made, str) else str(made, "utf-8")
+        except Exception as error:
+            raise SerializationError(f"the broker's dumps failed with {type(error).__name__}") from error
+        parse(text, "the result of dumps")
+        return text

@@ -1,0 +1,213 @@
+"""From messages to calls of the SQL function ``wsqueue.store``, and the transaction that each call joins."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime, timedelta
+from itertools import chain, islice
+from typing import Any
+
+from wsqueue import checks, forks
+from wsqueue.deadline import Deadline
+from wsqueue.errors import TransactionError
+from wsqueue.events import Events
+from wsqueue.messaging import drivers, payloads
+from wsqueue.messaging.message import Message
+from wsqueue.messaging.transactions import Ambient, savepoint
+from wsqueue.postgres.connections import TIMEOUT, SingleUseLink
+from wsqueue.postgres.database import Database
+
+Delay = float | timedelta | datetime | None
+
+#: A message that is ready for the database: its payload as stored, and then these fields.
+Record = tuple[Any, ...]
+FIELDS = ("is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schema_version", "error")
+_METADATA, _DEDUPE_ID = 4, 5
+
+CHUNK_MESSAGES = 2000
+CHUNK_BYTES = 4 * 2**20
+
+Statement = tuple[str, dict[str, Any]]
+
+
+def make_record(
+    payload: str,
+    is_bytes: bool,
+    type: str,
+    key: str | None,
+    metadata: str | None,
+    dedupe_id: str | None = None,
+    priority: int = 0,
+    schema_version: int = 1,
+    error: str | None = None,
+) -> Record:
+    """A plain tuple, which is several times cheaper to make than a named one."""
+    return payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
+
+
+def _due(delay: Delay) -> Statement:
+    """SQL for the moment at which the messages are due."""
+    if delay is None:
+        return "NULL", {}
+    if isinstance(delay, datetime):
+        if delay.utcoffset() is None:
+            raise ValueError("delay is a naive datetime; give it a time zone, as in datetime.now(timezone.utc)")
+        return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
+    seconds = checks.seconds("delay", delay.total_seconds() if isinstance(delay, timedelta) else delay, zero=True)
+    return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
+
+
+def _first_of_each_id(records: list[Record]) -> list[Record]:
+    firsts: dict[object, Record] = {}
+    for place, record in enumerate(records):
+        firsts.setdefault(record[_DEDUPE_ID] or place, record)
+    return list(firsts.values())
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    chunk: list[Record] = []
+    size = 0
+    for record in records:
+        chunk.append(record)
+        size += len(record[0]) + len(record[_METADATA] or "")
+        if size >= CHUNK_BYTES or len(chunk) == CHUNK_MESSAGES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+class Publisher:
+    def __init__(
+        self,
+        database: Database,
+        codec: payloads.Codec,
+        events: Events,
+        *,
+        notify: bool,
+        dedupe_window: float,
+        connection: Callable[[], Any] | None,
+        require_transaction: bool,
+    ):
+        self._database = database
+        self._codec = codec
+        self._events = events
+        self._settings = {"notify": bool(notify), "dedupe_window": checks.seconds("dedupe_window", dedupe_window)}
+        self._connection = checks.optional_function("connection", connection)
+        self._require_transaction = require_transaction
+        self.ambient = Ambient()
+        forks.watch(self)
+
+    def _after_fork(self) -> None:
+        self.ambient = Ambient()
+
+    def encode(self, payload: object) -> tuple[str, bool]:
+        """The payload as it is stored, and whether it is bytes."""
+        if isinstance(payload, (bytes, bytearray)):
+            return payloads.from_bytes(payload), True
+        return self._codec.dumps(payload), False
+
+    def record(self, message: Message, key: str | None = None, metadata: str | None = None) -> Record:
+        """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace the message's."""
+        if not isinstance(message, Message):
+            raise TypeError(f"expected a Message, not {type(message).__name__}")
+        if metadata is None and message.metadata:
+            metadata = payloads.dumps(message.metadata, "the metadata")
+        payload, is_bytes = self.encode(message.payload) if message._json is None else (message._json, False)
+        return make_record(
+            payload, is_bytes, message.type, key or message.key, metadata,
+            message.dedupe_id, message.priority, message.schema_version,
+        )  # fmt: skip
+
+    def arguments(self, queue: str, records: list[Record], *, brief: bool) -> Statement:
+        """The named arguments of ``wsqueue.store`` for these records. ``brief`` says that it commits at once."""
+        columns = list(zip(*records, strict=True)) or [()] * (1 + len(FIELDS))
+        if any(columns[_DEDUPE_ID]):
+            columns = list(zip(*_first_of_each_id(records), strict=True))
+        values: dict[str, Any] = {"into_queue": queue, "brief": brief, **self._settings}
+        values["payloads"] = "\x1e".join(columns[0]) if records else None
+        common = {}
+        for field, column in zip(FIELDS, columns[1:], strict=True):
+            if column and column.count(column[0]) == len(column):
+                common[field] = column[0]
+            else:
+                values[field] = json.dumps(column, ensure_ascii=False)
+        values["common"] = json.dumps(common, ensure_ascii=False)
+        return ", ".join(f"{name} => %({name})s" for name in values), values
+
+    def publish(self, messages: Iterable[Message], queue: str, conn: Any, delay: Delay) -> tuple[int, int | None]:
+        """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those."""
+        checks.name("queue", queue)
+        due, due_values = _due(delay)
+        chunks = _chunks(map(self.record, messages))
+        first = list(islice(chunks, 2))
+        several = len(first) > 1
+        raw = self._joined(conn)
+        brief = not several and (raw is None or not drivers.in_transaction(raw))
+
+        def statement(chunk: list[Record]) -> Statement:
+            arguments, values = self.arguments(queue, chunk, brief=brief)
+            return f"SELECT * FROM wsqueue.store({arguments}, due_at => {due})", values | due_values
+
+        statements = map(statement, chain(first, chunks))
+        if raw is not None:
+            results = self._in_their_transaction(raw, statements, several)
+        elif several:
+            results = self._in_own_transaction(statements)
+        else:
+            results = [self._database.query(*each)[0] for each in statements]
+        stored = sum(count for count, _ in results)
+        self._events.emit("message.published", queue=queue, count=stored)
+        return stored, results[-1][1] if results else None
+
+    def _joined(self, conn: Any) -> Any:
+        """The connection whose transaction a publish joins, or None."""
+        forks.notice()
+        if conn is None and self.ambient.scope is not None:
+            conn = self.ambient.scope.conn
+        if conn is None and self._connection is not None:
+            conn = self._connection()
+        raw = None if conn is None else drivers.unwrap(conn)
+        if self._require_transaction and (raw is None or not drivers.in_transaction(raw)):
+            raise TransactionError(
+                "this publish would commit by itself, and require_transaction=True;"
+                " pass conn= with an open transaction, or use broker.transaction()"
+            )
+        return raw
+
+    def _in_their_transaction(self, raw: Any, statements: Iterable[Statement], several: bool) -> list[Any]:
+        self._database.prepare()
+        atomic = savepoint if drivers.in_transaction(raw) else _transaction
+        with atomic(raw) if several else nullcontext():
+            return [drivers.execute(raw, self._database.sql(sql), values) for sql, values in statements]
+
+    def _in_own_transaction(self, statements: Iterator[Statement]) -> list[Any]:
+        """Each chunk is encoded while the server stores the one before. Closing the link without COMMIT undoes all."""
+        self._database.prepare()
+        link = SingleUseLink(self._database.dsn)
+        try:
+            results = []
+            link.send("BEGIN", None, Deadline(TIMEOUT))
+            for sql, values in statements:
+                results += link.receive(Deadline(TIMEOUT))
+                link.send(self._database.sql(sql), values, Deadline(TIMEOUT))
+            results += link.receive(Deadline(TIMEOUT))
+            link.query("COMMIT")
+            return results
+        finally:
+            link.close()
+
+
+@contextmanager
+def _transaction(raw: Any) -> Iterator[None]:
+    """A transaction on a connection in autocommit mode."""
+    drivers.execute(raw, "BEGIN")
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            drivers.execute(raw, "ROLLBACK")
+        raise
+    drivers.execute(raw, "COMMIT")

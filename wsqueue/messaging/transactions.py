@@ -1,0 +1,190 @@
+"""Transactions that wsqueue ends and users write in: ``broker.transaction()``, and a handler's."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NoReturn
+
+import psycopg2
+
+from wsqueue import forks
+from wsqueue.deadline import Deadline
+from wsqueue.errors import DatabaseUnavailable, TransactionError
+from wsqueue.messaging import drivers
+from wsqueue.messaging.message import Scope
+from wsqueue.postgres.connections import Session
+from wsqueue.postgres.database import Database
+
+Begin = Callable[[], AbstractContextManager[Any]]
+
+# The server itself refuses any commit but ours, however it is asked for: see wsqueue.refuse_commit.
+_GUARD = "DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT wsqueue.refuse_commit()"
+_UNGUARD = "CLOSE wsqueue_guard"
+
+
+class Ambient(threading.local):
+    """The transaction that a publish in this thread joins."""
+
+    scope: Scope | None = None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """Say why the statements just before COMMIT were refused."""
+    try:
+        yield
+    except Exception as error:
+        match drivers.sqlstate(error):
+            case "25P02":
+                raise TransactionError(
+                    "an SQL error was caught and ignored, so the transaction cannot commit"
+                ) from None
+            case "34000":
+                raise TransactionError(
+                    "the transaction was ended early; leave commit and rollback to wsqueue"
+                ) from None
+            case "WQ001":
+                raise DatabaseUnavailable("the lease on the message was lost, so its transaction rolled back") from None
+        raise
+
+
+@contextmanager
+def savepoint(raw: Any) -> Iterator[None]:
+    """Undo the block's work, and no more, if it raises."""
+    drivers.execute(raw, "SAVEPOINT wsqueue")
+    try:
+        yield
+        with _explained():
+            drivers.execute(raw, "RELEASE wsqueue")
+    except BaseException:
+        with suppress(Exception):  # the block's error is the one to show
+            drivers.execute(raw, "ROLLBACK TO wsqueue; RELEASE wsqueue")
+        raise
+
+
+class GuardedConnection:
+    """A psycopg2 connection that cannot end its transaction, and that is dead with its cursors once that has ended."""
+
+    __slots__ = ("__weakref__", "_cursors", "_raw")
+
+    def __init__(self, raw: Any):
+        self._raw = raw
+        self._cursors: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def __getattr__(self, name: str) -> Any:
+        if self._raw is None and not name.startswith("__"):
+            raise TransactionError("this connection's transaction has ended, and the connection with it")
+        return getattr(self._raw, name)
+
+    def cursor(self, *args: Any, **options: Any) -> Any:
+        cursor = self.__getattr__("cursor")(*args, **options)
+        self._cursors.add(cursor)
+        return cursor
+
+    @property
+    def closed(self) -> int:
+        return 1 if self._raw is None else int(self._raw.closed)
+
+    def _refuse(self, *args: object, **options: object) -> NoReturn:
+        raise TransactionError(
+            "wsqueue ends this transaction: return to commit it, or raise to roll it back."
+            " Its connection refuses commit, rollback, close and `with`"
+        )
+
+    commit = rollback = close = reset = set_session = set_isolation_level = __enter__ = __exit__ = _refuse
+
+    def _die(self) -> None:
+        self._raw = None
+        for cursor in list(self._cursors):
+            with suppress(psycopg2.Error):
+                cursor.close()
+
+
+class PooledTransaction:
+    """A transaction on one of the broker's connections. ``opening`` is SQL to run at its start."""
+
+    def __init__(self, database: Database, opening: str, timeout: float | None):
+        self._database = database
+        self._session: Session = database.sessions.take(Deadline(timeout))
+        self._lock = threading.Lock()  # guards _ours: the session goes back to the pool or is written off, not both
+        self._ours = True
+        try:
+            self._session.begin(database.sql(f"{opening}; {_GUARD}"))
+        except BaseException:
+            self._session.close()
+            self._give_back()
+            raise
+        self._raw = self._session.raw
+        self.conn = GuardedConnection(self._raw)
+
+    def commit(self, closing: str = "") -> None:
+        """Run ``closing`` and commit. After an error, call :meth:`rollback`."""
+        forks.notice()
+        if self._session.raw is not self._raw:
+            raise TransactionError("a transaction cannot be carried into a forked child")
+        self.conn._die()
+        with _explained():
+            self._session.commit(self._database.sql(f"{_UNGUARD}; {closing}"))
+        self._give_back()
+
+    def rollback(self, error: BaseException) -> None:
+        forks.notice()
+        try:
+            self.conn._die()
+            self._session.rollback()
+        finally:
+            self._give_back()
+
+    def abandon(self) -> None:
+        """End it from another thread, while its own is stuck."""
+        with self._lock:
+            if self._ours:
+                self._ours = False
+                self._session.cut()
+                self._database.sessions.write_off(self._session)
+
+    def _give_back(self) -> None:
+        with self._lock:
+            ours, self._ours = self._ours, False
+        if ours:
+            self._database.sessions.give(self._session)
+        else:
+            self._session.close()
+
+
+class ForeignTransaction:
+    """A transaction that a consumer's ``transaction=`` begins and ends."""
+
+    def __init__(self, database: Database, opening: str, begin: Begin):
+        self._database = database
+        self._manager: AbstractContextManager[Any] | None = begin()
+        self.conn = self._manager.__enter__()
+        try:
+            raw = drivers.unwrap(self.conn)
+            if not drivers.in_transaction(raw):
+                raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
+            drivers.execute(raw, database.sql(f"{opening}; {_GUARD}"))
+        except BaseException as error:
+            self.rollback(error)
+            raise
+
+    def commit(self, closing: str = "") -> None:
+        # Unwrapped anew, because a session whose handler ended its transaction has let go of the first connection.
+        with _explained():
+            drivers.execute(drivers.unwrap(self.conn), self._database.sql(f"{_UNGUARD}; {closing}"))
+        self._exit(None)
+
+    def rollback(self, error: BaseException) -> None:
+        with suppress(Exception):  # the handler's error is the one to keep
+            self._exit(error)
+
+    def abandon(self) -> None:
+        """Nothing to do here: the connection is not ours to cut, and the server ends the transaction by its tag."""
+
+    def _exit(self, error: BaseException | None) -> None:
+        manager, self._manager = self._manager, None
+        if manager is not None:
+            manager.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]

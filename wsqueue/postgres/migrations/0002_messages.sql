@@ -1,0 +1,192 @@
+-- Messages, and publishing them.
+
+CREATE TYPE wsqueue.state AS ENUM (
+    'ready',    -- may be claimed. A claim does not change the row: see wsqueue.consumer
+    'parked',   -- due, but moved out of the scan's way because its line is held
+    'delayed',  -- not in its line yet
+    'retry',    -- failed, and holds its line until it is due
+    'dead'      -- given up, and holds its line
+);
+
+-- Gives both ids and places. It must not cache numbers, or they would not follow publish order.
+CREATE SEQUENCE wsqueue.message_seq CACHE 1;
+
+CREATE TABLE wsqueue.message (
+    id bigint PRIMARY KEY,
+    seq bigint NOT NULL,                   -- its place: the id, unless it was delayed
+    queued_at timestamptz NOT NULL,        -- when it took that place
+    due timestamptz,                       -- null when ready; when parked or dead, since when
+    state wsqueue.state NOT NULL,
+    priority integer NOT NULL,
+    schema_version integer NOT NULL,
+    attempts integer NOT NULL DEFAULT 0,   -- the failed ones
+    crashes integer NOT NULL DEFAULT 0,    -- how often its consumer died with it in hand
+    woken boolean NOT NULL DEFAULT false,  -- it came back to the scan, so parked messages may wait behind it
+    is_bytes boolean NOT NULL,
+    queue text COLLATE "C" NOT NULL,
+    key text COLLATE "C",
+    type text NOT NULL,
+    dedupe_id text,
+    metadata text,                         -- JSON
+    error text,
+    payload text NOT NULL                  -- JSON exactly as it was published, or bytes in base64
+) WITH (
+    -- Rows live for moments, so clean up by their number and not by their share of a backlog.
+    autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 10000, autovacuum_vacuum_cost_delay = 0,
+    -- Giving empty pages back takes an exclusive lock, and the pages are needed again at once.
+    vacuum_truncate = false
+);
+
+-- Each query can prove the condition of only one of these, so no statistics can lead the planner astray.
+CREATE INDEX message_ready ON wsqueue.message (queue, priority, seq) WHERE state = 'ready';
+CREATE INDEX message_aside ON wsqueue.message (queue, state, due, seq) WHERE due IS NOT NULL;
+CREATE INDEX message_line ON wsqueue.message (queue, key, seq) WHERE key IS NOT NULL AND state IN ('ready', 'parked');
+CREATE INDEX message_holder ON wsqueue.message (queue, key, state) WHERE key IS NOT NULL AND state IN ('retry', 'dead');
+
+CREATE TABLE wsqueue.dedupe (
+    queue text COLLATE "C",
+    dedupe_id text COLLATE "C",
+    expires timestamptz NOT NULL,
+    PRIMARY KEY (queue, dedupe_id)
+);
+CREATE INDEX dedupe_expires ON wsqueue.dedupe (expires);
+
+-- Consumers and ingests call this in their own transactions, at each renewal of their lease.
+CREATE FUNCTION wsqueue.forget_expired() RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    DELETE FROM wsqueue.dedupe WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM wsqueue.dedupe WHERE expires < now() ORDER BY expires LIMIT 50000 FOR UPDATE SKIP LOCKED
+    ));
+END
+$$;
+
+-- Commits that notify pass through one lock, one at a time. So of the publishers that overlap, only one notifies, and
+-- consumers poll quickly for a moment afterwards. A caller's transaction may stay open for long, and therefore speaks
+-- only for those that publish within the same 10 ms.
+CREATE FUNCTION wsqueue.announce(queue text, brief boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    topic text := 'queue:' || queue;
+    slot integer := 0;
+BEGIN
+    IF NOT brief THEN
+        -- A transaction that has taken a lock before just notifies, or a long one would pile locks up.
+        IF current_setting('wsqueue_transaction.announced', true) = 'on' THEN
+            PERFORM wsqueue.notify(topic);
+            RETURN;
+        END IF;
+        slot := 1 + (extract(epoch FROM clock_timestamp()) * 100)::bigint % 1000000;
+    END IF;
+    IF pg_try_advisory_xact_lock(hashtext('wsqueue.' || topic), slot) THEN
+        PERFORM set_config('wsqueue_transaction.announced', 'on', true), wsqueue.notify(topic);
+    END IF;
+END
+$$;
+
+-- Stores messages in the order given. `payloads` are joined by U+001E, which neither JSON nor base64 can hold. A field
+-- that is the same in all of them is in `common`, and each other one comes as a JSON array. No dedupe_id may repeat.
+-- A message with an `error` is stored as a dead letter.
+CREATE FUNCTION wsqueue.store(
+    into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
+    due_at timestamptz DEFAULT NULL, type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL,
+    priority json DEFAULT NULL, schema_version json DEFAULT NULL, metadata json DEFAULT NULL,
+    is_bytes json DEFAULT NULL, error json DEFAULT NULL,
+    OUT stored bigint, OUT last_id bigint
+) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_variable
+DECLARE
+    moment timestamptz := clock_timestamp();
+    same wsqueue.message := json_populate_record(NULL::wsqueue.message, common);
+    unseen text[];
+BEGIN
+    IF dedupe_id IS NOT NULL OR same.dedupe_id IS NOT NULL THEN
+        -- In sorted order, so that two batches cannot wait for each other.
+        WITH remembered AS (
+            INSERT INTO wsqueue.dedupe AS d
+            SELECT into_queue, given, moment + make_interval(secs => dedupe_window)
+            FROM json_array_elements_text(coalesce(dedupe_id, json_build_array(same.dedupe_id))) given
+            WHERE given IS NOT NULL ORDER BY given COLLATE "C"
+            ON CONFLICT ON CONSTRAINT dedupe_pkey DO UPDATE SET expires = excluded.expires WHERE d.expires <= moment
+            RETURNING d.dedupe_id
+        )
+        SELECT array_agg(r.dedupe_id) INTO unseen FROM remembered r;
+    END IF;
+    IF due_at <= moment THEN
+        due_at := NULL;
+    END IF;
+
+    WITH given AS (
+        SELECT coalesce(g.payload, '') AS payload, coalesce(g.type, same.type) AS type,
+               coalesce(g.key, same.key) AS key, coalesce(g.dedupe_id, same.dedupe_id) AS dedupe_id,
+               coalesce(g.priority::integer, same.priority) AS priority,
+               coalesce(g.schema_version::integer, same.schema_version) AS schema_version,
+               coalesce(g.metadata, same.metadata) AS metadata,
+               coalesce(g.is_bytes::boolean, same.is_bytes) AS is_bytes, coalesce(g.error, same.error) AS error
+        FROM ROWS FROM (
+            string_to_table(payloads COLLATE "C", chr(30)),
+            generate_series(1, 1),  -- one empty payload splits into no rows at all
+            json_array_elements_text(type), json_array_elements_text(key), json_array_elements_text(dedupe_id),
+            json_array_elements_text(priority), json_array_elements_text(schema_version),
+            json_array_elements_text(metadata), json_array_elements_text(is_bytes), json_array_elements_text(error)
+        ) g (payload, first, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error)
+    ), inserted AS (
+        INSERT INTO wsqueue.message AS m (
+            id, seq, queued_at, due, state, queue,
+            payload, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
+        )
+        SELECT n.id, n.id, moment, CASE WHEN n.error IS NULL THEN due_at ELSE moment END,
+               CASE WHEN n.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
+               into_queue, n.payload, n.type, n.key, n.dedupe_id, n.priority, n.schema_version, n.metadata, n.is_bytes,
+               n.error
+        FROM (
+            SELECT nextval('wsqueue.message_seq') AS id, g.* FROM given g
+            WHERE g.dedupe_id IS NULL OR g.dedupe_id IN (SELECT unnest(unseen))
+        ) n
+        RETURNING m.id
+    )
+    SELECT count(*), max(i.id) INTO stored, last_id FROM inserted i;
+
+    IF notify AND stored > 0 THEN
+        PERFORM wsqueue.announce(into_queue, brief);
+    END IF;
+END
+$$;
+
+-- Publishing for triggers and other languages. The payload is json, jsonb, JSON text or bytea.
+-- Returns the message's id, or null for a duplicate.
+CREATE FUNCTION wsqueue.publish(
+    queue text, type text, payload anycompatible, key text DEFAULT NULL, priority integer DEFAULT 0,
+    delay interval DEFAULT NULL, dedupe_id text DEFAULT NULL, schema_version integer DEFAULT 1,
+    metadata jsonb DEFAULT NULL, dedupe_window interval DEFAULT '1 hour'
+) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    is_bytes boolean := pg_typeof(payload) = 'bytea'::regtype;
+    body text := payload::text;
+    fault text;
+BEGIN
+    fault := CASE
+        WHEN (length(queue) BETWEEN 1 AND 128 AND queue !~ '[[:cntrl:]]') IS NOT TRUE
+            THEN 'queue must have 1 to 128 printable characters'
+        WHEN (length(type) BETWEEN 1 AND 128 AND type !~ '[[:cntrl:]]') IS NOT TRUE
+            THEN 'type must have 1 to 128 printable characters'
+        WHEN length(key) NOT BETWEEN 1 AND 512 THEN 'key must have 1 to 512 characters'
+        WHEN length(dedupe_id) NOT BETWEEN 1 AND 512 THEN 'dedupe_id must have 1 to 512 characters'
+        WHEN jsonb_typeof(metadata) <> 'object' THEN 'metadata must be a JSON object'
+        WHEN body IS NULL THEN 'payload is NULL; the JSON null is written ''null'''
+        WHEN octet_length(body) > CASE WHEN is_bytes THEN 2 + 2 * 67108864 ELSE 67108864 END
+            THEN 'payload is larger than 64 MiB'
+    END;
+    IF fault IS NOT NULL THEN
+        RAISE 'cannot publish: %', fault USING ERRCODE = 'invalid_parameter_value';
+    END IF;
+    RETURN last_id FROM wsqueue.store(
+        queue, CASE WHEN is_bytes THEN encode(body::bytea, 'base64') ELSE body::json::text END,
+        json_build_object(
+            'type', type, 'key', key, 'dedupe_id', dedupe_id, 'priority', priority, 'schema_version', schema_version,
+            'metadata', metadata::text, 'is_bytes', is_bytes
+        ),
+        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + delay
+    );
+END
+$$;
