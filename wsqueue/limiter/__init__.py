@@ -2,5 +2,6 @@
 
 from wsqueue.limiter.limiter import RateLimiter
 from wsqueue.limiter.settings import CallQueue, Limit, RatePool
+from wsqueue.limiter.store import quotas as quotas
 
 __all__ = ["CallQueue", "Limit", "RateLimiter", "RatePool"]

@@ -42,7 +42,15 @@ class Lane:
 class Call(Waiter):
     """One call, from its arrival to its end. ``patience`` is how long it may wait."""
 
-    __slots__ = ("alarm", "deadline", "gate", "grant", "holding", "key", "lane", "since", "start", "waiting", "wakes")
+    gate: Any = None  # the desk's record of the key, once the call has had a place in line or a slot there
+    alarm: Alarm | None = None
+    wakes = 0  # when its thread will look again by itself
+    waiting = False  # whether it counts against max_waiting
+    holding = False  # whether it counts against max_concurrency
+    # In a shared pool only:
+    heard = False  # whether the database has refused it, or failed to say
+    since: int | None = None  # its arrival, by the database's clock
+    grant: int | None = None  # the database's time of a grant that it has not used yet
 
     def __init__(self, lane: Lane, cost: int, key: str, start: int, patience: int | None):
         super().__init__(lane.name, lane.share, cost, (lane.settings.order, next(_arrivals)))
@@ -50,11 +58,6 @@ class Call(Waiter):
         self.key = key
         self.start = start
         self.deadline = NEVER if patience is None else start + patience
-        self.gate: Any = None  # the desk's record of the key, while the call has a place in line or a slot there
-        self.alarm: Alarm | None = None
-        self.wakes = 0  # when its thread will look again by itself
-        self.waiting = False  # whether it counts against max_waiting
-        self.holding = False  # whether it counts against max_concurrency
 
     def ring(self) -> None:
         self.wakes = 0

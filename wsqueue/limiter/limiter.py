@@ -6,6 +6,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
 
 from wsqueue import checks
+from wsqueue.deadline import ambient
 from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
 from wsqueue.events import Events
 from wsqueue.limiter.clock import SECOND, Clock, nanoseconds
@@ -22,6 +24,8 @@ from wsqueue.limiter.desk import Call, Desk, Lane
 from wsqueue.limiter.gates import NO_KEY
 from wsqueue.limiter.local import LocalDesk
 from wsqueue.limiter.settings import CallQueue, RatePool, amount
+from wsqueue.limiter.shared import SharedDesk
+from wsqueue.limiter.store import Store
 from wsqueue.postgres.database import Database
 from wsqueue.service import start_thread
 
@@ -76,7 +80,12 @@ class RateLimiter:
         if broker is None:
             self._desks = {name: LocalDesk(name, pool, self._clock) for name, pool in self.pools.items()}
         else:
-            raise NotImplementedError("limits across processes are not written yet")
+            if not isinstance(getattr(broker, "database", None), Database):
+                raise TypeError(f"broker must be a Broker, not {type(broker).__name__}")
+            if clock is not None:
+                raise ValueError("clock cannot be used with broker: shared limits go by the database's clock")
+            store = Store(broker.database)
+            self._desks = {name: SharedDesk(name, pool, store, self.events) for name, pool in self.pools.items()}
         self._lanes = {
             name: Lane(name, queue, self._desks[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)])
             for name, queue in self.queues.items()
@@ -107,7 +116,8 @@ class RateLimiter:
                 if next(passes.left, False):
                     passes.times.append(self._now())
                     return fn()
-        checks.function("fn", fn)
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, such as lambda: api.get(), not {type(fn).__name__}")
         call = self._call(queue, cost, key, timeout)
         if call.lane.settings.total_timeout is not None:
             return self._run_aside(fn, call, call.lane.settings.total_timeout)
@@ -149,7 +159,7 @@ class RateLimiter:
 
         def decorate(fn: Callable[P, T]) -> Callable[P, T]:
             checks.function("what is decorated", fn)
-            if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
+            if inspect.isgeneratorfunction(fn):
                 raise TypeError(f"the body of {fn!r} would run after its slot had ended; use slot() inside it")
 
             @functools.wraps(fn)
@@ -220,6 +230,9 @@ class RateLimiter:
         wait = settings.timeout if timeout is _QUEUES else checks.optional_seconds("timeout", timeout, zero=True)
         if settings.total_timeout is not None and (wait is None or wait > settings.total_timeout):
             wait = settings.total_timeout
+        # A handler that timed out while it waited here would be blamed for it. The other half is for the call.
+        if (handler := ambient.get()) is not None and handler.at < math.inf:
+            wait = min(handler.left() / 2, math.inf if wait is None else wait)
         return Call(lane, cost, _hashed(key), self._now(), None if wait is None else nanoseconds(wait))
 
     def _admit(self, call: Call) -> None:

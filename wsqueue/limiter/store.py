@@ -1,0 +1,71 @@
+"""The limiter's two statements. Their logic is in ``postgres/migrations/0003_limiter.sql``."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from wsqueue.deadline import Deadline
+from wsqueue.errors import DatabaseUnavailable
+from wsqueue.limiter.windows import Windows
+from wsqueue.postgres.connections import TIMEOUT
+from wsqueue.postgres.database import Database
+from wsqueue.postgres.pool import Pool
+
+#: The database counts in microseconds, and the limiter in nanoseconds.
+MICROSECOND = 1000
+#: An exchange that takes longer has lost its connection. Well under the lease of a slot, which is 15 seconds.
+EXCHANGE_TIMEOUT = 5.0
+CONNECTIONS = 2
+
+
+def encoded(windows: Windows) -> list[tuple[int, int]]:
+    return [(size, -(-span // MICROSECOND)) for size, span in windows]
+
+
+class Store:
+    """The connections of one limiter. Nothing else uses them, so it joins no transaction and waits for none."""
+
+    def __init__(self, database: Database):
+        self.listener = database.listener
+        self._database = database
+        self._links = Pool(database.link, CONNECTIONS)
+
+    def exchange(self, pool: str, request: dict[str, Any]) -> dict[str, Any]:
+        """One round trip and one transaction."""
+        try:
+            link = self._links.take(Deadline(EXCHANGE_TIMEOUT))
+        except DatabaseUnavailable:  # whose advice, a larger pool_size, would not help here
+            raise DatabaseUnavailable(f"{self._database.dsn} did not answer in time") from None
+        try:
+            params = pool, json.dumps(request)
+            sql = "SELECT wsqueue.limiter_exchange(%s, %s)"
+            answer: dict[str, Any] = self._database.query(sql, params, timeout=EXCHANGE_TIMEOUT, via=link)[0][0]
+            return answer
+        finally:
+            self._links.give(link)
+
+    def close(self) -> None:
+        self._links.close()
+
+
+def quotas(database: Database, *, timeout: float | None = TIMEOUT) -> list[dict[str, Any]]:
+    """What is left of each limit of each shared pool. Reads a few rows for each, and takes no lock.
+
+    Each dict has ``pool``, the limit's ``count`` and ``per``, how much of it is ``used`` and ``left``, the seconds
+    for which the pool stays ``paused``, and the seconds for which no process has used the limit (``idle``). The
+    figures are those of the calls without a key.
+    """
+    rows = database.query("SELECT * FROM wsqueue.limiter_quotas()", timeout=timeout)
+    return [
+        {
+            "pool": pool,
+            "count": size,
+            "per": span / 1e6,
+            "used": used,
+            "left": max(0, size - used),
+            "paused": paused / 1e6,
+            "idle": idle / 1e6,
+        }
+        for pool, size, span, used, paused, idle in rows
+    ]
