@@ -2,15 +2,61 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+hosts = {
+    "flask": ["flask>=2.3"],
+    "django": ["django>=4.2"],
+    "dashboard": ["jinja2>=3.1", "werkzeug>=3"],
+    "prometheus": ["prometheus-client>=0.17"],
+    "notebook": ["ipython>=8", "jinja2>=3.1"],
+}
+docs = ["sphinx>=7"]
+test = [
+    *sorted({requirement for requirements in hosts.values() for requirement in requirements}),
+    *docs,
+    "build",
+    "flask-sqlalchemy",
+    "gunicorn",
+    "hypothesis",
+    "mypy",
+    "psycopg[binary]",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    "ruff",
+    "selenium",
+    "setuptools>=70.1",
+    "sqlalchemy>=2",
+    "trustme",
+    "types-psycopg2",
+    "websockets>=15",
+]
+bench = [
+    "limits",
+    "picows",
+    "pyrate-limiter",
+    "throttled-py",
+    "websockets>=15",
+]
+
 setup(
     name="wsqueue",
     version="0.1.0",
     description="WebSocket feeds, a durable PostgreSQL queue and rate limits for synchronous Python",
     long_description=Path(__file__).with_name("README.rst").read_text(encoding="utf-8"),
     long_description_content_type="text/x-rst",
+    author="the wsqueue authors",
     license="MIT",
+    license_files=["LICENSE"],
+    classifiers=[
+        "Operating System :: MacOS",
+        "Operating System :: POSIX",
+        "Programming Language :: Python :: 3",
+        "Typing :: Typed",
+    ],
     python_requires=">=3.10",
     packages=find_packages(include=["wsqueue", "wsqueue.*"]),
-    package_data={"wsqueue": ["py.typed"], "wsqueue.postgres": ["migrations/*.sql"]},
+    package_data={"wsqueue": ["py.typed", "**/*.sql", "**/*.html", "**/*.css", "**/*.js"]},
     install_requires=["websocket-client>=1.8", "psycopg2-binary>=2.9.5", "click>=8.1", "rich>=13"],
+    extras_require={**hosts, "docs": docs, "test": test, "bench": bench, "fuzz": ["atheris"]},
+    entry_points={"console_scripts": ["wsqueue = wsqueue.cli:main"]},
 )

@@ -17,6 +17,7 @@ import sqlalchemy
 
 from tests.support import eventually
 from tests.support.cluster import answers, workspace
+from tests.support.docs import blocks
 from wsqueue import DatabaseError
 from wsqueue.postgres.local import LocalServer, binaries
 from wsqueue.postgres.local.account import Account
@@ -274,3 +275,11 @@ def imitate(folder, version):
     for name in ("initdb", "postgres"):
         (folder / name).write_text(f"#!/bin/sh\necho '{name} (PostgreSQL) {version}'\n")
         (folder / name).chmod(0o755)
+
+
+def test_the_manuals_example_finds_its_message_again(empty, monkeypatch, capsys):
+    monkeypatch.chdir(empty)
+    [example] = blocks("local.rst")
+    exec(example, {})
+    assert capsys.readouterr().out == "{'to': 'world'}\n"
+    assert Folder(".wsqueue").server_pid() is None

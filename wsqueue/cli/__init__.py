@@ -2,6 +2,7 @@
 
 import click
 
+from wsqueue.cli import demo
 from wsqueue.cli.group import Group
 
 
@@ -9,3 +10,6 @@ from wsqueue.cli.group import Group
 @click.version_option(package_name="wsqueue")
 def main() -> None:
     """WebSocket feeds, a durable PostgreSQL queue and rate limits."""
+
+
+main.add_command(demo.demo)

@@ -1,0 +1,85 @@
+"""``wsqueue demo``: runs the whole path on this machine, and shows what it counts."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import tempfile
+import time
+from contextlib import ExitStack
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
+from rich.table import Column, Table
+
+import wsqueue
+from wsqueue.cli.demo_pipeline import Pipeline, Tally
+from wsqueue.cli.group import Failure
+from wsqueue.deadline import Deadline
+
+TRADES = 1000
+LIMIT = 200
+PATIENCE = 10.0  # seconds without progress
+
+
+@click.command()
+def demo() -> None:
+    """Run a feed through PostgreSQL to a rate-limited handler.
+
+    Everything runs on this machine and is removed afterwards. The status is 0 only if the counts are right.
+    """
+    console = Console(highlight=False)
+    console.print(f"{TRADES} trades: WebSocket feed -> PostgreSQL -> handler at {LIMIT} calls a second")
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        source_log = logging.getLogger("wsqueue.websocket")  # its warning about the cut would look like a fault
+        stack.callback(source_log.setLevel, source_log.level)
+        source_log.setLevel(logging.ERROR)
+
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="wsqueue-demo-"))
+        console.print("Starting a private PostgreSQL.")
+        pipeline = Pipeline(stack.enter_context(wsqueue.Broker.local(folder)), TRADES, LIMIT)
+        with ExitStack() as running:
+            end_narration = pipeline.source.events.subscribe(lambda event: _narrate(event, console))
+            for service in pipeline.services:
+                running.enter_context(service)
+            running.callback(end_narration)  # before the source's own goodbye
+            _watch(pipeline, console)
+        tally = pipeline.tally()
+    _report(tally, console)
+
+
+def _narrate(event: wsqueue.Event, console: Console) -> None:
+    if event.name.endswith(".success"):
+        console.print("Connected to the feed, and reading on from the last trade stored.")
+    elif event.name.endswith(".disconnected"):
+        console.print("[yellow]The feed has cut the connection.")
+
+
+def _watch(pipeline: Pipeline, console: Console) -> None:
+    """Show the counts until all is handled, a service has failed, or nothing moves any more."""
+    counts, stalled = pipeline.progress(), Deadline(PATIENCE)
+    with Progress("{task.description}", BarColumn(), MofNCompleteColumn(), console=console) as bars:
+        tasks = {stage: bars.add_task(stage, total=TRADES) for stage in counts}
+        while min(counts.values()) < TRADES and all(each.running for each in pipeline.services) and not stalled.passed:
+            time.sleep(0.05)
+            before, counts = counts, pipeline.progress()
+            if counts != before:
+                stalled = Deadline(PATIENCE)
+            for stage, count in counts.items():
+                bars.update(tasks[stage], completed=count)
+            # A pipe or a log file gets no moving bars.
+            if not console.is_terminal and counts["handled"] // LIMIT > before["handled"] // LIMIT:
+                console.print("  " + ", ".join(f"{stage} {count}" for stage, count in counts.items()))
+
+
+def _report(tally: Tally, console: Console) -> None:
+    table = Table(Column(), Column(justify="right"), Column(), box=None, show_header=False)
+    for name in ("sent", "stored", "handled", "lost", "doubled", "reconnects"):
+        table.add_row(name, str(getattr(tally, name)))
+    table.add_row("fullest second", str(tally.fullest_second), f"(limit {tally.limit})")
+    console.print("", table, "")
+    if faults := tally.faults():
+        raise Failure(f"the demo's counts are wrong: {'; '.join(faults)}")
+    console.print("[green]Every trade was handled exactly once, within the limit.")

@@ -1,0 +1,114 @@
+"""What the demo runs: a trade feed, through PostgreSQL, to a handler that calls a rate-limited API."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import wsqueue
+from wsqueue.testing import Feed, FeedConnection
+
+SYMBOLS = ("ACME", "BOLT", "COGS", "DYNE", "EMBR", "FLUX", "GRID", "HALO")
+
+
+class Tally(NamedTuple):
+    """What was counted at each stage."""
+
+    trades: int
+    sent: int
+    stored: int
+    handled: int
+    lost: int
+    doubled: int
+    reconnects: int
+    fullest_second: int
+    limit: int
+
+    def faults(self) -> list[str]:
+        promises = {
+            "not every trade went through each stage": self.trades == self.sent == self.stored == self.handled,
+            "trades were lost": not self.lost,
+            "trades were doubled": not self.doubled,
+            "the source did not reconnect": self.reconnects > 0,
+            "the rate limit was exceeded": self.fullest_second <= self.limit,
+        }
+        return [fault for fault, kept in promises.items() if not kept]
+
+
+class Pipeline:
+    """The feed sends ``trades`` at three times ``limit`` a second, and cuts its first connection halfway."""
+
+    def __init__(self, broker: wsqueue.Broker, trades: int, limit: int):
+        self._broker, self._trades, self._limit = broker, trades, limit
+        self._sent: set[int] = set()
+        self._calls: list[tuple[float, float]] = []
+        with broker.transaction() as conn, conn.cursor() as cursor:
+            cursor.execute("CREATE TABLE booked (seq integer)")
+
+        self._limiter = wsqueue.RateLimiter(
+            pools={"api": wsqueue.RatePool(wsqueue.Limit(limit, per=1))}, queues={"booking": wsqueue.CallQueue("api")}
+        )
+        feed = Feed(self._serve)
+        self.source = wsqueue.WebSocketSource(
+            lambda: f"{feed.url}/trades?after={broker.checkpoint('exchange') or 0}",
+            on_frame=lambda text, ws: [json.loads(text)],
+            proxy=None,
+        )
+        self._ingest = wsqueue.Ingest(
+            broker,
+            self.source,
+            "trades",
+            name="exchange",
+            position=lambda trade: trade["seq"],
+            transform=lambda trade: wsqueue.Message("Trades.Made", trade, key=trade["symbol"]),
+        )
+        self._consumer = wsqueue.Consumer(broker, "trades", self._book)
+        self._feed = feed
+        #: In the order in which to start them.
+        self.services = (feed, self._ingest, self._consumer)
+
+    def _serve(self, ws: FeedConnection) -> None:
+        for seq in range(int(ws.query["after"]) + 1, self._trades + 1):
+            ws.send({"seq": seq, "symbol": SYMBOLS[seq % len(SYMBOLS)], "price": 100 + seq * 37 % 500 / 100})
+            self._sent.add(seq)
+            if ws.number == 1 and seq == self._trades // 2:
+                ws.cut()
+            ws.sleep(1 / (3 * self._limit))
+
+    def _book(self, message: wsqueue.Delivery) -> None:
+        asked = time.monotonic()
+        self._limiter.run(lambda: self._calls.append((asked, time.monotonic())), "booking")
+        with message.conn.cursor() as cursor:
+            cursor.execute("INSERT INTO booked VALUES (%s)", [message.payload["seq"]])
+
+    def progress(self) -> dict[str, int]:
+        stored, handled = self._ingest.stats()["stored"], self._consumer.stats()["handled"]
+        return {"sent": len(self._sent), "stored": stored, "handled": handled}
+
+    def tally(self) -> Tally:
+        """Compare what the feed sent with what the handler committed."""
+        with self._broker.transaction() as conn, conn.cursor() as cursor:
+            cursor.execute("SELECT seq FROM booked")
+            booked = [seq for (seq,) in cursor]
+        return Tally(
+            trades=self._trades,
+            sent=len(self._sent),
+            stored=self._ingest.stats()["stored"],
+            handled=len(booked),
+            lost=len(self._sent.difference(booked)),
+            doubled=len(booked) - len(set(booked)),
+            reconnects=len(self._feed.connections[1:]),
+            fullest_second=fullest_second(self._calls),
+            limit=self._limit,
+        )
+
+
+def fullest_second(calls: Sequence[tuple[float, float]]) -> int:
+    """The most calls that were both asked for and made within one second.
+
+    The limiter granted each somewhere between those two times. Going by the second alone would count a thread that
+    was slow to wake among the next second's calls.
+    """
+    return max((sum(start <= asked and made < start + 1 for asked, made in calls) for start, _ in calls), default=0)
