@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
+import queue
 import signal
 import tempfile
-import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import click
 from rich.console import Console
@@ -41,10 +41,8 @@ def demo() -> None:
         console.print("Starting a private PostgreSQL.")
         pipeline = Pipeline(stack.enter_context(wsqueue.Broker.local(folder)), TRADES, LIMIT)
         with ExitStack() as running:
-            end_narration = pipeline.source.events.subscribe(lambda event: _narrate(event, console))
             for service in pipeline.services:
                 running.enter_context(service)
-            running.callback(end_narration)  # before the source's own goodbye
             _watch(pipeline, console)
         tally = pipeline.tally()
     _report(tally, console)
@@ -63,7 +61,8 @@ def _watch(pipeline: Pipeline, console: Console) -> None:
     with Progress("{task.description}", BarColumn(), MofNCompleteColumn(), console=console) as bars:
         tasks = {stage: bars.add_task(stage, total=TRADES) for stage in counts}
         while min(counts.values()) < TRADES and all(each.running for each in pipeline.services) and not stalled.passed:
-            time.sleep(0.05)
+            with suppress(queue.Empty):
+                _narrate(pipeline.news.get(timeout=0.05), console)
             before, counts = counts, pipeline.progress()
             if counts != before:
                 stalled = Deadline(PATIENCE)

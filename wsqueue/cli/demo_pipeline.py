@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import queue
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -50,24 +51,26 @@ class Pipeline:
         self._limiter = wsqueue.RateLimiter(
             pools={"api": wsqueue.RatePool(wsqueue.Limit(limit, per=1))}, queues={"booking": wsqueue.CallQueue("api")}
         )
-        feed = Feed(self._serve)
-        self.source = wsqueue.WebSocketSource(
-            lambda: f"{feed.url}/trades?after={broker.checkpoint('exchange') or 0}",
+        self._feed = Feed(self._serve)
+        source = wsqueue.WebSocketSource(
+            lambda: f"{self._feed.url}/trades?after={broker.checkpoint('exchange') or 0}",
             on_frame=lambda text, ws: [json.loads(text)],
             proxy=None,
         )
+        #: The source's events, for the main thread to show.
+        self.news: queue.SimpleQueue[wsqueue.Event] = queue.SimpleQueue()
+        source.events.subscribe(self.news.put)
         self._ingest = wsqueue.Ingest(
             broker,
-            self.source,
+            source,
             "trades",
             name="exchange",
             position=lambda trade: trade["seq"],
             transform=lambda trade: wsqueue.Message("Trades.Made", trade, key=trade["symbol"]),
         )
         self._consumer = wsqueue.Consumer(broker, "trades", self._book)
-        self._feed = feed
         #: In the order in which to start them.
-        self.services = (feed, self._ingest, self._consumer)
+        self.services = (self._feed, self._ingest, self._consumer)
 
     def _serve(self, ws: FeedConnection) -> None:
         for seq in range(int(ws.query["after"]) + 1, self._trades + 1):
