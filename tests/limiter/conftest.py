@@ -1,0 +1,54 @@
+import threading
+from concurrent.futures import Future
+
+import pytest
+
+from wsqueue import CallQueue, RateLimiter
+from wsqueue.limiter import shared
+from wsqueue.limiter.clock import SECOND
+from wsqueue.testing.clock import FakeClock
+
+
+@pytest.fixture
+def clock():
+    return FakeClock()
+
+
+@pytest.fixture
+def make():
+    """Makes a limiter with the pool ``api``. Each further keyword is a queue's options, and ``q`` is the default."""
+    made = []
+
+    def make(pool, *, broker=None, clock=None, **queues):
+        queues = {name: CallQueue("api", **options) for name, options in (queues or {"q": {}}).items()}
+        made.append(RateLimiter({"api": pool}, queues, broker=broker, clock=clock))
+        return made[-1]
+
+    yield make
+    for limiter in made:
+        limiter.close()
+
+
+@pytest.fixture
+def aside():
+    """Calls a function on a thread of its own, and returns its future."""
+
+    def aside(function, *args, **kwargs):
+        future = Future()
+
+        def body():
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=body, daemon=True).start()
+        return future
+
+    return aside
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """On a loaded machine the database may take over a second, which these tests must not take for an outage."""
+    monkeypatch.setattr(shared, "ANSWER_TIME", 20 * SECOND)

@@ -1,0 +1,241 @@
+"""Limits on PostgreSQL, through its faults. Each limiter stands for a process: they share only the database."""
+
+import threading
+import time
+
+import pytest
+
+from tests.limiter.test_limiter import HOUR, passes, waiting
+from tests.support import eventually
+from tests.support.cluster import Cluster
+from tests.support.pgbouncer import PgBouncer
+from tests.support.proxy import Proxy
+from wsqueue import Broker, Consumer, DatabaseError, Limit, RateLimitTimeout, RatePool
+from wsqueue.limiter import ledger, quotas, shared
+from wsqueue.limiter.clock import SECOND
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def remote(proxy, server, schema):
+    """A broker behind the proxy."""
+    with Broker(server.dsn_at(proxy.port), schema=schema) as broker:
+        broker.migrate()
+        yield broker
+
+
+def test_limits_shares_slots_and_pauses_are_one_for_all(make, broker, patient):
+    one, two = (make(RatePool(Limit(8, per=HOUR), max_concurrency=1), broker=broker, q={"share": 0.5}) for _ in "12")
+    with one.slot("q"):
+        assert passes(two) == 0
+    one.pause("api", HOUR)
+    assert passes(two) == 0
+    two.resume("api")
+    assert (passes(one, most=1), passes(two)) == (1, 2)
+
+
+def test_each_process_checks_the_shared_history_against_its_own_limits(make, broker, patient):
+    old, new = (make(RatePool(Limit(count, per=HOUR)), broker=broker) for count in (5, 3))
+    assert [passes(old, most=2), passes(new), passes(old)] == [2, 1, 2]
+
+
+def test_room_is_left_for_the_whole_of_a_long_urgent_line_elsewhere(make, broker, aside, patient):
+    calls = ledger.DEPTH * 3
+    urgent, bulk = (make(RatePool(Limit(calls, per=HOUR)), broker=broker, q={"order": order}) for order in (1, 2))
+    bulk.pause("api", HOUR)
+    futures = [aside(urgent.run, lambda: 1, "q") for _ in range(calls)]
+    waiting(urgent, calls)
+    bulk.resume("api")
+    assert passes(bulk) == 0
+    assert sum(future.result(20) for future in futures) == calls
+
+
+def test_a_freed_slot_is_announced(make, broker, aside, patient, monkeypatch):
+    for interval in ("BEAT", "POLL", "QUICK_POLL"):
+        monkeypatch.setattr(ledger, interval, HOUR * SECOND)
+    one, two = (make(RatePool(max_concurrency=1), broker=broker) for _ in "12")
+    with one.slot("q"):
+        eventually(lambda: broker.database.listener.presence)
+        call = aside(two.run, lambda: "woken", "q")
+        waiting(two, 1)
+    assert call.result(20) == "woken"
+
+
+def test_a_grant_is_one_round_trip(make, broker, patient, monkeypatch):
+    limiter = make(RatePool(Limit(100, per=HOUR), Limit(100_000, per=86_400)), broker=broker, q={"share": 0.5})
+    statements, query = [], broker.database.query
+    monkeypatch.setattr(broker.database, "query", lambda *a, **k: statements.append(a) or query(*a, **k))
+    assert passes(limiter, most=20) == len(statements) == 20
+
+
+def test_a_rollback_in_the_caller_refunds_nothing_and_a_full_pool_starves_nothing(make, dsn, schema, patient):
+    with Broker(dsn, schema=schema, pool_size=1) as broker:
+        limiter = make(RatePool(Limit(3, per=HOUR)), broker=broker)
+        with pytest.raises(ZeroDivisionError), broker.transaction():
+            broker.publish("Rolled.Back", {})
+            assert passes(limiter, most=2) == 2
+            raise ZeroDivisionError
+        assert (broker.peek(), passes(limiter)) == ([], 1)
+
+
+def test_keys_are_stored_hashed_and_not_kept_in_the_process(make, broker, patient):
+    limiter = make(RatePool(Limit(3, per=HOUR), max_concurrency=1), broker=broker)
+    limiter.pause("api", HOUR, key="secret-1")
+    with limiter.slot("q", key="secret-2"):
+        stored = [broker.database.query(f"TABLE wsqueue.limiter_{name}") for name in ("grant", "pause", "seat")]
+    assert all(stored) and "secret" not in str(stored)
+    assert limiter.stats()["keys"] == 0
+    assert broker.database.query("TABLE wsqueue.limiter_seat") == []
+
+
+def test_quotas_are_read_from_the_database_alone(make, broker, dsn, schema, patient):
+    assert quotas(broker.database) == []
+    limiter = make(RatePool(Limit(100, per=86_400), Limit(10, per=HOUR)), broker=broker)
+    limiter.run(int, "q", cost=4)
+    limiter.run(int, "q", key="a copy of its own")
+    limiter.pause("api", 600)
+    with Broker(dsn, schema=schema) as other:
+        other.migrate()
+        other.database.query("SET TRANSACTION READ ONLY; SELECT wsqueue.limiter_quotas()")
+        found = quotas(other.database)
+    assert [(q["pool"], q["count"], q["per"], q["used"], q["left"]) for q in found] == [
+        ("api", 10, HOUR, 4, 6),
+        ("api", 100, 86_400, 4, 96),
+    ]
+    assert all(500 < q["paused"] <= 600 and 0 <= q["idle"] < 100 for q in found)
+
+
+def test_a_frozen_database_keeps_timeouts_and_a_late_grant_is_paid_back(make, proxy, remote, broker, monkeypatch):
+    limiter = make(RatePool(Limit(3, per=HOUR), max_concurrency=1), broker=remote)
+    limiter.run(int, "q")
+    with monkeypatch.context() as patch:
+        patch.setattr(shared, "ANSWER_TIME", SECOND // 10)
+        proxy.freeze()
+        start = time.monotonic()
+        with pytest.raises(RateLimitTimeout, match=r"within 0\.2 s, because the database has not answered"):
+            limiter.run(pytest.fail, "q", timeout=0.2)
+        assert 0.2 <= time.monotonic() - start < 4  # before the statement's own timeout
+    proxy.thaw()
+    eventually(lambda: broker.database.query("SELECT 1 FROM wsqueue.limiter_grant WHERE cost = 0"))
+    assert limiter.run(lambda: "room", "q", cost=2, timeout=20) == "room"
+
+
+def test_a_lost_answer_leaks_no_slot(make, proxy, remote, patient):
+    limiter = make(RatePool(max_concurrency=1), broker=remote)
+    limiter.run(int, "q")
+    struck = proxy.cut_at(b"limiter_exchange", deliver=True)
+    assert limiter.run(struck.is_set, "q", timeout=10)
+    assert passes(make(RatePool(max_concurrency=1), broker=remote), most=1) == 1
+
+
+def test_with_the_database_away_nothing_runs_and_every_wait_ends(make, proxy, remote, aside, monkeypatch):
+    monkeypatch.setattr(shared, "OUTAGE_TIME", SECOND // 3)
+    limiter = make(RatePool(Limit(100, per=HOUR)), broker=remote)
+    seen = []
+    limiter.events.subscribe(lambda event: seen.append(event.name), "limiter.database.*")
+    limiter.pause("api", HOUR, key="early")
+    early = aside(limiter.run, pytest.fail, "q", key="early")
+    waiting(limiter, 1)
+    proxy.refuse()
+    proxy.cut()
+    calls = [early, *(aside(limiter.run, pytest.fail, "q", timeout=timeout) for timeout in (0, 0.1, None))]
+    for call in calls:
+        with pytest.raises(RateLimitTimeout, match="because the database") as caught:
+            call.result(20)
+        assert caught.value.retry_after > 0
+    assert f"port={proxy.port}" in str(caught.value)
+    assert limiter.stats()["unreachable"] == 1
+
+    limiter.pause("api", HOUR, key="meanwhile")
+    proxy.accept()
+    assert limiter.run(lambda: "back", "q", timeout=20) == "back"
+    assert passes(limiter, key="meanwhile") == 0
+    assert seen == ["limiter.database.lost", "limiter.database.restored"]
+
+
+def test_a_schema_that_may_not_be_installed_is_an_error_not_a_wait(make, dsn, schema):
+    with Broker(dsn, schema=schema, migrate=False) as broker:
+        limiter = make(RatePool(Limit(1)), broker=broker)
+        with pytest.raises(DatabaseError, match="not installed"):
+            limiter.run(pytest.fail, "q")
+        broker.migrate()
+        assert limiter.run(lambda: "served", "q") == "served"
+
+
+def test_a_crash_of_the_server_forgets_no_grant_pause_or_slot(make, patient):
+    with Cluster(synchronous_commit="off", wal_writer_delay="10s") as cluster, Broker(cluster.dsn) as broker:
+        one, two = (make(RatePool(Limit(5, per=HOUR), max_concurrency=1), broker=broker) for _ in "12")
+        one.pause("api", HOUR, key="paused")
+        with one.slot("q", key="held"):
+            assert passes(one) == 5
+            cluster.crash()
+            cluster.start()
+            assert two.run(lambda: "back", "q", key="fresh", timeout=20) == "back"
+            assert [passes(two, key=key) for key in (None, "paused", "held")] == [0, 0, 0]
+        one.close()
+        two.close()
+
+
+def test_a_holder_that_an_outage_silenced_has_time_to_speak_up(make, proxy, remote, broker, patient):
+    holder, rival = (make(RatePool(max_concurrency=1), broker=each) for each in (remote, broker))
+    with holder.slot("q"):
+        proxy.refuse()
+        proxy.cut()
+        eventually(lambda: holder.stats()["unreachable"])
+        broker.database.query("UPDATE wsqueue.limiter_seat SET beat = beat - interval '1 hour'")
+        assert passes(rival) == 0
+        seat = "SELECT doubted IS NOT NULL FROM wsqueue.limiter_seat WHERE running = 1"
+        assert broker.database.query(seat) == [(True,)]
+        proxy.accept()
+        eventually(lambda: broker.database.query(seat) == [(False,)])
+
+
+def test_it_works_behind_a_pooler_in_transaction_mode(make, server, schema, aside, patient):
+    with PgBouncer(server, default_pool_size=2) as bouncer, Broker(bouncer.dsn, schema=schema) as broker:
+        limiters = [make(RatePool(Limit(30, per=HOUR), max_concurrency=1), broker=broker) for _ in range(3)]
+        alone = threading.Lock()
+
+        def call():
+            assert alone.acquire(blocking=False)
+            time.sleep(0.002)
+            alone.release()
+
+        for future in [aside(limiter.run, call, "q") for limiter in limiters * 10]:
+            future.result(30)
+        assert passes(limiters[0]) == 0
+        for limiter in limiters:
+            limiter.close()
+
+
+@pytest.mark.parametrize(
+    ("queue", "consumer"),
+    [({"timeout": 0.01}, {}), ({"max_waiting": 0}, {}), ({}, {"handler_timeout": 1})],
+    ids=["timeout", "max_waiting", "handler_timeout"],
+)
+@pytest.mark.parametrize("obstacle", ["pause", "quota"])
+def test_a_consumer_loses_no_message_to_a_long_pause_or_a_spent_quota(make, broker, queue, consumer, obstacle):
+    limiter = make(RatePool(Limit(3, per=HOUR)), broker=broker, q=queue)
+    limiter.run(int, "q", cost=3, timeout=None) if obstacle == "quota" else limiter.pause("api", HOUR)
+    for number in range(3):
+        broker.publish("Order", number)
+    attempts = []
+
+    def handle(message):
+        attempts.append(message.attempt)
+        limiter.run(int, "q")
+
+    with Consumer(broker, "default", handle, max_attempts=1, **consumer):
+        stats = eventually(lambda: (now := broker.stats("default"))["delayed"] + now["dead"] == 3 and now)
+    assert stats["dead"] == 0
+
+    limiter = make(RatePool(Limit(100, per=HOUR)), broker=broker)
+    limiter.resume("api")
+    broker.retry_now("default", [message.id for message in broker.peek("default")])
+    with Consumer(broker, "default", handle, max_attempts=1):
+        eventually(lambda: limiter.stats()["granted"] == 3)
+    assert set(attempts) == {1}

@@ -1,0 +1,147 @@
+"""The SQL functions, on a database whose clock the test sets."""
+
+import itertools
+import json
+from collections import namedtuple
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.limiter import model
+
+Ask = namedtuple("Ask", "queue cost since")
+
+
+class Tables:
+    def __init__(self, database):
+        self.query = database.query
+        self.numbers = itertools.count(1)
+        self.query(
+            "CREATE OR REPLACE FUNCTION wsqueue.limiter_now() RETURNS bigint"
+            " LANGUAGE sql AS $$ SELECT current_setting('test.now')::bigint $$"
+        )
+
+    def exchange(self, now, windows, asks=(), *, pool="api", client=1, running=0, **more):
+        asks = [(ask.queue, model.ORDERS[ask.queue], ask.since, ask.cost, 0, 0) for ask in asks]
+        request = {
+            "client": client,
+            "number": next(self.numbers),
+            "windows": windows,
+            "shares": {queue: model.share_of(queue, windows) for queue in model.ORDERS},
+            "tidy": True,
+            "pauses": [],
+            "refunds": [],
+            "gates": [{"key": "", "running": running, "asks": asks}],
+            **more,
+        }
+        [(answer,)] = self.query(
+            "SET LOCAL test.now = %s; UPDATE wsqueue.limiter_seat SET beat = now() + interval '1 min';"
+            " SELECT wsqueue.limiter_exchange(%s, %s)",
+            (now, pool, json.dumps(request)),
+        )
+        return answer["gates"][0]
+
+
+@pytest.fixture
+def tables(broker):
+    return Tables(broker.database)
+
+
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
+@given(
+    model.windows,
+    st.lists(
+        st.tuples(st.integers(1, 4), st.integers(1, 2), st.lists(model.arrivals, max_size=4)), min_size=6, max_size=14
+    ),
+)
+def test_two_processes_are_served_as_one_line(tables, windows, steps):
+    pool, rules, now = f"pool {next(tables.numbers)}", model.Model(windows), 100
+    waiting = {}  # the client of each ask
+    for pause, client, arrivals in steps:
+        now += pause
+        for queue, cost in arrivals:
+            waiting[Ask(queue, model.capped_cost(queue, cost, windows), next(tables.numbers))] = client
+        own = sorted((ask for ask in waiting if waiting[ask] == client), key=lambda ask: model.ORDERS[ask.queue])
+        verdict = tables.exchange(now, windows, own, pool=pool, client=client)
+
+        # Serve everybody by the rules. The other process's calls only have room left for them.
+        trial, line = model.Model(windows, rules.grants.copy()), list(waiting)
+        while first := trial.first(line, now):
+            line.remove(first)
+            trial.grants.append((now, first.queue, first.cost))
+        granted = [own[place] for place in verdict["granted"]]
+        assert granted == [ask for ask in own if ask not in line]
+        for ask in granted:
+            del waiting[ask]
+            rules.grants.append((now, ask.queue, ask.cost))
+    rules.check()
+
+
+def test_a_refusal_gives_the_exact_opening(tables):
+    windows = [(4, 10), (6, 100)]
+    for now in (1, 2, 3, 4):
+        assert tables.exchange(now, windows, [Ask("web", 1, 0)])["granted"] == [0]
+    openings = [tables.exchange(5, windows, [Ask("web", cost, 0)])["openings"]["web"] for cost in (1, 2, 3, 4)]
+    assert openings == [11, 12, 101, 102]
+
+
+def test_a_refund_frees_its_own_cost_and_keeps_later_grants_whole(tables):
+    windows = [(10, 100)]
+    at = tables.exchange(1, windows, [Ask("mail", 3, 0), Ask("mail", 1, 0)])["at"]
+    tables.exchange(2, windows, [Ask("mail", 1, 0)])
+    refund = {"key": "", "queue": "mail", "cost": 3, "at": at}
+    assert tables.exchange(3, windows, [Ask("mail", 1, 0)] * 5, refunds=[refund])["granted"] == [0, 1, 2]
+    assert len(tables.exchange(101, windows, [Ask("web", 1, 0)] * 10)["granted"]) == 6
+
+
+def test_a_clock_that_is_set_back_gives_nothing_away(tables):
+    windows = [(2, 100)]
+    granted = [tables.exchange(now, windows, [Ask("web", 1, 0)])["granted"] for now in (1000, 500, 700, 1099, 1100)]
+    assert granted == [[0], [0], [], [], [0]]
+
+
+def test_an_exchange_that_was_held_up_cannot_free_a_slot(tables):
+    assert tables.exchange(1, [], [Ask("web", 1, 0)], max_concurrency=1, number=9)["granted"] == [0]
+    tables.exchange(2, [], max_concurrency=1, number=8)
+    assert tables.exchange(3, [], [Ask("web", 1, 0)], max_concurrency=1, client=2)["granted"] == []
+
+
+def test_history_is_kept_for_the_longest_limit_of_any_process_and_no_longer(tables):
+    def rows():
+        return tables.query("SELECT pool, count(DISTINCT at) FROM wsqueue.limiter_grant GROUP BY 1 ORDER BY 1")
+
+    tables.exchange(1, [(5, 10)], [Ask("web", 1, 0)], pool="abandoned", pauses=[{"key": "k", "duration": 5}])
+    tables.exchange(1, [(3, 1000)], client=2)
+    for now in (100, 200, 300):
+        tables.exchange(now, [(5, 10)], [Ask("web", 1, 0)])
+    assert tables.exchange(400, [(3, 1000)], [Ask("web", 1, 0)], client=2)["openings"] == {"web": 1100}
+    tables.exchange(1200, [(5, 10)])
+    assert rows() == [("abandoned", 1), ("api", 1)]
+    tables.exchange(10**8, [(5, 10)])
+    assert rows() == tables.query("SELECT * FROM wsqueue.limiter_pause") == []
+
+
+def test_a_grant_reads_a_few_rows_however_many_the_window_holds(tables):
+    windows = [(20_000, 10**9)]
+    tables.exchange(1, windows, [Ask("web", 1, 0)])  # which plans the statements for empty tables
+    tables.query(
+        "INSERT INTO wsqueue.limiter_grant"
+        " SELECT n, 1, n, 'api', wsqueue.limiter_book('api', '') FROM generate_series(2, 19999) AS n"
+    )
+    reads = (
+        "(SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname LIKE 'limiter_grant%%'"
+        " AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'wsqueue.limiter_grant'::regclass))"
+    )
+    query, counts = tables.query, []
+
+    def counting(sql, params):
+        setup, _, exchange = sql.rpartition("SELECT ")
+        [(before, answer, after)] = query(f"{setup} SELECT {reads}, {exchange}, {reads}", params)
+        counts.append(after - before)
+        return [(answer,)]
+
+    tables.query = counting
+    verdict = tables.exchange(30_000, windows, [Ask("web", 1, 0), Ask("web", 9000, 0)])
+    assert (verdict["granted"], verdict["openings"]) == ([0], {"web": 10**9 + 9000})
+    assert 0 < counts[0] < 20
