@@ -1,0 +1,91 @@
+"""What the Flask and Django integrations share: services that are declared at import, and made when asked for.
+
+At import a framework does not yet know its database, nor whether this process will serve, migrate or watch files.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from wsqueue import checks
+from wsqueue.messaging import Broker, Consumer, Message
+from wsqueue.messaging.settings import Handler
+from wsqueue.messaging.transactions import Begin
+from wsqueue.service import Service
+
+H = TypeVar("H", bound=Handler)
+F = TypeVar("F", bound=Callable[[], Service])
+
+
+class Site:
+    """A broker, and the services that have been made for it."""
+
+    def __init__(self, broker: Broker, transaction: Begin | None, wrap: Callable[[Handler], Handler] = lambda h: h):
+        self.broker = broker
+        self.transaction = transaction
+        self.wrap = wrap
+        self.services: dict[object, Service] = {}
+
+
+class Host(ABC):
+    def __init__(self) -> None:
+        self._handlers: dict[str, tuple[Handler, dict[str, Any]]] = {}
+        self._factories: dict[object, Callable[[], Service]] = {}
+
+    @abstractmethod
+    def _site(self) -> Site:
+        """The site for the calling code."""
+
+    @property
+    def broker(self) -> Broker:
+        """The :class:`~wsqueue.Broker`. Ask for it where it is used, and not at import."""
+        return self._site().broker
+
+    def publish(self, type: str, payload: Any, **options: Any) -> int | None:
+        """:meth:`Broker.publish <wsqueue.Broker.publish>`, in the framework's transaction."""
+        return self.broker.publish(type, payload, **options)
+
+    def publish_many(self, messages: Iterable[Message], **options: Any) -> int:
+        """:meth:`Broker.publish_many <wsqueue.Broker.publish_many>`, in the framework's transaction."""
+        return self.broker.publish_many(messages, **options)
+
+    def handler(self, queue: str, **options: Any) -> Callable[[H], H]:
+        """A decorator that declares the queue's handler. The options are :class:`~wsqueue.Consumer`'s."""
+        if callable(queue):
+            raise TypeError('handler needs the name of a queue, as in handler("orders")')
+        if "transaction" in options:
+            raise TypeError("handler takes no transaction=: the framework's transaction is used")
+
+        def declare(handler: H) -> H:
+            Consumer(Broker(""), queue, handler, **options)  # checks the arguments now, and connects to nothing
+            if queue in self._handlers and _source(self._handlers[queue][0]) != _source(handler):
+                raise ValueError(f"the queue {queue!r} has a handler already; give it one Router that holds both")
+            self._handlers[queue] = handler, options
+            return handler
+
+        return declare
+
+    def service(self, factory: F) -> F:
+        """A decorator that declares a function which returns another service, such as an :class:`~wsqueue.Ingest`."""
+        self._factories[_source(factory)] = checks.function("service", factory)
+        return factory
+
+    def _services(self) -> list[Service]:
+        site = self._site()
+        for queue, (handler, options) in self._handlers.items():
+            if queue not in site.services:
+                consumer = Consumer(site.broker, queue, site.wrap(handler), transaction=site.transaction, **options)
+                site.services.setdefault(queue, consumer)
+        for source, factory in self._factories.items():
+            if source not in site.services:
+                if not isinstance(made := factory(), Service):
+                    raise TypeError(f"{factory!r} must return a service such as an Ingest, not {type(made).__name__}")
+                site.services.setdefault(source, made)
+        return list(site.services.values())
+
+
+def _source(function: object) -> object:
+    """The same for a function that an application factory defines each time it runs."""
+    return getattr(function, "__code__", function)

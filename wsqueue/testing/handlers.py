@@ -1,0 +1,152 @@
+"""Running handlers in a test's own thread, so that their failures are the test's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from wsqueue import checks
+from wsqueue.errors import TransactionError, WSQueueError
+from wsqueue.events import Event
+from wsqueue.messaging import Broker, Consumer, Delivery, Message
+from wsqueue.messaging.settings import Handler, check_handler
+
+_ROUNDS = 100
+_ROUND_SIZE = 1000
+
+# Every wait is shortened by the same amount, so that messages come in the order in which they would have.
+_SKIP_AHEAD = """
+WITH waiting AS (
+    SELECT id, due FROM wsqueue.message WHERE queue = %s AND state IN ('delayed', 'retry') AND due IS NOT NULL
+)
+UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waiting) - now(), '0')
+WHERE id IN (SELECT id FROM waiting) AND state IN ('delayed', 'retry')
+"""
+
+
+def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
+    """Handle every message now, in this thread, and return how many there were.
+
+    Call it as ``drain(broker, queue, handler)``, with any of :class:`~wsqueue.Consumer`'s options, or as
+    ``drain(consumer, ...)`` with consumers that are not running. Delays are ignored, and what the handlers publish
+    to these queues is handled too. The first failure is recorded as usual and then raised.
+
+    :param limit: stop after this many messages.
+    """
+    checks.optional_integer("limit", limit)
+    consumers = _consumers(what, options)
+    handled = rounds = 0
+    while limit is not None or rounds < _ROUNDS:
+        rounds += 1
+        before = handled
+        # Time moves on only when nothing else is left to do.
+        for skip_ahead in (False, True):
+            for consumer in consumers:
+                if skip_ahead:
+                    consumer.broker.database.query(_SKIP_AHEAD, (consumer.queue,))
+                handled += _process(consumer, _ROUND_SIZE if limit is None else limit - handled)
+                if handled == limit:
+                    return handled
+            if handled > before:
+                break
+        else:
+            _check_empty(consumers)
+            return handled
+    raise WSQueueError(
+        f"messages still come after {handled:,} were handled: if a handler keeps publishing, pass limit="
+    )
+
+
+def _consumers(what: tuple[Any, ...], options: dict[str, Any]) -> list[Consumer]:
+    if len(what) == 3 and isinstance(what[0], Broker):
+        return [Consumer(*what, **options)]
+    if not what or options or not all(isinstance(each, Consumer) for each in what):
+        raise TypeError("call it as drain(broker, queue, handler, **options) or as drain(consumer, ...)")
+    if any(each.running for each in what):
+        raise ValueError("a running consumer would take the messages itself; stop it, or do not start it")
+    return list(what)
+
+
+class _Failed(BaseException):
+    """Ends ``process`` from one of its events, which an ``Exception`` cannot do. It carries the message's id."""
+
+
+def _process(consumer: Consumer, limit: int) -> int:
+    broker, settings = consumer.broker, consumer._settings
+    raised: list[BaseException] = []
+
+    def handle(message: Delivery) -> None:
+        try:
+            settings.handler(message if settings.batch_size is None else [message])
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    def stop_at_failure(event: Event) -> None:
+        if event.name in ("message.retry", "message.dead") and event.data["queue"] == consumer.queue:
+            raise _Failed(event.data["id"])
+
+    unsubscribe = broker.events.subscribe(stop_at_failure)
+    try:
+        return broker.process(consumer.queue, handle, limit=limit, transaction=settings.transaction)
+    except _Failed as failure:
+        [message_id] = failure.args
+    finally:
+        unsubscribe()
+    if raised:
+        raise raised[0]
+    stored = broker.database.query("SELECT error FROM wsqueue.message WHERE id = %s", (message_id,))
+    cause = stored[0][0] if stored else "it committed, and then something else raised; see the log"
+    raise TransactionError(f"the transaction of message {message_id} failed: {cause}")
+
+
+def _check_empty(consumers: list[Consumer]) -> None:
+    for consumer in consumers:
+        stats = consumer.broker.stats(consumer.queue)
+        if stats["ready"]:
+            why = "it is paused" if stats["paused"] else "a dead letter or another consumer holds their lines"
+            raise WSQueueError(f"{stats['ready']} messages of the queue {consumer.queue!r} cannot be handled: {why}")
+
+
+def deliver(
+    handler: Handler,
+    *messages: Message,
+    queue: str = "default",
+    attempt: int = 1,
+    batch: bool = False,
+    conn: Any = None,
+    dumps: Callable[[Any], str | bytes] | None = None,
+    loads: Callable[[str], Any] | None = None,
+) -> None:
+    """Call the handler with each message as a :class:`~wsqueue.Delivery`, without a database.
+
+    Payloads make the same round trip through JSON as in a broker with this ``dumps`` and ``loads``. Whatever the
+    handler raises passes through.
+
+    :param batch: make one call, with the list of them all.
+    :param conn: what ``message.conn`` is.
+    """
+    check_handler(handler)
+    checks.name("queue", queue)
+    failed = checks.integer("attempt", attempt) - 1
+    if not messages:
+        raise TypeError("deliver() needs at least one Message")
+    broker = Broker("", dumps=dumps, loads=loads)  # for its encoding alone: it never connects
+    deliveries = []
+    for number, record in enumerate(map(broker._publisher.record, messages), 1):
+        payload, is_bytes, type_, key, metadata, dedupe_id, priority, schema_version, _ = record
+        row = (number, key, failed, payload, is_bytes, type_, priority, schema_version, dedupe_id, metadata)
+        deliveries.append(Delivery(row, queue, broker._codec.loads, _Given(conn)))
+    for given in [deliveries] if batch else deliveries:
+        handler(given)
+
+
+class _Given:
+    def __init__(self, conn: Any):
+        self._conn = conn
+
+    @property
+    def conn(self) -> Any:
+        if self._conn is None:
+            raise TransactionError("deliver() has no database: pass it conn=, or publish the message and use drain()")
+        return self._conn
