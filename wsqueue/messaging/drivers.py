@@ -55,4 +55,6 @@ def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
 
 
 def sqlstate(error: BaseException) -> str | None:
-    return getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)
+    """The server's code for a driver's error, also inside an ORM's."""
+    codes = (getattr(each, name, None) for each in (error, error.__cause__) for name in ("pgcode", "sqlstate"))
+    return next(filter(None, codes), None)

@@ -14,12 +14,13 @@ from typing import Any
 from wsqueue import checks, deadline
 from wsqueue.errors import DatabaseUnavailable, Reject, Retry, Throttled
 from wsqueue.events import Events
+from wsqueue.messaging import drivers
 from wsqueue.messaging.attempt import Attempt
 from wsqueue.messaging.lease import Failure, Lease
 from wsqueue.messaging.message import ATTEMPTS, ID, KEY, TYPE, Delivery, describe
 from wsqueue.messaging.publishing import Publisher
 from wsqueue.messaging.settings import Settings
-from wsqueue.postgres.connections import Row
+from wsqueue.postgres.connections import READ_ONLY, Row
 from wsqueue.postgres.database import Database
 
 log = logging.getLogger(__name__)
@@ -160,7 +161,8 @@ class Handling:
     @staticmethod
     def _counts(error: BaseException) -> bool:
         """Whether the error counts against the message."""
-        return not isinstance(error, (Retry, Throttled, DatabaseUnavailable, _NotStarted))
+        blameless = (Retry, Throttled, DatabaseUnavailable, _NotStarted)
+        return not isinstance(error, blameless) and drivers.sqlstate(error) != READ_ONLY
 
     def _fail(self, attempt: Attempt, error: BaseException) -> None:
         lease, text = attempt.lease, describe(error)

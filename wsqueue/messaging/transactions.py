@@ -15,7 +15,7 @@ from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.message import Scope
-from wsqueue.postgres.connections import Session
+from wsqueue.postgres.connections import READ_ONLY, Session
 from wsqueue.postgres.database import Database
 
 Begin = Callable[[], AbstractContextManager[Any]]
@@ -134,6 +134,8 @@ class PooledTransaction:
         forks.notice()
         try:
             self.conn._die()
+            if drivers.sqlstate(error) == READ_ONLY:
+                self._session.close()
             self._session.rollback()
         finally:
             self._give_back()

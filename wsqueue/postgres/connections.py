@@ -27,10 +27,12 @@ Params = Sequence[Any] | Mapping[str, Any] | None
 Row = tuple[Any, ...]
 
 TIMEOUT = 30.0
+#: The SQLSTATE of a write on a server that a failover has demoted. Only a new connection leads to the new primary.
+READ_ONLY = "25006"
 
 # SQLSTATEs that may pass by themselves: a broken connection, a read-only server, a deadlock, exhausted resources,
 # a lock timeout, a cancelled statement or a shutdown, and an I/O error.
-_PASSING = ("08", "25006", "25P03", "40", "53", "55P03", "57", "58")
+_PASSING = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58")
 
 
 class SqlError(DatabaseError):
@@ -145,13 +147,19 @@ class Link(Connection):
             return rows
 
     def _connect(self, deadline: Deadline) -> None:
-        if self.dsn.connect_timeout is not None:
-            deadline = Deadline(deadline.left(self.dsn.connect_timeout))
-        try:
-            self.raw = psycopg2.connect(self.dsn.conninfo, async_=True)
-            self._wait(deadline)
-        except psycopg2.Error as error:
-            raise self._unreachable(error) from None
+        for hosts_left in reversed(range(self.dsn.host_count)):
+            conninfo = self.dsn.conninfo
+            try:
+                self.raw = psycopg2.connect(conninfo, async_=True)
+                self._wait(Deadline(deadline.left(self.dsn.connect_timeout)))
+                return
+            except psycopg2.Error as error:
+                raise self._unreachable(error) from None
+            except DatabaseUnavailable:
+                self.close()
+                self.dsn.pass_over(conninfo)
+                if deadline.passed or not hosts_left:
+                    raise
 
     def _wait(self, deadline: Deadline, until: Container[int] = (extensions.POLL_OK,)) -> None:
         while (state := self.raw.poll()) not in until:
@@ -205,7 +213,7 @@ class Session(Connection):
         try:
             self.raw.cursor().execute(sql + "; COMMIT")
         except psycopg2.Error as error:
-            if self.raw.closed or error.pgcode == "25006":
+            if self.raw.closed or error.pgcode == READ_ONLY:
                 self.close()
                 raise explain(error, self.dsn) from None
             raise

@@ -1,0 +1,242 @@
+"""What a handler writes commits with its message's removal, or not at all."""
+
+import threading
+from contextlib import nullcontext, suppress
+
+import psycopg
+import psycopg2
+import pytest
+import sqlalchemy
+from sqlalchemy import orm
+
+from tests.messaging.conftest import drain, payloads, reaches
+from tests.support import eventually
+from tests.support.proxy import Proxy
+from wsqueue import Broker, Consumer, Message, TransactionError
+
+
+def open_transactions(server):
+    return server.sql("SELECT query FROM pg_stat_activity WHERE state LIKE 'idle in transaction%'")
+
+
+def test_writes_and_publishes_of_a_failed_attempt_are_undone(broker, effects):
+    def handler(message):
+        effects.write(message.conn, message.attempt)
+        broker.publish("next", message.attempt, queue="next")
+        if message.attempt < 3:
+            raise RuntimeError
+
+    broker.publish("t", 1)
+    with Consumer(broker, "default", handler, backoff=0):
+        reaches(broker, handled=1)
+    assert (effects.read(), payloads(drain(broker, "next"))) == ([3], [3])
+
+
+def test_no_transaction_is_open_until_the_handler_wants_one(broker, server):
+    seen = []
+
+    def handler(message):
+        seen.append(len(open_transactions(server)))
+        message.conn.cursor()
+        seen.append(len(open_transactions(server)))
+
+    broker.publish("t", 1)
+    assert broker.process("default", handler) == 1
+    assert (seen, open_transactions(server)) == ([0, 1], [])
+
+
+def swallow_an_error(conn):
+    with suppress(psycopg2.Error):
+        conn.cursor().execute("SELECT 1 / 0")
+
+
+def use_with(conn):
+    with conn:
+        pass
+
+
+def commit_quietly(conn):
+    with suppress(psycopg2.Error):
+        conn.cursor().connection.commit()
+
+
+def break_a_deferred_constraint(conn):
+    conn.cursor().execute("CREATE TEMP TABLE t (n int UNIQUE INITIALLY DEFERRED); INSERT INTO t VALUES (1), (1)")
+
+
+@pytest.mark.parametrize(
+    ("misdeed", "cause"),
+    [
+        (swallow_an_error, "caught and ignored"),
+        (lambda conn: conn.commit(), "refuses commit"),
+        (lambda conn: conn.rollback(), "refuses commit"),
+        (lambda conn: conn.close(), "refuses commit"),
+        (use_with, "refuses commit"),
+        (lambda conn: conn.cursor().execute("COMMIT"), "committed by wsqueue"),
+        (lambda conn: conn.cursor().execute("ROLLBACK"), "ended early"),
+        (commit_quietly, "ended early"),
+        (break_a_deferred_constraint, "UniqueViolation"),
+        (lambda conn: conn.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())"), "psycopg2"),
+    ],
+)
+def test_a_handler_that_spoils_its_transaction_fails_cleanly_and_is_retried(broker, effects, misdeed, cause):
+    def handler(message):
+        effects.write(message.conn, message.attempt)
+        if message.attempt == 1:
+            misdeed(message.conn)
+
+    message_id = broker.publish("t", 1)
+    assert broker.process("default", handler) == 0
+    assert cause in broker.peek()[0].error.partition("\n")[0]
+    broker.retry_now("default", [message_id])
+    assert broker.process("default", handler) == 1
+    assert effects.read() == [2]
+
+
+def test_the_connection_and_its_cursors_die_with_the_delivery(broker):
+    kept = []
+    broker.publish_many([Message("t", 1), Message("t", 2)])
+    broker.process("default", lambda message: kept.extend([message.conn, message.conn.cursor()]))
+    [unused] = drain(broker)
+    conn, cursor = kept
+    for use in (conn.cursor, lambda: unused.conn, lambda: broker.publish("t", 3, conn=conn)):
+        with pytest.raises(TransactionError, match="ended"):
+            use()
+    with pytest.raises(psycopg2.InterfaceError):
+        cursor.execute("SELECT 1")
+
+
+@pytest.fixture(params=["psycopg2", "psycopg"])
+def sessions(request, dsn):
+    engine = sqlalchemy.create_engine(dsn.replace("://", f"+{request.param}://"))
+    yield orm.sessionmaker(engine)
+    engine.dispose()
+
+
+@pytest.mark.parametrize("misdeed", [lambda s: 1 / 0, lambda s: s.commit(), lambda s: s.rollback()])
+def test_an_orms_writes_commit_with_the_message(broker, effects, sessions, misdeed):
+    def handler(message):
+        message.conn.execute(sqlalchemy.text(f"INSERT INTO {effects.table} (value) VALUES ({message.attempt})"))
+        broker.publish("next", message.attempt, queue="next")
+        if message.attempt == 1:
+            misdeed(message.conn)
+
+    broker.publish("t", 1)
+    with Consumer(broker, "default", handler, transaction=sessions.begin, backoff=0):
+        reaches(broker, handled=1)
+    assert (effects.read(), payloads(drain(broker, "next"))) == ([2], [2])
+
+
+def test_a_transaction_function_that_gives_none_kills_no_message(broker, dsn, inbox, caplog):
+    broker.publish("t", 1)
+    with (
+        psycopg.connect(dsn, autocommit=True) as conn,
+        Consumer(broker, "default", inbox, transaction=lambda: nullcontext(conn), max_attempts=1, backoff=600),
+    ):
+        reaches(broker, delayed=1, dead=0)
+    assert inbox.empty() and "autocommit mode" in caplog.text
+
+
+@pytest.mark.parametrize("stuck_in", ["python", "sql", "an orm"])
+def test_a_timeout_ends_the_transaction_and_only_the_next_attempt_commits(broker, effects, server, dsn, stuck_in):
+    release = threading.Event()
+    engine = sqlalchemy.create_engine(dsn, poolclass=sqlalchemy.NullPool)
+
+    def handler(message):
+        conn = message.conn.connection if stuck_in == "an orm" else message.conn
+        conn.cursor().execute(f"LOCK {effects.table}")  # the next attempt gets past this only if ours has ended
+        effects.write(conn, message.attempt)
+        if message.attempt == 1:
+            conn.cursor().execute("SELECT pg_sleep(60)") if stuck_in == "sql" else release.wait(60)
+
+    broker.publish("t", 1)
+    transaction = engine.begin if stuck_in == "an orm" else None
+    with Consumer(broker, "default", handler, handler_timeout=1, backoff=0, transaction=transaction) as consumer:
+        reaches(broker, handled=1)
+        release.set()
+    assert effects.read() == [consumer.stats()["timeouts"] + 1] != [1]
+    eventually(lambda: not open_transactions(server))
+
+
+def test_a_timed_out_thread_still_counts_and_cannot_begin_a_transaction(dsn, schema):
+    release, late = threading.Event(), []
+
+    def handler(message):
+        if message.payload == "slow":
+            release.wait(60)
+            with pytest.raises(TransactionError) as refusal:
+                broker.publish("t", "too late")
+            late.append(refusal)
+
+    with Broker(dsn, schema=schema) as broker:
+        broker.publish_many([Message("t", "slow"), Message("t", "next")])
+        with Consumer(broker, "default", handler, concurrency=1, handler_timeout=0.5, max_attempts=1):
+            reaches(broker, dead=1, ready=1, running=0, handled=0)
+            release.set()
+            reaches(broker, ready=0, handled=1)
+        assert late and "handler_timeout" in broker.dead_letters("default")[0].error
+
+
+def test_a_message_that_hangs_its_batch_dies_alone(broker):
+    release = threading.Event()
+    broker.publish_many(Message("t", n) for n in range(4))
+
+    def handler(messages):
+        if 2 in payloads(messages):
+            release.wait(60)
+
+    with Consumer(broker, "default", handler, batch_size=4, handler_timeout=0.5, max_attempts=1, backoff=0):
+        reaches(broker, handled=3, dead=1)
+        release.set()
+    assert payloads(broker.dead_letters("default")) == [2]
+
+
+def test_more_handlers_than_connections_neither_deadlock_nor_lose_the_lease(dsn, schema):
+    def handler(message):
+        broker.publish("next", message.payload, queue="next")
+        message.conn.cursor().execute("SELECT pg_sleep(0.03)")
+        broker.stats("next")
+
+    with Broker(dsn, schema=schema, pool_size=1) as broker:
+        broker.publish_many(Message("t", n) for n in range(80))
+        with Consumer(broker, "default", handler, concurrency=16, lease=2) as one, Consumer(broker, "default", handler):
+            reaches(broker, handled=80)
+        assert (one.stats()["leases_lost"], one.stats()["retried"]) == (0, 0)
+        assert sorted(payloads(broker.peek("next", 1000))) == list(range(80))
+
+
+@pytest.mark.parametrize("committed", [True, False])
+@pytest.mark.parametrize("needle", [b".finish(", b".exchange("])
+def test_a_connection_cut_during_commit_neither_doubles_nor_loses(broker, server, schema, effects, needle, committed):
+    struck = []
+
+    def handler(message):
+        effects.write(message.conn, message.payload)
+        if message.payload == 5 and not struck:
+            struck.append(proxy.cut_at(needle, deliver=committed))
+
+    broker.publish_many(Message("t", n, key="k") for n in range(200))
+    with (
+        Proxy(server.port) as proxy,
+        Broker(server.dsn_at(proxy.port), schema=schema) as proxied,
+        Consumer(proxied, "default", handler, backoff=0, max_attempts=1),
+    ):
+        reaches(broker, ready=0, running=0, delayed=0, dead=0)
+        assert struck[0].wait(20)
+    assert effects.read() == list(range(200))
+
+
+def test_a_commit_also_removes_the_earlier_messages_of_its_line(broker, server, schema, effects):
+    """Were they left to the next exchange, a crash would bring them back after their successor."""
+    left_behind = []
+
+    def handler(message):
+        if message.payload % 3 == 1:
+            effects.write(message.conn, message.payload)
+        elif message.payload % 3 == 2:
+            left_behind.extend(server.sql(f"SELECT payload FROM {schema}.message WHERE id < {message.id}"))
+
+    broker.publish_many(Message("t", n, key="k") for n in range(60))
+    with Consumer(broker, "default", handler, concurrency=50):
+        reaches(broker, handled=60)
+    assert left_behind == []

@@ -1,0 +1,88 @@
+import threading
+
+import pytest
+
+from tests.messaging.conftest import drain, fail, payloads, reaches
+from wsqueue import Consumer, Message, Reject
+
+
+@pytest.fixture
+def mixed(broker):
+    """A queue with a message in each state, which is also its payload. Gives their ids."""
+    release = threading.Event()
+
+    def handler(message):
+        if message.payload == "running":
+            release.wait(60)
+        else:
+            raise Reject if message.payload == "dead" else KeyError
+
+    ids = {state: broker.publish("t", state, key=state) for state in ("dead", "retry", "running")}
+    with Consumer(broker, "default", handler, concurrency=1, backoff=600):
+        reaches(broker, dead=1, delayed=1, running=1, ready=0)
+        broker.pause("default")
+        ids["delayed"] = broker.publish("t", "delayed", delay=900)
+        ids["ready"] = broker.publish("t", "ready")
+        yield ids
+        release.set()
+
+
+def test_stats_count_each_state(broker, mixed):
+    stats = broker.stats("default")
+    assert 0 < stats.pop("oldest_age") < 60 and 540 < stats.pop("next_due") < 600
+    assert stats == {
+        "ready": 1,
+        "delayed": 2,
+        "running": 1,
+        "dead": 1,
+        "paused": True,
+        "ordered": False,
+        "handled": 0,
+        "consumers": 1,
+    }
+
+
+def test_an_unknown_queue_is_empty(broker):
+    assert not any(broker.stats("nothing").values())
+    assert (
+        broker.peek("nothing") == broker.blocked("nothing") == broker.dead_letters("nothing") == broker.queues() == []
+    )
+
+
+def test_peek_shows_what_comes_next_and_takes_nothing(broker, mixed):
+    assert [(m.state, m.payload) for m in broker.peek("default")] == [
+        (state, state) for state in ("running", "ready", "retry", "delayed")
+    ]
+    broker.publish("t", "elsewhere", queue="other", delay=600)
+    assert payloads(broker.peek("default", 2)) == ["running", "ready"]
+    assert [message.queue for message in broker.peek()] == ["default"] * 4 + ["other"]
+    assert broker.queues() == ["default", "other"]
+
+
+@pytest.mark.parametrize(("operation", "touched"), [("redrive", 1), ("retry_now", 2), ("discard", 4)])
+def test_an_operation_touches_only_what_it_is_for(broker, mixed, operation, touched):
+    assert getattr(broker, operation)("other", mixed.values()) == getattr(broker, operation)("default", []) == 0
+    assert getattr(broker, operation)("default", [*mixed.values(), 10**9]) == touched
+    stats = broker.stats("default")
+    assert (stats["running"], stats["ready"]) == (1, 0 if operation == "discard" else 1 + touched)
+
+
+def test_purge_leaves_running_messages_and_other_queues(broker, mixed):
+    broker.publish("t", "elsewhere", queue="other")
+    assert broker.purge("default") == 4
+    assert payloads(broker.peek()) == ["running", "elsewhere"]
+
+
+def test_redriven_messages_start_their_attempts_afresh(broker):
+    broker.publish_many(Message("t", n) for n in range(3))
+    with Consumer(broker, "default", fail, max_attempts=2, backoff=0):
+        reaches(broker, dead=3)
+    assert len(broker.dead_letters("default", limit=2)) == 2
+    assert broker.redrive("default") == 3
+    assert [(message.payload, message.attempt) for message in drain(broker)] == [(0, 1), (1, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("ids", [None, 1, "12", [1.0]])
+def test_ids_must_be_a_list_of_ids(broker, ids):
+    with pytest.raises(TypeError, match="id"):
+        broker.discard("default", ids)

@@ -1,0 +1,35 @@
+import pytest
+
+from wsqueue.messaging.pace import LINGER, MAX_CLAIM, Pace
+
+
+def paced(handler_time, concurrency=4, batch_size=None):
+    pace = Pace(concurrency, batch_size, poll_interval=1)
+    pace.measure(100, 100 * handler_time)
+    return pace
+
+
+@pytest.mark.parametrize(("handler_time", "ahead"), [(0, MAX_CLAIM), (1e-6, MAX_CLAIM), (0.008, 25), (10, 0)])
+def test_a_claim_is_sized_to_the_handlers_speed(handler_time, ahead):
+    assert paced(handler_time).want(startable=0, batches_waiting=0, held=0) == ahead
+
+
+def test_idle_workers_are_fed_however_slow_the_handler_or_full_the_hands():
+    pace = paced(10, batch_size=5)
+    assert pace.want(pace.startable(idle_workers=3, waiting=4), batches_waiting=2, held=10**6) == 11
+
+
+def test_nothing_is_fetched_ahead_of_an_unknown_handler_or_past_the_bounds():
+    pace = paced(1e-6, batch_size=300)
+    assert [pace.want(0, 0, 0), pace.want(0, 0, 1500), pace.want(0, 0, 5000), pace.want(0, 2, 0)] == [900, 300, 0, 0]
+    pace.forget()
+    assert pace.want(0, 0, 0) == 0
+
+
+def test_polls_are_quick_after_activity_and_then_slow_unless_something_is_due():
+    pace = paced(1)
+    pace.note_activity(100)
+    assert pace.next_poll(100, None) == 100.001
+    assert pace.next_poll(100.05, None) == pytest.approx(100.06)
+    later = 100 + 2 * LINGER
+    assert [pace.next_poll(later, due) - later for due in (None, 0.25, 9)] == pytest.approx([1, 0.25, 1])
