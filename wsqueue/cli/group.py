@@ -8,8 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import click
+import psycopg2
 
+from wsqueue.cli.output import printable
 from wsqueue.errors import WSQueueError
+from wsqueue.postgres.connections import explain
 
 _CREDENTIALS = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)('(\\.|[^'])*'|\S+)", re.IGNORECASE)
 
@@ -19,7 +22,7 @@ class Failure(click.ClickException):
 
     def __init__(self, text: str, status: int = 1):
         line = _CREDENTIALS.sub("***", " ".join(text.split()))
-        super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        super().__init__(printable(line))
         self.exit_code = status  # type: ignore[misc]
 
 
@@ -46,3 +49,5 @@ def _one_line() -> Iterator[None]:
         raise  # click ends quietly when the reader of a pipe has had enough
     except (WSQueueError, ValueError, OSError) as error:
         raise Failure(str(error)) from None
+    except psycopg2.Error as error:  # inside a transaction, errors stay the driver's own
+        raise Failure(str(explain(error, "PostgreSQL"))) from None

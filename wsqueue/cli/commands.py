@@ -1,0 +1,42 @@
+"""The commands that work on a broker, for the ``wsqueue`` command and for a host's own command line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import click
+
+from wsqueue.cli import dashboard, ingest, looking, operating, publish, services, status, target
+from wsqueue.cli.group import Group
+from wsqueue.messaging import Broker
+
+COMMANDS = (
+    ingest.ingest,
+    services.run,
+    publish.publish,
+    status.status,
+    dashboard.dashboard,
+    looking.peek,
+    looking.blocked,
+    looking.dead,
+    operating.redrive,
+    operating.retry_now,
+    operating.discard,
+    operating.purge,
+    operating.pause,
+    operating.resume,
+    operating.checkpoint,
+    operating.migrate,
+)
+
+
+def hosted(get_broker: Callable[[], Broker]) -> click.Group:
+    """A group of the commands that asks ``get_broker()`` while one of them runs, and leaves that broker open."""
+
+    @click.group("wsqueue", cls=Group, commands=COMMANDS)
+    @click.pass_context
+    def group(ctx: click.Context) -> None:
+        """Run and operate the application's queues."""
+        ctx.meta[target.HOST] = get_broker
+
+    return group

@@ -1,0 +1,119 @@
+"""``wsqueue ingest``: a feed into a queue, without writing a program."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from wsqueue import Connection, Ingest, Message, SerializationError, WebSocketSource, checks
+from wsqueue.cli import fields, services, target
+from wsqueue.messaging import payloads
+from wsqueue.messaging.intake import DEFAULT_TYPE
+from wsqueue.messaging.message import check_key
+from wsqueue.websocket import address
+
+_MARK = "{checkpoint}"
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("url")
+@click.option("-q", "--queue", default="default", metavar="NAME", help="The queue.")
+@click.option("--name", metavar="NAME", help="Of all ingests with one name, one writes.  [default: from the feed]")
+@click.option(
+    "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Or @FILE, with one on each line."
+)
+@click.option("-s", "--subscribe", multiple=True, metavar="TEXT", help="A frame to send after connecting, or @FILE.")
+@click.option("--heartbeat", metavar="TEXT", help="A frame to send at every --heartbeat-interval.")
+@click.option("--heartbeat-interval", default=20.0, metavar="SECONDS")
+@click.option("--idle-timeout", type=float, metavar="SECONDS", help="Reconnect after so long without a message.")
+@click.option("--type", default=DEFAULT_TYPE, metavar="TYPE", help="The messages' type.")
+@click.option("--key-field", metavar="PATH", help="The field of a frame that is its key, as in data.symbol.")
+@click.option("--dedupe-field", metavar="PATH", help="The field by which a repeated frame is recognised.")
+@click.option("--position-field", metavar="PATH", help="The field that is the feed's cursor.")
+@click.option("--start", default="0", metavar="JSON", help="The checkpoint until there is one.")
+@services.log_level
+def ingest(
+    url: str,
+    queue: str,
+    name: str | None,
+    headers: tuple[str, ...],
+    subscribe: tuple[str, ...],
+    type: str,
+    key_field: str | None,
+    dedupe_field: str | None,
+    position_field: str | None,
+    start: str,
+    log_level: str,
+    **options: Any,
+) -> None:
+    """Store a WebSocket feed in a queue until SIGINT or SIGTERM.
+
+    With --position-field, {checkpoint} in URL and in the frames of --subscribe stands for the last position stored.
+    """
+    frames = [_text(each) for each in subscribe]
+    if position_field is None and any(_MARK in each for each in (url, *frames)):
+        raise click.UsageError(f"{_MARK} needs --position-field.")
+    address.parse_url(url)
+    first = payloads.parse(start, "the value of --start")
+    # Two feeds into one queue must not share a name, or the second would only stand by.
+    feed = name or f"{queue[:100]}-{hashlib.sha256(json.dumps([url, frames]).encode()).hexdigest()[:8]}"
+
+    def filled(template: str, spell: Callable[[Any], str]) -> str:
+        if _MARK not in template:
+            return template
+        saved = broker.checkpoint(feed)
+        return template.replace(_MARK, spell(first if saved is None else saved))
+
+    def on_connect(ws: Connection) -> None:
+        for frame in frames:
+            ws.send(filled(frame, json.dumps))
+
+    source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
+    plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
+    broker = target.broker()
+    service = Ingest(
+        broker,
+        source,
+        queue,
+        name=feed,
+        transform=None if plain else lambda frame: _message(type, frame, key_field, dedupe_field),
+        position=None
+        if position_field is None
+        else lambda frame: fields.pick(_message(type, frame).payload, position_field),
+    )
+    services.serve(service, level=log_level)
+
+
+def _text(argument: str) -> str:
+    """The argument, or the text of the file that it names. Other users can read a process's arguments."""
+    return Path(argument[1:]).read_text(encoding="utf-8-sig").strip() if argument.startswith("@") else argument
+
+
+def _headers(arguments: tuple[str, ...]) -> list[tuple[str, str]]:
+    lines = [line.partition(":") for argument in arguments for line in _text(argument).splitlines() if line.strip()]
+    if not all(colon and len(name.split()) == 1 for name, colon, _ in lines):
+        raise click.UsageError("Write each header as 'Name: value'.")  # without quoting it, for it may be a secret
+    return [(name.strip(), value.strip()) for name, _, value in lines]
+
+
+def _in_url(position: Any) -> str:
+    return quote(position if isinstance(position, str) else json.dumps(position), safe="")
+
+
+def _message(type: str, frame: str | bytes, key_field: str | None = None, dedupe_field: str | None = None) -> Message:
+    """Feeds also send confirmations and pongs, so a frame without the fields is stored without them."""
+    try:
+        message = Message.from_json(type, frame) if isinstance(frame, str) else Message(type, frame)
+    except SerializationError:
+        return Message(type, frame)
+    if (key := fields.pick(message.payload, key_field)) is not None:
+        message.key = check_key("--key-field", key)
+    if (dedupe_id := fields.pick(message.payload, dedupe_field)) is not None:
+        message.dedupe_id = check_key("--dedupe-field", dedupe_id)
+    return message

@@ -1,0 +1,49 @@
+"""What commands print. Names, keys, errors and payloads are other people's text, and reach the terminal as text."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+
+def printable(text: str) -> str:
+    """One line, with every character that a terminal would obey or hide written as its escape."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def console(*, stderr: bool = False) -> Console:
+    # Only a terminal has an edge. A pipe gets each row whole.
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 100_000
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def say(text: str, style: str = "") -> None:
+    console().print(Text(printable_lines(text), style), soft_wrap=True)
+
+
+def table(headings: str, rows: Iterable[Iterable[object]]) -> Table:
+    """``headings`` are separated by commas, and one that begins with ``>`` aligns its column to the right."""
+    columns = [
+        Column(heading.lstrip(">"), justify="right" if heading.startswith(">") else "left", overflow="fold")
+        for heading in headings.split(", ")
+    ]
+    made = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        made.add_row(*map(_cell, row))
+    return made
+
+
+def _cell(value: object) -> Text:
+    return Text("-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value)))
+
+
+def shortened(text: str, most: int = 100) -> str:
+    return text if len(text) <= most else text[: most - 3] + "..."

@@ -1,0 +1,124 @@
+"""``wsqueue status``: the figures, for people and for monitors."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+
+import click
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from wsqueue.cli import output, target
+from wsqueue.cli.group import Failure
+from wsqueue.errors import DatabaseUnavailable
+from wsqueue.integrations import figures, health
+from wsqueue.integrations.figures import Figures
+from wsqueue.integrations.health import Thresholds, duration
+
+_SECONDS = click.FloatRange(min=0)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("queues", nargs=-1)
+@click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
+@click.option("--watch", is_flag=True, help="Go on until Ctrl-C, and show rates too.")
+@click.option("--interval", type=click.FloatRange(0.01, 86400), default=2, metavar="SECONDS", help="For --watch.")
+@click.option("--check", is_flag=True, help="Print only the problems, and fail if there is one.")
+@click.option("--max-age", type=_SECONDS, default=Thresholds.age, metavar="SECONDS", help="Of a ready message.")
+@click.option("--max-dead", type=click.IntRange(min=0), default=Thresholds.dead, metavar="N", help="In one queue.")
+@click.option("--max-silence", type=_SECONDS, metavar="SECONDS", help="Since an ingest's last item.")
+def status(
+    queues: tuple[str, ...],
+    as_json: bool,
+    watch: bool,
+    interval: float,
+    check: bool,
+    max_age: float,
+    max_dead: int,
+    max_silence: float | None,
+) -> None:
+    """Show the queues, ingests and quotas, and what is wrong with them."""
+    if watch and check:
+        raise click.UsageError("--watch never ends, so it cannot be used with --check.")
+    broker, most = target.existing(*queues), Thresholds(max_age, max_dead, max_silence)
+    now = figures.read(broker, queues)
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(_readings(now, lambda: figures.read(broker, queues), interval), most, as_json)
+        return
+    problems = health.problems(now, most)
+    if as_json:
+        click.echo(_json(now, most))
+    elif check:
+        output.say("\n".join(map(output.printable, problems)) or "OK")
+    else:
+        output.console().print(_report(now, None, most))
+    if check and problems:
+        click.get_current_context().exit(1)
+
+
+def _readings(first: Figures, read: Callable[[], Figures], interval: float) -> Iterator[Figures | str]:
+    """Figures without end, or what kept them from being read. An outage is just when someone is watching."""
+    yield first
+    while True:
+        time.sleep(interval)
+        try:
+            yield read()
+        except DatabaseUnavailable as error:
+            yield Failure(str(error)).message
+
+
+def _watch(readings: Iterator[Figures | str], most: Thresholds, as_json: bool) -> None:
+    if as_json:
+        for now in readings:
+            click.echo(json.dumps({"error": now}) if isinstance(now, str) else _json(now, most))
+        return
+    before, console = None, output.console()
+    with Live(console=console, auto_refresh=False) as live:
+        for now in readings:
+            if isinstance(now, str):
+                shown: RenderableType = Text(now, "red")
+            else:
+                shown, before = _report(now, before, most), now
+            if console.is_terminal:
+                live.update(shown, refresh=True)
+            else:
+                console.print(shown, "")
+
+
+def _json(now: Figures, most: Thresholds) -> str:
+    return json.dumps({**asdict(now), "problems": health.problems(now, most)})
+
+
+def _report(now: Figures, before: Figures | None, most: Thresholds) -> Group:
+    parts: list[RenderableType] = [_queues(now, before) if now.queues else "There are no queues yet."]
+    if now.ingests:
+        rows = [(i.name, i.queue, i.leader, i.stored, duration(i.last_item_age)) for i in now.ingests]
+        parts += "", output.table("ingest, queue, leader, >stored, >last item", rows)
+    if now.quotas:
+        limits = [
+            (q.pool, f"{q.count:,} per {duration(q.per)}", q.left, duration(q.paused or None)) for q in now.quotas
+        ]
+        parts += "", output.table("pool, limit, >left, >paused", limits)
+    remarks = dict.fromkeys([health.holdback(now.old_transaction)] if now.old_transaction else [], "yellow")
+    if remarks := remarks | dict.fromkeys(health.problems(now, most), "red"):
+        parts += "", *(Text(output.printable(remark), style) for remark, style in remarks.items())
+    return Group(*parts)
+
+
+def _queues(now: Figures, before: Figures | None) -> RenderableType:
+    earlier = {q.name: q.handled for q in before.queues} if before else {}
+    rows = [
+        (
+            q.name + " (paused)" * q.paused,
+            *(q.ready, q.delayed, q.running, q.dead, q.blocked, duration(q.oldest_age), q.consumers),
+            f"{(q.handled - earlier.get(q.name, 0)) / (now.at - before.at):,.0f}/s" if before else q.handled,
+        )
+        for q in now.queues
+    ]
+    return output.table("queue, >ready, >delayed, >running, >dead, >blocked, >oldest, >consumers, >handled", rows)

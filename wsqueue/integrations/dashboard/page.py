@@ -1,0 +1,61 @@
+"""The dashboard's one page: what is read for it, and its template."""
+
+from __future__ import annotations
+
+import functools
+from datetime import datetime, timezone
+
+import jinja2
+
+from wsqueue.integrations import figures, health
+from wsqueue.messaging import Broker
+
+# The page has to be quick just when everything has failed, so each list is bounded.
+LATEST_DEAD = 1000
+ROWS = 10
+TROUBLED_QUEUES = 10
+RANKED_KEYS = 20_000
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number="{:,}".format, duration=health.duration, counted=health.counted, utc=_utc)
+    return environment.get_template("page.html")
+
+
+def _utc(moment: datetime) -> str:
+    return f"{moment.astimezone(timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def render(broker: Broker, queue: str | None, root: str, actions: bool) -> str:
+    """The page for one queue, or for all."""
+    now = figures.read(broker, [] if queue is None else [queue])
+    troubled = sorted((q for q in now.queues if q.dead or q.blocked), key=lambda q: -q.dead - q.blocked)
+    listed = troubled[:TROUBLED_QUEUES]
+    problems = health.problems(now, health.Thresholds())
+    holdback = now.old_transaction and health.holdback(now.old_transaction)
+    return _template().render(
+        now=now,
+        queue=queue,
+        root=root,
+        actions=actions,
+        where=f"{broker.database.dsn}, schema {broker.database.schema}",
+        problems=problems,
+        holdback=None if holdback in problems else holdback,
+        oldest=max((q.oldest_age for q in now.queues if q.oldest_age is not None), default=None),
+        blocked=[(q, broker.blocked(q.name, ROWS) if q.blocked <= RANKED_KEYS else []) for q in listed if q.blocked],
+        dead=[
+            (q, figures.dead_groups(broker, q.name, limit=ROWS, ids=LATEST_DEAD, among=LATEST_DEAD))
+            for q in listed
+            if q.dead
+        ],
+        unlisted=len(troubled) - len(listed),
+        upcoming=[] if queue is None else broker.peek(queue, ROWS),
+    )

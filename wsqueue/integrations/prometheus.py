@@ -1,0 +1,96 @@
+"""The queue's figures as Prometheus metrics."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from prometheus_client import registry
+from prometheus_client.core import Metric
+
+from wsqueue import checks
+from wsqueue.errors import DatabaseError
+from wsqueue.integrations import figures
+from wsqueue.messaging import Broker
+
+log = logging.getLogger(__name__)
+
+_STATES = ("ready", "delayed", "running", "dead")
+
+# Each metric's name, the figure that it shows, and its help. A name that ends in _total is a counter's.
+_OF_QUEUES = (
+    ("handled_total", "handled", "Messages that were handled."),
+    ("oldest_age_seconds", "oldest_age", "How long the oldest ready message has waited."),
+    ("next_due_seconds", "next_due", "When the next delayed message or retry is due."),
+    ("blocked_keys", "blocked", "Keys whose messages wait behind a retry or a dead letter."),
+    ("consumers", "consumers", "Living consumers."),
+    ("paused", "paused", "Whether the queue is paused."),
+)
+_OF_INGESTS = (
+    ("ingest_up", "up", "Whether the ingest has a living leader."),
+    ("ingest_stored_total", "stored", "Messages that the ingest has stored."),
+    ("ingest_last_item_age_seconds", "last_item_age", "How long ago the ingest last stored an item."),
+)
+_OF_QUOTAS = (
+    ("quota_left", "left", "What is left of a shared rate limit."),
+    ("quota_used", "used", "What is used of a shared rate limit."),
+    ("quota_paused_seconds", "paused", "How long the limit's pool stays paused."),
+)
+_OF_DATABASE = (
+    ("old_transaction_age_seconds", "age", "The age of an old transaction that holds back vacuum."),
+    ("old_transaction_xids", "behind", "How many transactions have begun since that one."),
+)
+_UP = (("up", "up", "Whether the figures could be read from the database."),)
+_MESSAGES = (("messages", "count", "Messages in the queue, by state."),)
+
+#: The labels of something, and its figures.
+_Subject = tuple[dict[str, str], dict[str, Any]]
+
+
+class Collector(registry.Collector):
+    """Reads the broker's database at each scrape, as in ``REGISTRY.register(Collector(broker))``."""
+
+    def __init__(self, broker: Broker):
+        self._broker = checks.instance("broker", broker, Broker)
+
+    def describe(self) -> list[Metric]:
+        """The metrics without samples, so that registering does not connect."""
+        return list(_metrics(None))
+
+    def collect(self) -> list[Metric]:
+        try:
+            with figures.visitor(self._broker) as broker:
+                found = figures.read(broker)
+        except DatabaseError as error:  # raising would cost the scrape all the process's other metrics
+            log.warning("no metrics for now: %s", error)
+            found = None
+        return list(_metrics(found))
+
+
+def _metrics(found: figures.Figures | None) -> Iterator[Metric]:
+    queues, ingests, quotas = (found.queues, found.ingests, found.quotas) if found else ([], [], [])
+    old = vars(found.old_transaction) if found and found.old_transaction else {"age": 0, "behind": 0}
+    yield from _families(_UP, [({}, {"up": found is not None})])
+    yield from _families(
+        _MESSAGES,
+        [({"queue": q.name, "state": state}, {"count": getattr(q, state)}) for q in queues for state in _STATES],
+    )
+    yield from _families(_OF_QUEUES, [({"queue": q.name}, vars(q) | {"oldest_age": q.oldest_age or 0}) for q in queues])
+    yield from _families(
+        _OF_INGESTS, [({"ingest": i.name, "queue": i.queue}, vars(i) | {"up": i.leader is not None}) for i in ingests]
+    )
+    yield from _families(
+        _OF_QUOTAS, [({"pool": q.pool, "limit": str(q.count), "per": f"{q.per:.15g}"}, vars(q)) for q in quotas]
+    )
+    yield from _families(_OF_DATABASE, [({}, old)] if found else [])
+
+
+def _families(table: Iterable[tuple[str, str, str]], subjects: list[_Subject]) -> Iterator[Metric]:
+    for name, figure, text in table:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        metric = Metric(f"wsqueue_{name.removesuffix('_total')}", text, kind)
+        for labels, values in subjects:
+            if values[figure] is not None:
+                metric.add_sample(f"wsqueue_{name}", labels, float(values[figure]))
+        yield metric
