@@ -31,7 +31,8 @@ def message(number, size=SMALL):
 class Feed:
     """Serves messages 0 to ``count - 1``. With ``tls``, connect with ``ssl_context``."""
 
-    def __init__(self, count, size=SMALL, tls=False):
+    def __init__(self, count, size=SMALL, tls=False, fragments=1):
+        self.fragments = fragments
         self.count = count
         self.size = size
         self.tls = tls
@@ -40,7 +41,7 @@ class Feed:
 
     def __enter__(self):
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, str(self.count), str(self.size)]
+            command = [sys.executable, __file__, str(self.count), str(self.size), str(self.fragments)]
             if self.tls:
                 command.append(self._certify(Path(folder) / "server.pem"))
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -60,16 +61,21 @@ class Feed:
         return path
 
 
-def _encode(count, size):
+def _length(size):
     if size < 126:
-        header = bytes([0x81, size])
-    else:
-        header = b"\x81\x7e" + size.to_bytes(2, "big") if size < 65536 else b"\x81\x7f" + size.to_bytes(8, "big")
-    stream = bytearray()
+        return bytes([size])
+    return b"\x7e" + size.to_bytes(2, "big") if size < 65536 else b"\x7f" + size.to_bytes(8, "big")
+
+
+def _encode(count, size, fragments):
+    step, odd = divmod(size, fragments)
+    length, stream = _length(step), bytearray()
     for number in range(count):
         payload = message(number, size).encode()
-        assert len(payload) == size, f"{size} bytes are too few for a trade"
-        stream += header + payload
+        assert len(payload) == size and not odd, "the size must hold a trade, and be a multiple of the fragments"
+        for start in range(0, size, step):
+            stream.append((start + step == size) << 7 | (start == 0))  # the final bit, and text or continuation
+            stream += length + payload[start : start + step]
     return memoryview(stream)
 
 
@@ -93,8 +99,8 @@ def _send(sock, stream, tls):
         sock.sendall(b"\x88\x02\x03\xe8")
 
 
-def _serve(count, size, certificate=None):
-    stream = _encode(int(count), int(size))
+def _serve(count, size, fragments, certificate=None):
+    stream = _encode(int(count), int(size), int(fragments))
     tls = None
     if certificate:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -1,4 +1,4 @@
-"""How fast each library turns a feed into Python strings: ``python -m benchmarks.receive [WORKLOAD...]``.
+"""How fast each library turns a feed into Python strings: ``python -m benchmarks.receive [WORKLOAD | scaling ...]``.
 
 Each contender connects, takes every message in a Python loop or callback, and returns the seconds from before the
 connect to the last message. wsqueue has its default settings, and the peers their fastest.
@@ -96,8 +96,26 @@ CONTENDERS = {
 }
 
 
+def scaling():
+    """wsqueue's seconds for the same 32 MiB, and the same 2**18 fragments, as ever fewer and larger messages.
+
+    Level figures mean that time is linear in a message's size and in its fragments.
+    """
+    feeds = {f"{mib} MiB a message": Feed(32 // mib, mib << 20) for mib in (1, 4, 16)}
+    feeds |= {f"{n} fragments a message": Feed(2**18 // n, 16 * n, fragments=n) for n in (2**10, 2**14, 2**18)}
+    seconds = {}
+    for name, feed in feeds.items():
+        with feed:
+            seconds[name] = statistics.median(with_wsqueue(feed) for _ in range(3))
+    return seconds
+
+
 def main(workloads, rounds=3):
     for workload in workloads:
+        if workload == "scaling":
+            for name, seconds in scaling().items():
+                print(f"{name:28} {seconds:8.3f} s")
+            continue
         with Feed(*WORKLOADS[workload]) as feed:
             runs = [{name: contender(feed) for name, contender in CONTENDERS.items()} for _ in range(rounds)]
         rates = {name: feed.count / statistics.median(run[name] for run in runs) for name in CONTENDERS}
@@ -106,4 +124,4 @@ def main(workloads, rounds=3):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or WORKLOADS)
+    main(sys.argv[1:] or [*WORKLOADS, "scaling"])

@@ -184,7 +184,8 @@ class Scripted:
 
     def __exit__(self, *_):
         self._ended.set()
-        socket.create_connection(("127.0.0.1", self.port)).close()
+        with socket.socket() as knock:
+            knock.connect_ex(("127.0.0.1", self.port))
         self._acceptor.join()
         for peer in self.peers:
             with suppress(OSError):

@@ -10,10 +10,11 @@ from wsqueue.deadline import Deadline
 from wsqueue.errors import ConnectError, Fatal, HandshakeError, RetriesExhausted
 from wsqueue.events import Events
 from wsqueue.service import Run
-from wsqueue.websocket import address, frames, handshake
+from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Address
 from wsqueue.websocket.buffer import Buffer
 from wsqueue.websocket.connection import Connection
+from wsqueue.websocket.handshake import open_connection, points_to_a_setting, retry_after
 from wsqueue.websocket.link import Disconnected, Link
 from wsqueue.websocket.pump import Counters, Pump, call
 from wsqueue.websocket.settings import Settings
@@ -57,6 +58,8 @@ class Attempts(Run):
                 with closing(Wire(self._alarm, self.stopping)) as wire:
                     error = self._attempt(wire)
                 if self.stopping.is_set():
+                    if cause := _callback_error(error):
+                        log.warning("%s: %s", self.name, error, exc_info=cause)
                     break
                 self._back_off(error)
         except Stopped:
@@ -78,7 +81,7 @@ class Attempts(Run):
 
     def _back_off(self, error: ConnectError) -> None:
         """Wait for the next attempt, or raise the fatal error if there is to be none."""
-        if not self._counters.connections and handshake.points_to_a_setting(error):
+        if not self._counters.connections and not isinstance(error, Disconnected) and points_to_a_setting(error):
             raise error
         self._in_a_row += 1
         retries = self._settings.max_retries
@@ -86,21 +89,16 @@ class Attempts(Run):
             raise RetriesExhausted(f"{self.name} has used up max_retries ({retries}): {error}") from error
         wait = self._settings.backoff(self._in_a_row)
         if isinstance(error, HandshakeError):
-            wait = max(wait, handshake.retry_after(error.headers))
-        code = _close_code(error)
-        log.log(
-            logging.INFO if code in (frames.NORMAL, frames.COMING_BACK) else logging.WARNING,
-            "%s: %s; connecting again in %.1f s",
-            *(self.name, error, wait),
-            exc_info=error.__cause__ if code == frames.INTERNAL_ERROR else None,
-        )
+            wait = max(wait, retry_after(error.headers))
+        level = logging.INFO if _close_code(error) in (frames.NORMAL, frames.COMING_BACK) else logging.WARNING
+        log.log(level, "%s: %s; connecting again in %.1f s", self.name, error, wait, exc_info=_callback_error(error))
         self.stopping.wait(wait)
 
     def _attempt(self, wire: Wire) -> ConnectError:
         """Live through one connection, and return how it ended."""
         try:
             target, headers, proxy = self._prepare()
-            link = Link(wire, handshake.open_connection(wire, target, headers, proxy, self._settings), self._settings)
+            link = Link(wire, open_connection(wire, target, headers, proxy, self._settings), self._settings)
             self._counters.upgrades += 1
             ws = Connection(link, self._counters.upgrades, self.stopping, self._settings.connect_timeout)
             self.connection = ws
@@ -174,6 +172,10 @@ def _close_code(ending: BaseException) -> int:
     if isinstance(ending, Fatal):
         return frames.NORMAL
     return frames.ABNORMAL if isinstance(ending, ConnectError) else frames.INTERNAL_ERROR
+
+
+def _callback_error(ending: ConnectError) -> BaseException | None:
+    return ending.__cause__ if isinstance(ending, Disconnected) else None
 
 
 def _timed_out(ending: BaseException) -> str | None:

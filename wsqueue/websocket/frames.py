@@ -10,8 +10,10 @@ from __future__ import annotations
 import codecs
 import io
 import json
+import struct
 import zlib
 from contextlib import suppress
+from itertools import repeat
 from typing import NamedTuple
 
 from websocket import ABNF
@@ -23,6 +25,7 @@ NORMAL, PROTOCOL_ERROR, NO_CODE, ABNORMAL, BAD_DATA, TOO_BIG, INTERNAL_ERROR = 1
 #: For a connection that will be replaced. Some feeds end a resumable login when they see 1000 or 1001.
 COMING_BACK = 4000
 
+_HEAD = struct.Struct("!HH")
 _DEFLATE_TAIL = b"\x00\x00\xff\xff"  # senders leave this off every compressed message
 _INFLATE_STEP = 256 * 1024
 
@@ -109,7 +112,8 @@ class Parser:
                     if control := self._control():
                         return control
                 elif self._message is None and (run := self._run(first, most - len(messages), budget - size)):
-                    size += _convert(first & _OPCODE, run, messages)
+                    messages += run
+                    size += sum(map(type(run[0]).__sizeof__, run))
                 elif (message := self._piece()) is not None:
                     messages.append(message)
                     size += message.__sizeof__()
@@ -127,33 +131,34 @@ class Parser:
             raise self._error
         return None
 
-    def _run(self, first: int, most: int, budget: int) -> list[bytes]:
-        """The fast path: the payloads of the whole, plain messages of one kind that come next."""
-        payloads: list[bytes] = []
-        if first != _FINAL | TEXT and first != _FINAL | BINARY:
-            return payloads
-        data, at = self._data, self._at
+    def _run(self, first: int, most: int, budget: int) -> list[Data]:
+        """The fast path: the whole, plain messages of one kind that come next. It leaves all trouble alone."""
+        messages: list[Data] = []
+        is_text = first == _FINAL | TEXT
+        if not is_text and first != _FINAL | BINARY:
+            return messages
+        data, at, unpack = self._data, self._at, _HEAD.unpack_from
         end = min(len(data), at + budget, at + self._limit)
-        with suppress(IndexError):  # the block ends in a header
-            for _ in range(most):
-                if data[at] != first:
-                    break
-                length = data[at + 1]
-                if length == 126:
+        empty = first << 8  # the first two bytes of a frame with no payload
+        medium = empty + 126  # and of one whose length is in the next two
+        with suppress(struct.error, UnicodeDecodeError):
+            for _ in repeat(None, most):
+                head, length = unpack(data, at)
+                if head == medium:
                     start = at + 4
-                    stop = start + data[at + 2] * 256 + data[at + 3]
-                elif length < 126:
-                    start = at + 2
                     stop = start + length
+                elif empty <= head < medium:
+                    start = at + 2
+                    stop = start + (head - empty)
                 else:
                     break
                 if stop > end:
                     break
-                payloads.append(data[start:stop])
+                messages.append(data[start:stop].decode() if is_text else data[start:stop])
                 at = stop
-        self.progress += len(payloads)
+        self.progress += len(messages)
         self._at = at
-        return payloads
+        return messages
 
     def _header(self) -> tuple[int, int] | None:
         """Where the next frame's payload starts and how long it is, once the whole header is here."""
@@ -221,16 +226,6 @@ class Parser:
             raise ProtocolError("a new message in the middle of another")
         self._message.expect(length)
         self._final = bool(first & _FINAL)
-
-
-def _convert(opcode: int, payloads: list[bytes], messages: list[Data]) -> int:
-    """Add a run's messages to ``messages``, up to the first bad one, and return the memory they take."""
-    if opcode == BINARY:
-        messages += payloads
-        return sum(map(bytes.__sizeof__, payloads))
-    before = len(messages)
-    messages += map(bytes.decode, payloads)
-    return sum(map(str.__sizeof__, messages[before:]))
 
 
 def _close(payload: bytes) -> Close:

@@ -72,7 +72,7 @@ def open_connection(
         if proxy is not None:
             _tunnel(wire, target, proxy, deadline)
         if target.scheme == "wss":
-            wire.start_tls(settings.tls, target.host, deadline)
+            wire.start_tls(settings.tls(), target.host, deadline)
         return _upgrade(_Exchange(wire, target, deadline), target, headers, settings)
     except OSError as error:
         late = isinstance(error, TimeoutError)

@@ -81,9 +81,10 @@ class Link:
                 self._room.wait(deadline.left(0.5))
             if not self._writable:
                 raise ConnectError(f"{self._settings.name} cannot send: the connection has ended")
-            if not self._outbox:
-                self._wire.alarm.ring()
+            was_empty = not self._outbox
             self._outbox += frame
+            if was_empty:  # otherwise the link's thread is waiting to write already
+                self._wire.alarm.ring()
 
     def _refuse_after(self, deadline: Deadline) -> None:
         if deadline.passed:
@@ -162,26 +163,21 @@ class Link:
         self._flush()
         if batch := self.parsed(most, budget):
             return batch
+        if self._ending is None and (late := self._liveness.timeout()):
+            self._ending = Disconnected(late.reason, timeout=late.setting)
         if self._ending is not None:
             raise self._ending
+        if self._liveness.wants_ping():
+            self._ping()
         if not (block := self._read()):
             self._wire.wait(min(timeout, self._liveness.quiet_for()), read=True, write=bool(self._outbox))
             block = self._read()
         self._liveness.listened(time.monotonic() - began)
-        if block:
-            self._liveness.heard()
-            self._parser.feed(block)
-            if batch := self.parsed(most, budget):
-                return batch
-        if self._ending is not None:
-            raise self._ending
-        self._flush()
-        if late := self._liveness.timeout():
-            self._ending = Disconnected(late.reason, timeout=late.setting)
-            raise self._ending
-        if self._liveness.wants_ping():
-            self._ping()
-        return None
+        if not block:
+            return None
+        self._liveness.heard()
+        self._parser.feed(block)
+        return self.parsed(most, budget)
 
     def _read(self) -> bytes:
         try:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import ssl
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from wsqueue.backoff import Schedule
 from wsqueue.websocket.address import Address
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class Settings:
     name: str
     url: Address | Callable[[], object]
@@ -33,7 +32,8 @@ class Settings:
     proxy: Address | bool  # True for the environment's
     compression: bool
 
-    @cached_property
     def tls(self) -> ssl.SSLContext:
-        """Made at the first wss:// connection, because loading the system's certificates is slow."""
-        return self.ssl_context or ssl.create_default_context()
+        """The default is made at the first wss:// connection, because loading the system's certificates is slow."""
+        if self.ssl_context is None:
+            self.ssl_context = ssl.create_default_context()
+        return self.ssl_context

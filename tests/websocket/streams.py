@@ -1,0 +1,40 @@
+"""Running the parser over a stream, for the property tests and the fuzzer."""
+
+from itertools import pairwise
+
+from wsqueue.websocket.frames import Batch, Close, Parser, ProtocolError
+
+
+def cut(stream, points):
+    return [stream[start:stop] for start, stop in pairwise([0, *sorted(points), len(stream)])]
+
+
+def parse(blocks, *, limit=1 << 20, deflate=True, most=1000, budget=1 << 30):
+    """The messages, pings and close that the blocks hold, and the ProtocolError that ends them or None."""
+    parser = Parser(limit, deflate=deflate)
+    found = []
+    try:
+        for block in blocks:
+            parser.feed(block)
+            while (part := parser.parse(most, budget)) is not None:
+                if isinstance(part, Batch):
+                    assert 0 < len(part.messages) <= most
+                    found += part.messages
+                else:
+                    found.append(part)
+                if isinstance(part, Close):
+                    return found, None
+    except ProtocolError as error:
+        return found, error
+    return found, None
+
+
+def check_any_bytes(stream, points, limit):
+    """Whatever the bytes, only a ProtocolError is raised, the limit holds, and the cuts make no difference."""
+    whole, error = parse([stream], limit=limit)
+    pieces, error_in_pieces = parse(cut(stream, points), limit=limit, most=2, budget=100)
+    assert pieces == whole
+    assert (error is None) == (error_in_pieces is None)
+    for message in whole:
+        if isinstance(message, (str, bytes)):
+            assert len(message.encode() if isinstance(message, str) else message) <= limit

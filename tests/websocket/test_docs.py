@@ -1,0 +1,89 @@
+"""The manual's programs, run against imitations of the feeds they are for."""
+
+import itertools
+import json
+import signal
+import ssl
+from http import HTTPStatus
+
+from tests.support.docs import EXAMPLES, blocks
+from tests.support.feeds import PATIENCE, authority, feed, sending, server_context, stay
+
+
+def snippet(number, url):
+    return blocks("websocket.rst")[number].replace("wss://example.com/feed", url)
+
+
+def test_the_first_loop(spawn):
+    with feed(sending("hello")) as url:
+        assert spawn(snippet(0, url)).line() == "hello"
+
+
+def test_a_private_ca_and_a_client_certificate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    authority().cert_pem.write_to_path("ca.pem")
+    authority().issue_cert("client.test").private_key_and_cert_chain_pem.write_to_path("client.pem")
+    demanding = server_context()
+    demanding.verify_mode = ssl.CERT_REQUIRED
+    authority().configure_trust(demanding)
+    with feed(sending("hello"), ssl=demanding) as url:
+        exec(snippet(1, url), names := {})
+        with names["source"] as source:
+            assert source.get(PATIENCE) == "hello"
+
+
+def test_the_processor(spawn):
+    with feed(sending('{"symbol": "A"}')) as url:
+        program = spawn(snippet(2, url))
+        assert program.line() == "{'symbol': 'A'}"
+        program.send_signal(signal.SIGTERM)
+        assert program.finish() == []
+
+
+def test_an_exchange_that_wants_a_subscription_and_a_heartbeat(spawn):
+    def exchange(connection):
+        assert json.loads(connection.recv())["op"] == "subscribe"
+        connection.send('{"event": "subscribed"}')
+        connection.send('{"trades": [{"price": 1}, {"price": 2}]}')
+        assert connection.recv() == "ping"
+        sending("pong", '{"trades": [{"price": 3}]}')(connection)
+
+    with feed(exchange) as url:
+        program = spawn(EXAMPLES / "websocket_exchange.py", url)
+        assert [program.line() for _ in range(3)] == ["1", "2", "3"]
+
+
+def test_a_token_that_expires(spawn):
+    tokens, valid = itertools.count(1), set()
+
+    def guard(connection, request):
+        if request.path == "/token":
+            valid.add(f"Bearer {(token := next(tokens))}")
+            return connection.respond(HTTPStatus.OK, json.dumps({"token": token}))
+        return None if request.headers["Authorization"] in valid else connection.respond(HTTPStatus.UNAUTHORIZED, "")
+
+    def notify(connection):
+        valid.remove(used := connection.request.headers["Authorization"])
+        sending(json.dumps({"type": "notice", "text": used}), '{"type": "token_expiring"}')(connection)
+
+    with feed(notify, process_request=guard) as url:
+        program = spawn(EXAMPLES / "websocket_token.py", url, f"http{url[2:]}/token", env={"no_proxy": "*"})
+        assert [program.line() for _ in range(2)] == ["Bearer 1", "Bearer 2"]
+
+
+def test_a_gap_forces_a_resync(spawn):
+    connections = iter(
+        [
+            [("snapshot", 1, {"a": 1}), ("change", 2, {"b": 2}), ("change", 4, {"x": 0}), ("change", 3, {"y": 0})],
+            [("snapshot", 9, {"c": 3})],
+        ]
+    )
+
+    def exchange(connection):
+        for kind, seq, levels in next(connections):
+            connection.send(json.dumps({"type": kind, "seq": seq, "levels": levels}))
+        stay(connection)
+
+    with feed(exchange) as url:
+        program = spawn(EXAMPLES / "websocket_resync.py", url)
+        assert [program.line() for _ in range(3)] == ["{'a': 1}", "{'a': 1, 'b': 2}", "{'c': 3}"]

@@ -1,0 +1,210 @@
+import queue
+import random
+import threading
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.feeds import PATIENCE, Scripted, feed, frame
+from tests.websocket.watching import Watched, until
+from wsqueue import Fatal, Processor, RetriesExhausted
+from wsqueue.websocket.backlog import Backlog, Waiting
+
+
+@contextmanager
+def numbers(count, *, hang_up=False, **options):
+    """A source of the integers below ``count``."""
+
+    def script(peer):
+        peer.upgrade(then=b"".join(frame(str(number)) for number in range(count)))
+        return hang_up or peer.stay()
+
+    with Scripted(script) as server:
+        yield Watched(server.url, on_frame=lambda text, ws: [int(text)], **options)
+
+
+def finished(processor, count):
+    until(lambda: processor.stats()["handled"] + processor.stats()["failed"] == count)
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [("source", []), ("handler", 1), ("concurrency", 0), ("batch_size", 0), ("batch_timeout", -1), ("key", "id")],
+)
+def test_a_bad_argument_is_named_at_once(argument, value):
+    with pytest.raises((TypeError, ValueError), match=argument):
+        Processor(**{"source": Watched("ws://127.0.0.1"), "handler": print, argument: value})
+
+
+def test_one_worker_keeps_the_order_and_the_source_starts_and_stops_with_it():
+    handled = []
+    with numbers(3000, buffer_size=100) as source:
+        with Processor(source, handled.append, key=lambda number: number % 3) as processor:
+            finished(processor, 3000)
+        assert not source.running
+    assert handled == list(range(3000))
+    assert processor.stats() == {"handled": 3000, "failed": 0, "running": 0, "waiting": 0}
+
+
+def test_workers_run_side_by_side():
+    together = threading.Barrier(4)
+    with numbers(8) as source, Processor(source, lambda _: together.wait(PATIENCE), concurrency=4) as processor:
+        finished(processor, 8)
+    assert processor.stats()["failed"] == 0
+
+
+@pytest.mark.parametrize("batch_size", [None, 7])
+def test_a_key_keeps_its_order_among_many_workers(batch_size):
+    handled, chance = defaultdict(list), random.Random(1)
+
+    def handler(work):
+        time.sleep(chance.choice([0, 0, 0, 0.001]))
+        for number in work if batch_size else [work]:
+            handled[number % 10].append(number)
+
+    options = {"concurrency": 4, "key": lambda number: number % 10, "batch_size": batch_size, "batch_timeout": 0.01}
+    with numbers(1500) as source, Processor(source, handler, **options) as processor:
+        finished(processor, 1500)
+    assert handled == {key: list(range(key, 1500, 10)) for key in range(10)}
+
+
+def test_a_slow_key_holds_up_no_other():
+    release = threading.Event()
+    handler = lambda number: number % 10 or release.wait(PATIENCE)  # noqa: E731
+    with numbers(200) as source, Processor(source, handler, concurrency=2, key=lambda n: n % 10) as processor:
+        finished(processor, 180)
+        release.set()
+
+
+@given(st.lists(st.sampled_from([None, "a", "b", "c"]) | st.integers(-2, 4), max_size=60))
+def test_the_backlog_gives_a_key_to_one_job_at_a_time_and_in_order(steps):
+    backlog, running, added, taken = Backlog(), [], defaultdict(list), defaultdict(list)
+    for number, step in enumerate(steps + [0, 99] * len(steps)):
+        if not isinstance(step, int):
+            backlog.add(step, Waiting((step, number), 1, 0))
+            added[step].append(number)
+        elif step > 0:
+            expected, job = min(step, backlog.available), backlog.take(step)
+            assert len(job.items) == expected
+            assert not {key for key, _ in job.items if key} & {key for other in running for key, _ in other.items}
+            running += [job] * bool(job.items)
+            for key, item in job.items:
+                taken[key].append(item)
+        elif running:
+            backlog.finish(running.pop(step % len(running)))
+    assert (taken, backlog.count, backlog.size, backlog.available) == (added, 0, 0, 0)
+
+
+def test_a_batch_goes_when_it_is_full_or_has_waited():
+    batches = queue.SimpleQueue()
+    with numbers(10) as source, Processor(source, batches.put, batch_size=4, batch_timeout=0.2):
+        assert [batches.get(timeout=PATIENCE) for _ in range(3)] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+def test_a_batch_may_be_larger_than_the_buffer_and_a_stop_sends_the_last():
+    batches = []
+    with numbers(2500, buffer_size=50) as source:
+        with Processor(source, batches.append, batch_size=2000, batch_timeout=100) as processor:
+            finished(processor, 2000)
+            until(lambda: source.stats()["items"] == 2500)
+        assert batches == [list(range(2000)), list(range(2000, 2500))]
+
+
+def test_busy_workers_slow_the_source_and_a_stop_drains_it():
+    release, handled = threading.Event(), []
+
+    def handler(number):
+        release.wait(PATIENCE)
+        handled.append(number)
+
+    with numbers(5000, buffer_size=10) as source, Processor(source, handler) as processor:
+        until(lambda: processor.stats()["waiting"] > 500 and source.stats()["buffered"] >= 9)
+        assert not processor.wait(0.05)
+        assert source.stats()["items"] <= 1011
+        threading.Timer(0.05, release.set).start()
+        assert processor.stop()
+    assert handled == list(range(5000))
+
+
+def test_a_handler_can_acknowledge_while_a_stop_drains():
+    acknowledged = queue.SimpleQueue()
+
+    def serve(connection):
+        for text in "abc":
+            connection.send(text)
+        acknowledged.put(list(connection))
+
+    def handler(text):
+        until(lambda: not source.running)
+        source.send(text)
+
+    with feed(serve) as url:
+        source = Watched(url)
+        with Processor(source, handler):
+            until(lambda: source.stats()["items"] == 3)
+        assert acknowledged.get(timeout=PATIENCE) == ["a", "b", "c"]
+
+
+def test_what_a_late_stop_leaves_is_handled_after_the_next_start(caplog):
+    release, handled = threading.Event(), []
+
+    def handler(number):
+        release.wait(PATIENCE)
+        handled.append(number)
+
+    with numbers(5) as source, Processor(source, handler, concurrency=2, key=lambda _: "one") as processor:
+        until(lambda: processor.stats().items() >= {"running": 1, "waiting": 4}.items())
+        assert not processor.stop(0.02)
+        assert "1 items are being handled and 4 are waiting" in caplog.text
+        processor.start()
+        release.set()
+        finished(processor, 10)
+    assert handled == [*range(5), *range(5)]
+
+
+def test_errors_go_to_on_error_or_the_log_and_the_work_goes_on(caplog):
+    errors = []
+
+    def on_error(error, number):
+        errors.append((type(error), number))
+        raise RuntimeError
+
+    options = {"concurrency": 2, "key": lambda number: [] if number == 1 else 0}
+    for hook in (on_error, None):
+        with numbers(4) as source, Processor(source, lambda n: 1 / (n - 2), on_error=hook, **options) as processor:
+            finished(processor, 4)
+        assert processor.stats()["failed"] == 2
+    assert sorted(errors, key=lambda error: error[1]) == [(TypeError, 1), (ZeroDivisionError, 2)]
+    assert "on_error failed" in caplog.text
+    assert "the handler raised ZeroDivisionError" in caplog.text
+
+
+def test_fatal_in_a_handler_ends_both_services_at_once():
+    def handler(number):
+        if number == 2:
+            raise Fatal("enough")
+
+    with numbers(10) as source, Processor(source, handler) as processor:
+        with pytest.raises(Fatal, match="enough"):
+            processor.wait(PATIENCE)
+        assert not source.running
+    assert processor.stats() == {"handled": 2, "failed": 1, "running": 0, "waiting": 7}
+
+
+def test_the_sources_fatal_error_comes_after_its_items():
+    handled = []
+    with numbers(2000, hang_up=True, max_retries=0) as source, pytest.raises(RetriesExhausted):
+        Processor(source, handled.append).start().wait(PATIENCE)
+    assert handled == list(range(2000))
+
+
+@pytest.mark.parametrize("which", ["source", "processor"])
+def test_a_handler_may_stop_either_service(which):
+    with numbers(3) as source:
+        services = {"source": source, "processor": Processor(source, lambda _: services[which].stop())}
+        assert services["processor"].start().wait(PATIENCE)
+    assert services["processor"].stats()["handled"] == 3
