@@ -90,13 +90,13 @@ def test_calls_go_exactly_when_and_in_the_order_that_the_rules_say(windows, max_
 def test_a_log_keeps_little_more_than_its_longest_window():
     log = Log((Window(10, 10), Window(100, 100)))
     for now in range(10_000):
-        log.add([now])
+        log.add(now, 1)
         assert len(log) <= 135
 
 
 def test_an_opening_for_more_than_a_window_holds_counts_the_refills():
     log = Log((Window(2, 10),))
-    log.add([0, 3])
+    log.add_many([0, 3])
     assert [log.opening(cost, 5) for cost in range(1, 6)] == [10, 13, 20, 23, 30]
 
 

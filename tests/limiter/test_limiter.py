@@ -210,6 +210,23 @@ def test_a_call_within_total_timeout_returns_or_raises_as_itself(make):
     assert limiter.stats()["running"] == 0
 
 
+def test_a_slot_object_can_be_entered_again_and_holds_a_slot_each_time(make):
+    limiter = make(RatePool(Limit(4, per=HOUR), max_concurrency=2), q={"timeout": 0})
+    slot = limiter.slot("q")
+    with slot:
+        with pytest.raises(ZeroDivisionError), slot:
+            with pytest.raises(RateLimitTimeout), slot:
+                pytest.fail("a third at once")
+            raise ZeroDivisionError
+        assert limiter.stats()["running"] == 1
+    assert passes(limiter) == 2
+
+
+def test_any_printable_name_will_do(make):
+    name = "wsqueue.x 'é😀' \\ %s \"{}"
+    assert passes(make(RatePool(Limit(4, per=HOUR)), **{name: {"share": 0.5}}), name) == 2
+
+
 def test_the_decorator_keeps_the_function_and_takes_key_and_cost_from_its_arguments(make):
     limiter = make(RatePool(Limit(3, per=HOUR)))
 

@@ -45,7 +45,11 @@ def test_the_free_path_grants_just_what_the_rules_allow(windows, steps):
         for _ in range(calls):
             fits = rules.fits(cost, now) and rules.fits(cost, now, queue)
             try:
-                limiter.run(int, queue, cost=cost)
+                if calls % 2:
+                    limiter.run(int, queue, cost=cost)
+                else:
+                    with limiter.slot(queue, cost=cost):
+                        pass
             except RateLimitTimeout:
                 assert not fits
             else:

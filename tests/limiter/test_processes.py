@@ -59,7 +59,8 @@ def test_four_processes_keep_one_limit_together(start, broker):
     grants = [at for at, cost in rows for _ in range(cost)]
     assert len(calls) == len(grants) == 160
     assert all(later - earlier >= 200_000 for earlier, later in zip(grants, grants[20:], strict=False))
-    assert all(call >= grant / 1e6 for call, grant in zip(calls, grants, strict=True))
+    lead = 0.004  # by which grants are dated ahead
+    assert all(call >= grant / 1e6 - lead for call, grant in zip(calls, grants, strict=True))
 
 
 def test_urgent_calls_in_one_process_pass_bulk_calls_in_another(start, make, broker, patient):

@@ -66,6 +66,14 @@ def test_a_freed_slot_is_announced(make, broker, aside, patient, monkeypatch):
     assert call.result(20) == "woken"
 
 
+def test_a_grant_counts_a_little_longer_for_the_time_that_its_call_needs_to_start(make, broker, patient):
+    limiter = make(RatePool(Limit(1, per=HOUR)), broker=broker)
+    limiter.pause("api", 0)
+    [(before,)] = broker.database.query("SELECT wsqueue.limiter_now()")
+    limiter.run(int, "q")
+    assert broker.database.query("SELECT min(at) FROM wsqueue.limiter_grant")[0][0] >= before + 50_000
+
+
 def test_a_grant_is_one_round_trip(make, broker, patient, monkeypatch):
     limiter = make(RatePool(Limit(100, per=HOUR), Limit(100_000, per=86_400)), broker=broker, q={"share": 0.5})
     statements, query = [], broker.database.query
@@ -120,6 +128,11 @@ def test_a_frozen_database_keeps_timeouts_and_a_late_grant_is_paid_back(make, pr
         with pytest.raises(RateLimitTimeout, match=r"within 0\.2 s, because the database has not answered"):
             limiter.run(pytest.fail, "q", timeout=0.2)
         assert 0.2 <= time.monotonic() - start < 4  # before the statement's own timeout
+        start = time.monotonic()
+        for _ in range(20):  # now that it is known to be silent, nobody waits for an answer
+            with pytest.raises(RateLimitTimeout):
+                limiter.run(pytest.fail, "q", timeout=0)
+        assert time.monotonic() - start < 1.5
     proxy.thaw()
     eventually(lambda: broker.database.query("SELECT 1 FROM wsqueue.limiter_grant WHERE cost = 0"))
     assert limiter.run(lambda: "room", "q", cost=2, timeout=20) == "room"

@@ -10,7 +10,7 @@ from typing import Any
 from wsqueue import forks
 from wsqueue.errors import QueueFull, RateLimitTimeout, Throttled
 from wsqueue.limiter import passes
-from wsqueue.limiter.clock import NEVER, SECOND, Alarm, Clock
+from wsqueue.limiter.clock import NEVER, SECOND, Alarm, Clock, nanoseconds
 from wsqueue.limiter.gates import Waiter
 from wsqueue.limiter.settings import CallQueue, RatePool
 from wsqueue.limiter.windows import windows
@@ -31,9 +31,17 @@ class Lane:
         usable = windows(desk.settings.limits, settings.share)
         self.share = usable if usable != desk.windows else ()
         self.max_cost = min((window.size for window in usable), default=NEVER)
+        self.patience = self.patience_for(settings.timeout)
         self.passes = passes.NONE
         self.waiting = self.granted = self.timeouts = self.rejected = self.waited = 0
         desk.lanes.append(self)
+
+    def patience_for(self, timeout: float | None) -> int | None:
+        """How long a call with that timeout may wait."""
+        total = self.settings.total_timeout
+        if total is not None and (timeout is None or timeout > total):
+            timeout = total
+        return None if timeout is None else nanoseconds(timeout)
 
     def __str__(self) -> str:
         return f"the queue {self.name!r} of the pool {self.desk.name!r}"

@@ -94,6 +94,8 @@ class Gate(Lines[W]):
     def admits(self, waiter: W, now: int) -> bool:
         """Whether it can start now and still leave enough for each call ahead that is about to."""
         room = self.room(now)
+        if not self.lines and not waiter.share:
+            return waiter.cost <= room
         slots = self._pool.max_concurrency - self.running
         shares: dict[str, int] = {}
         for each in self.in_turn() if self.lines else (waiter,):
@@ -141,9 +143,9 @@ class Gate(Lines[W]):
         return max(self.log.opening(cost, now), self.paused_until, self._pool.keyless.paused_until)
 
     def charge(self, waiter: W, now: int) -> None:
-        self.log.add([now], waiter.cost)
+        self.log.add(now, waiter.cost)
         if waiter.share:
-            self.share_log(waiter.queue, waiter.share).add([now], waiter.cost)
+            self.share_log(waiter.queue, waiter.share).add(now, waiter.cost)
 
     def idle(self, now: int) -> bool:
         """Whether a new gate would do just the same."""

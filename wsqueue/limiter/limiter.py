@@ -7,10 +7,8 @@ import functools
 import hashlib
 import inspect
 import math
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
@@ -19,7 +17,8 @@ from wsqueue import checks
 from wsqueue.deadline import ambient
 from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
 from wsqueue.events import Events
-from wsqueue.limiter.clock import SECOND, Clock, nanoseconds
+from wsqueue.limiter.aside import run_aside
+from wsqueue.limiter.clock import NEVER, SECOND, Clock, nanoseconds
 from wsqueue.limiter.desk import Call, Desk, Lane
 from wsqueue.limiter.gates import NO_KEY
 from wsqueue.limiter.local import LocalDesk
@@ -27,7 +26,6 @@ from wsqueue.limiter.settings import CallQueue, RatePool, amount
 from wsqueue.limiter.shared import SharedDesk
 from wsqueue.limiter.store import Store
 from wsqueue.postgres.database import Database
-from wsqueue.service import start_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,7 +47,7 @@ class Default(enum.Enum):
 
 
 _QUEUES = Default.TIMEOUT
-_ONE = 1
+_ONE = 1  # tested with `is`, which is quick and leaves True and 1.0 to the full checks
 
 
 class RateLimiter:
@@ -90,6 +88,7 @@ class RateLimiter:
             name: Lane(name, queue, self._desks[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)])
             for name, queue in self.queues.items()
         }
+        self._slots = {name: _Slot(self, lane, 1, NO_KEY, lane.patience) for name, lane in self._lanes.items()}
 
     def run(
         self,
@@ -118,9 +117,9 @@ class RateLimiter:
                     return fn()
         if not callable(fn):
             raise TypeError(f"fn must be callable, such as lambda: api.get(), not {type(fn).__name__}")
-        call = self._call(queue, cost, key, timeout)
+        call = self._call(*self._checked(queue, cost, key, timeout))
         if call.lane.settings.total_timeout is not None:
-            return self._run_aside(fn, call, call.lane.settings.total_timeout)
+            return self._run_within(call.lane.settings.total_timeout, fn, call)
         try:
             self._admit(call)
             return fn()
@@ -128,20 +127,12 @@ class RateLimiter:
             call.lane.desk.finish(call)
 
     def slot(
-        self, queue: str, *, cost: int = 1, key: Key = None, timeout: float | Default | None = _QUEUES
+        self, queue: str, *, cost: int = _ONE, key: Key = None, timeout: float | Default | None = _QUEUES
     ) -> AbstractContextManager[None]:
         """Like :meth:`run`, for a ``with`` block. A ``total_timeout`` bounds only the wait: a block cannot be left."""
-        self._call(queue, cost, key, timeout)
-        return self._slot(queue, cost, key, timeout)
-
-    @contextmanager
-    def _slot(self, queue: str, cost: int, key: Key, timeout: float | Default | None) -> Iterator[None]:
-        call = self._call(queue, cost, key, timeout)
-        try:
-            self._admit(call)
-            yield
-        finally:
-            call.lane.desk.finish(call)
+        if key is None and cost is _ONE and timeout is _QUEUES and isinstance(queue, str) and queue in self._slots:
+            return self._slots[queue]
+        return _Slot(self, *self._checked(queue, cost, key, timeout))
 
     def limited(
         self,
@@ -155,7 +146,7 @@ class RateLimiter:
 
         ``cost`` and ``key`` may be functions, which get each call's arguments.
         """
-        self._call(queue, 1 if callable(cost) else cost, None if callable(key) else key, timeout)
+        self._checked(queue, 1 if callable(cost) else cost, None if callable(key) else key, timeout)
 
         def decorate(fn: Callable[P, T]) -> Callable[P, T]:
             checks.function("what is decorated", fn)
@@ -221,19 +212,32 @@ class RateLimiter:
     def _desk(self, pool: str) -> Desk:
         return self._desks[checks.choice("pool", checks.instance("pool", pool, str), self._desks)]
 
-    def _call(self, queue: str, cost: int, key: Key, timeout: float | Default | None) -> Call:
-        """Check the arguments of a call that arrives now."""
-        lane = self._lanes[checks.choice("queue", checks.instance("queue", queue, str), self._lanes)]
+    def _checked(
+        self, queue: str, cost: int, key: Key, timeout: float | Default | None
+    ) -> tuple[Lane, int, str, int | None]:
+        """A call's arguments as the desks take them."""
+        if not isinstance(queue, str) or queue not in self._lanes:
+            checks.choice("queue", checks.instance("queue", queue, str), self._lanes)
+        lane = self._lanes[queue]
         if cost is not _ONE and (cost := amount("cost", cost)) > lane.max_cost:
             raise ValueError(f"a cost of {cost} can never fit {lane}, which takes costs from 1 to {lane.max_cost}")
-        settings = lane.settings
-        wait = settings.timeout if timeout is _QUEUES else checks.optional_seconds("timeout", timeout, zero=True)
-        if settings.total_timeout is not None and (wait is None or wait > settings.total_timeout):
-            wait = settings.total_timeout
+        if timeout is _QUEUES:
+            return lane, cost, _hashed(key), lane.patience
+        return lane, cost, _hashed(key), lane.patience_for(checks.optional_seconds("timeout", timeout, zero=True))
+
+    def _call(self, lane: Lane, cost: int, key: str, patience: int | None) -> Call:
+        """A call that arrives now."""
         # A handler that timed out while it waited here would be blamed for it. The other half is for the call.
         if (handler := ambient.get()) is not None and handler.at < math.inf:
-            wait = min(handler.left() / 2, math.inf if wait is None else wait)
-        return Call(lane, cost, _hashed(key), self._now(), None if wait is None else nanoseconds(wait))
+            patience = min(nanoseconds(handler.left() / 2), NEVER if patience is None else patience)
+        return Call(lane, cost, key, self._now(), patience)
+
+    def _run_within(self, total_timeout: float, fn: Callable[[], T], call: Call) -> T:
+        future = run_aside(fn, call, self._admit, self._clock, call.start + nanoseconds(total_timeout))
+        if future.done():
+            return future.result()
+        self._emit("overdue", call)
+        raise CallTimeout(f"a call in {call.lane} has outlasted total_timeout={total_timeout:g} s and runs on", future)
 
     def _admit(self, call: Call) -> None:
         try:
@@ -252,42 +256,34 @@ class RateLimiter:
         pool = call.lane.desk.name
         self.events.emit(f"limiter.call.{what}", queue=call.queue, pool=pool, cost=call.cost, elapsed=elapsed, **data)
 
-    def _run_aside(self, fn: Callable[[], T], call: Call, total_timeout: float) -> T:
-        """Run the call on a helper thread, which keeps the slot until ``fn`` has really ended."""
-        future: Future[T] = Future()
-        lock = threading.RLock()
-        alarm = self._clock.alarm(lock)
 
-        def work() -> None:
-            if not future.set_running_or_notify_cancel():
-                return
-            try:
-                try:
-                    result = fn()
-                finally:
-                    call.lane.desk.finish(call)
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
-            with lock:
-                alarm.ring()
+class _Slot:
+    """The context manager for calls with one set of arguments. Any number of threads may use it, again and again."""
 
+    def __init__(self, limiter: RateLimiter, lane: Lane, cost: int, key: str, patience: int | None):
+        self._limiter = limiter
+        self._lane = lane
+        self._arguments = lane, cost, key, patience
+        self._plain = cost == 1 and key == NO_KEY
+        self._holders: list[Call] = []  # all alike, so it does not matter whose is given back
+
+    def __enter__(self) -> None:
+        limiter, passes = self._limiter, self._lane.passes
+        if self._plain and not limiter._subscribers and next(passes.left, False):
+            passes.times.append(limiter._now())
+            return
+        call = limiter._call(*self._arguments)
         try:
-            self._admit(call)
-            start_thread(f"limiter-{call.queue}", work)
+            limiter._admit(call)
         except BaseException:
-            if future.cancel():
-                call.lane.desk.finish(call)
+            self._lane.desk.finish(call)
             raise
-        deadline = call.start + nanoseconds(total_timeout)
-        with lock:
-            while not future.done() and self._now() < deadline:
-                alarm.sleep(deadline)
-        if future.done():
-            return future.result()
-        self._emit("overdue", call)
-        raise CallTimeout(f"a call in {call.lane} has outlasted total_timeout={total_timeout:g} s and runs on", future)
+        if call.holding:
+            self._holders.append(call)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._holders:
+            self._lane.desk.finish(self._holders.pop())
 
 
 def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str, T]:
@@ -305,8 +301,10 @@ def _hashed(key: Key) -> str:
     """Keys may be secrets, and may be long. Their text alone counts, so ``7`` and ``"7"`` are one tenant."""
     if key is None:
         return NO_KEY
-    if not isinstance(key, bytes):
-        if not isinstance(key, (str, int, UUID)):
-            raise TypeError(f"key must be a str, bytes, int or UUID, not {type(key).__name__}")
-        key = (key if isinstance(key, str) else str(key)).encode("utf-8", "surrogatepass")
+    if isinstance(key, str):
+        key = key.encode("utf-8", "surrogatepass")
+    elif isinstance(key, (int, UUID)):
+        key = str(key).encode()
+    elif not isinstance(key, bytes):
+        raise TypeError(f"key must be a str, bytes, int or UUID, not {type(key).__name__}")
     return hashlib.blake2b(key, digest_size=16).hexdigest()

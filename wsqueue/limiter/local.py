@@ -30,6 +30,10 @@ class LocalDesk(Desk):
                 gate.lines, gate.running = {}, 0
 
     def admit(self, call: Call) -> None:
+        plain, own = call.cost == 1 and call.key == NO_KEY, call.lane.passes
+        if plain and next(own.left, False):
+            own.times.append(self._clock.now())
+            return
         forks.notice()
         with self._lock:
             self._check_open(call)
@@ -44,7 +48,7 @@ class LocalDesk(Desk):
                     self._leave_line(call, gate)
             else:
                 self._grant(call, gate, now)
-                if call.cost == 1 and call.key == NO_KEY and not call.holding:
+                if plain and not call.holding:
                     self._issue_passes(now)
 
     def _await_turn(self, call: Call, gate: Gate[Call], now: int) -> int:
@@ -117,9 +121,9 @@ class LocalDesk(Desk):
             everyone += times
             lane.granted += len(times)
             if lane.share:
-                gate.share_log(lane.name, lane.share).add(sorted(times))
+                gate.share_log(lane.name, lane.share).add_many(sorted(times))
         everyone.sort()
-        gate.log.add(everyone)
+        gate.log.add_many(everyone)
         for lane in self.lanes:  # last, so that Ctrl-C can make grants count twice but never lose them
             lane.passes = passes.NONE
         self._passes_out = False

@@ -19,12 +19,12 @@ from wsqueue.limiter.clock import NEVER, SECOND, Clock, nanoseconds
 from wsqueue.limiter.desk import Call, Desk
 from wsqueue.limiter.ledger import Exchange, Ledger
 from wsqueue.limiter.settings import RatePool
-from wsqueue.limiter.store import Store, encoded
+from wsqueue.limiter.store import Store, terms
 from wsqueue.service import start_thread
 
 log = logging.getLogger(__name__)
 
-#: How long anyone waits for one answer of the database, however short the timeout: ``timeout=0`` has to ask, too.
+#: How long the database may be silent before it counts against a timeout: a call with ``timeout=0`` has to ask, too.
 ANSWER_TIME = SECOND
 #: How long a call without a timeout waits for a database that is away.
 OUTAGE_TIME = 15 * SECOND
@@ -53,6 +53,7 @@ class SharedDesk(Desk):
         self._failure: Exception | None = None  # the latest, until an exchange succeeds
         self._away_since = 0
         self._retry_at = 0
+        self._unanswered_since = NEVER  # since when the thread has been asking in vain
 
     # What callers do.
 
@@ -79,8 +80,9 @@ class SharedDesk(Desk):
     def _bear_waiting(self, call: Call, now: int) -> int:
         """Raise if the call may not wait any longer. Else return when it has to look again."""
         self._check_open(call)
-        if not call.heard and now < call.start + ANSWER_TIME:
-            return call.start + ANSWER_TIME
+        answer_by = min(call.start, self._unanswered_since) + ANSWER_TIME
+        if not call.heard and now < answer_by:
+            return answer_by
         deadline = call.deadline
         if call.heard and self._failure is not None:
             if not isinstance(self._failure, DatabaseUnavailable):
@@ -172,7 +174,7 @@ class SharedDesk(Desk):
 
     def _serve(self) -> None:
         listener = self._store.listener
-        terms = {"windows": encoded(self.windows), "shares": {lane.name: encoded(lane.share) for lane in self.lanes}}
+        fixed = terms(self.windows, {lane.name: lane.share for lane in self.lanes})
         unsubscribe = None
         while exchange := self._next_exchange():
             try:
@@ -180,7 +182,7 @@ class SharedDesk(Desk):
                     # To hear of slots that come free, and to show that this process lives.
                     unsubscribe = listener.subscribe(f"limiter:{self.name}", self._notified)
                 presence = listener.presence if unsubscribe else None
-                answer = self._store.exchange(self.name, {**exchange.request, **terms, "presence": presence})
+                answer = self._store.exchange(self.name, {**exchange.request, **fixed, "presence": presence})
                 self._answered(exchange, answer, listening=presence is not None)
             except Exception as error:
                 self._failed(exchange, error)
@@ -199,7 +201,10 @@ class SharedDesk(Desk):
                     self._ledger.abandon(NEVER if self._closed else now)
                 due = max(self._ledger.due(), self._retry_at)
                 if due <= now:
+                    self._unanswered_since = min(self._unanswered_since, now)
                     return self._ledger.begin(now)
+                if due == NEVER:
+                    self._unanswered_since = NEVER
                 if due == NEVER and (self._closed or now >= leave_at):
                     self._thread = None
                 else:
@@ -211,7 +216,7 @@ class SharedDesk(Desk):
             for call in self._ledger.answered(exchange, answer, self._clock.now(), listening=listening):
                 call.ring()
             was_away, self._failure, self._failures = self._failure is not None, None, 0
-            self._ended = self._ledger.begun
+            self._ended, self._unanswered_since = self._ledger.begun, NEVER
             self._progress.notify_all()
         if was_away:
             log.info("the pool %r has its database back", self.name)

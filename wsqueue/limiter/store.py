@@ -7,6 +7,7 @@ from typing import Any
 
 from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable
+from wsqueue.limiter.clock import SECOND
 from wsqueue.limiter.windows import Windows
 from wsqueue.postgres.connections import TIMEOUT
 from wsqueue.postgres.database import Database
@@ -19,7 +20,18 @@ EXCHANGE_TIMEOUT = 5.0
 CONNECTIONS = 2
 
 
-def encoded(windows: Windows) -> list[tuple[int, int]]:
+def terms(windows: Windows, shares: dict[str, Windows]) -> dict[str, Any]:
+    """The part of a pool's requests that never changes."""
+    return {
+        "windows": _encoded(windows),
+        "shares": {queue: _encoded(share) for queue, share in shares.items()},
+        # A call starts a commit and a reply after its grant. If one was slow at that and a later one is quick, the two
+        # are closer than their grants. So each grant counts for a little longer, at the price of 2% of the rate.
+        "lead": min(windows[0].span // 50, SECOND // 20) // MICROSECOND if windows else 0,
+    }
+
+
+def _encoded(windows: Windows) -> list[tuple[int, int]]:
     return [(size, -(-span // MICROSECOND)) for size, span in windows]
 
 
@@ -38,7 +50,7 @@ class Store:
         except DatabaseUnavailable:  # whose advice, a larger pool_size, would not help here
             raise DatabaseUnavailable(f"{self._database.dsn} did not answer in time") from None
         try:
-            params = pool, json.dumps(request)
+            params = pool, json.dumps(request, ensure_ascii=False)  # a SQL_ASCII database refuses \u escapes
             sql = "SELECT wsqueue.limiter_exchange(%s, %s)"
             answer: dict[str, Any] = self._database.query(sql, params, timeout=EXCHANGE_TIMEOUT, via=link)[0][0]
             return answer

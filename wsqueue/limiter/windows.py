@@ -69,14 +69,19 @@ class Log:
             opening = max(opening, first + refills * span)
         return opening
 
-    def add(self, times: list[int], cost: int = 1) -> None:
-        """Record grants of one cost. Their times are sorted, and none is before the last one recorded."""
-        if not self._windows or not times:
-            return
-        total = self._totals[-1]
-        more = array("q", times), array("q", list(range(total + cost, total + cost * len(times) + 1, cost)))
-        self._times += more[0]
-        self._totals += more[1]
+    def add(self, now: int, cost: int) -> None:
+        if self._windows:
+            self._extend(array("q", (now,)), array("q", (self._totals[-1] + cost,)))
+
+    def add_many(self, times: list[int]) -> None:
+        """Record grants that cost 1. Their times are sorted, and none is before the last one recorded."""
+        if self._windows and times:
+            first = self._totals[-1] + 1
+            self._extend(array("q", times), array("q", list(range(first, first + len(times)))))
+
+    def _extend(self, times: array[int], totals: array[int]) -> None:
+        self._times += times
+        self._totals += totals
         # Cutting only once a quarter has expired keeps the cost of moving the rest constant for each grant.
         horizon = times[-1] - self._windows[-1].span
         if self._times[len(self._times) // 4] <= horizon:

@@ -227,7 +227,9 @@ BEGIN
     END IF;
 
     IF _charge > 0 AND _windows <> '[]' THEN
-        _at := wsqueue.limiter_charge(_pool, _book, _charge, wsqueue.limiter_now());
+        -- Dated ahead by the time that the calls may need to hear of it and start.
+        _at := wsqueue.limiter_now() + coalesce((_request->>'lead')::bigint, 0);
+        _at := wsqueue.limiter_charge(_pool, _book, _charge, _at);
         PERFORM wsqueue.limiter_charge(_pool, wsqueue.limiter_book(_pool, _key, key), value::bigint, _at)
         FROM jsonb_each(_charges);
     END IF;
@@ -346,7 +348,8 @@ BEGIN
     ELSIF current_setting('synchronous_commit') = 'off' THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
-    RETURN jsonb_build_object('received', _received, 'now', wsqueue.limiter_now(), 'gates', _answers, 'untidy', _untidy);
+    RETURN jsonb_build_object(
+        'received', _received, 'now', wsqueue.limiter_now(), 'gates', _answers, 'untidy', _untidy);
 END
 $$;
 
