@@ -19,6 +19,7 @@ from tests.support import eventually
 from tests.support.cluster import answers, workspace
 from tests.support.docs import blocks
 from wsqueue import DatabaseError
+from wsqueue.postgres.connections import Link
 from wsqueue.postgres.local import LocalServer, binaries
 from wsqueue.postgres.local.account import Account
 from wsqueue.postgres.local.folder import Folder
@@ -175,6 +176,17 @@ def test_a_forked_child_is_a_user_of_its_own(folder, spawn):
     assert answers(dsn)
     parent.tell()
     eventually(lambda: gone(*pids))
+
+
+def test_an_interrupted_start_leaves_no_server(folder, monkeypatch):
+    def interrupt(*_, **__):
+        eventually(lambda: answers(Folder(folder).dsn))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Link, "query", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        LocalServer(folder)
+    assert Folder(folder).server_pid() is None
 
 
 def test_a_killed_server_comes_back_while_it_has_users(folder):

@@ -74,22 +74,20 @@ class Folder:
             for path in (*self.data.rglob("*"), self.data):  # root has copied the folder, or has a new stand-in
                 account.give(path)
         # After a crash the pid in PostgreSQL's own lock files may be some other process's, and it would refuse to
-        # start. Our lock knows better, but only about our servers: one started by hand names another socket folder.
-        if self._pid_file()[4:5] == ["."]:
+        # start. Our lock knows better.
+        if self.server_pid():
             for name in ("postmaster.pid", f".s.PGSQL.{_PORT}.lock"):
                 (self.data / name).unlink(missing_ok=True)
         with _launch(account, postgres, self.data, *_SETTINGS) as launch:
             yield launch
 
     def server_pid(self) -> int | None:
-        lines = self._pid_file()
-        return int(lines[0]) if lines else None
-
-    def _pid_file(self) -> list[str]:
+        """The pid in PostgreSQL's lock file, if the server is ours: one started by hand names another socket folder."""
         try:
-            return (self.data / "postmaster.pid").read_text(errors="replace").splitlines()
+            lines = (self.data / "postmaster.pid").read_text(errors="replace").splitlines()
         except FileNotFoundError:
-            return []
+            return None
+        return int(lines[0]) if lines[4:5] == ["."] else None
 
     def last_words(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()

@@ -45,31 +45,34 @@ class LocalServer:
             raise TypeError(f"folder must be a str or a path, not {type(folder).__name__}")
         self._folder = Folder(folder)
         self.dsn = self._folder.dsn
+        self._started = False
         try:
             self._folder.create()
-            hold = os.open(self._folder.users, os.O_RDWR)
+            self._holds = [os.open(self._folder.users, os.O_RDWR)]  # of several threads that close, one can pop it
             try:
-                fcntl.flock(hold, fcntl.LOCK_SH)
+                fcntl.flock(self._holds[0], fcntl.LOCK_SH)
                 self._join()
             except BaseException:
-                os.close(hold)
+                if self._started:
+                    self.close()
+                else:  # close() would wait for whoever is starting it
+                    os.close(self._holds.pop())
                 raise
         except OSError as error:
             raise DatabaseError(f"cannot keep a PostgreSQL in {folder}: {error}; use another folder") from None
-        self._holds = [hold]  # of several threads that close, only one can pop it
 
     def _join(self) -> None:
-        deadline, started = Deadline(START_TIMEOUT), False
+        deadline = Deadline(START_TIMEOUT)
         with _opened(self._folder.path, os.O_RDONLY) as gate, closing(Link(Dsn(self.dsn))) as link:
             fcntl.flock(gate, fcntl.LOCK_EX)
             while True:
                 if not self._running():
-                    if started:
+                    if self._started:
                         raise DatabaseError(
                             f"PostgreSQL did not start: {self._folder.last_words()} (see {self._folder.log})"
                         )
+                    self._started = True
                     self._start()
-                    started = True
                 self._folder.lay_shortcut()
                 try:
                     link.query("SELECT 1", timeout=deadline.left())
