@@ -164,12 +164,12 @@ def test_the_floor_rises_but_never_past_a_message_that_is_yet_to_commit(broker, 
 
     with closing(psycopg2.connect(dsn)) as slow, Consumer(broker, "default", seen.append, ordered=ordered):
         slow.cursor().execute("SELECT pg_current_xact_id()")  # an old transaction that has not published is no obstacle
-        assert work_off(3000) > 2000
+        assert work_off(5000) > 2000
         late = broker.publish("t", "late", key="k", conn=slow)
-        assert work_off(3000) <= late
+        assert work_off(5000) <= late
         slow.commit()
-        assert work_off(3000) > late + 4000
-    assert payloads(seen).index("late") == 6000
+        assert work_off(5000) > late + 5000
+    assert payloads(seen).index("late") == 10_000
 
 
 def test_what_comes_back_from_under_the_floor_is_delivered(broker):

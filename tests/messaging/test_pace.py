@@ -33,3 +33,9 @@ def test_polls_are_quick_after_activity_and_then_slow_unless_something_is_due():
     assert pace.next_poll(100.05, None) == pytest.approx(100.06)
     later = 100 + 2 * LINGER
     assert [pace.next_poll(later, due) - later for due in (None, 0.25, 9)] == pytest.approx([1, 0.25, 1])
+
+
+def test_after_a_claim_of_few_long_lines_the_next_waits_for_an_idle_worker():
+    pace = paced(1e-6)
+    pace.note_claim(messages=1000, lines=5)
+    assert [pace.want(startable, 0, 1000) for startable in (0, 1)] == [0, MAX_CLAIM]

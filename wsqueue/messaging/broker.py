@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from wsqueue import checks, forks
+from wsqueue import cells, checks, display, forks
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.events import Events
 from wsqueue.messaging import drivers, payloads
@@ -24,6 +24,8 @@ from wsqueue.postgres.connections import TIMEOUT
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
+
+_from_cells: cells.Leftovers[Database] = cells.Leftovers()
 
 
 class Broker:
@@ -77,6 +79,10 @@ class Broker:
             require_transaction=require_transaction,
         )
         self._server: LocalServer | None = None
+        origin = cells.origin(self)
+        for earlier in _from_cells.replaced_at(origin):
+            earlier.close()  # only its idle connections go, so whatever still uses it carries on
+        _from_cells.note(self.database, origin)
 
     @classmethod
     def local(cls, folder: str | os.PathLike[str], **options: Any) -> Broker:
@@ -113,6 +119,10 @@ class Broker:
 
     def __repr__(self) -> str:
         return f"<Broker on {self.database.dsn}, schema {self.database.schema}>"
+
+    def _repr_html_(self) -> str:
+        columns = ("ready", "delayed", "running", "dead", "handled", "oldest_age", "consumers", "paused")
+        return display.queues(self, lambda: self._inspector.glance(display.PATIENCE), columns)
 
     # Publishing
 

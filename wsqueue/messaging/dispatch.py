@@ -153,7 +153,8 @@ class Dispatcher(Run):
         waiting = sum(len(batch.lines) for batch in self._batches)
         startable = self._pace.startable(len(self.workers) - len(self._busy), waiting)
         want = self._pace.want(startable, len(self._batches), len(self.lease.held) - len(self.lease.done))
-        if self.stopping.is_set() or (self._alone and not self.lease.has_reports):
+        occupied = (self._alone or self._settings.ordered) and (self._batches or self.handling.running)
+        if occupied or self.stopping.is_set():
             want = 0
 
         reasons = self.lease.has_reports or self.lease.lost
@@ -226,6 +227,7 @@ class Dispatcher(Run):
         line_of = self.handling.line_of
         for row in rows:
             lines.setdefault(line_of(row), []).append(row)
+        self._pace.note_claim(len(rows), len(lines))
         batch = Batch(self.lease, deque(lines.values()), now + FRESH_FOR)
         self._batches.append(batch)
         for _ in range(min(len(lines), len(self.workers))):

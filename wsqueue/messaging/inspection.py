@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from wsqueue.deadline import Deadline
 from wsqueue.messaging.message import COLUMNS, StoredMessage
-from wsqueue.postgres.connections import Row
+from wsqueue.postgres.connections import TIMEOUT, Row
 from wsqueue.postgres.database import Database
 
 
@@ -54,7 +55,18 @@ FROM (
     FROM wsqueue.message WHERE queue = %(queue)s AND (state = 'ready' OR due IS NOT NULL) OFFSET 0
 ) m
 """
-_STAT_NAMES = "ready delayed running dead oldest_age next_due paused ordered handled consumers".split()  # noqa: SIM905
+_STAT_NAMES = (
+    "ready",
+    "delayed",
+    "running",
+    "dead",
+    "oldest_age",
+    "next_due",
+    "paused",
+    "ordered",
+    "handled",
+    "consumers",
+)
 
 _STORED = f"""
     {COLUMNS},
@@ -113,12 +125,17 @@ class Inspector:
         self._database = database
         self._loads = loads
 
-    def queues(self) -> list[str]:
-        return [name for (name,) in self._database.query(_QUEUES)]
+    def queues(self, timeout: float = TIMEOUT) -> list[str]:
+        return [name for (name,) in self._database.query(_QUEUES, timeout=timeout)]
 
-    def stats(self, queue: str) -> dict[str, Any]:
-        [row] = self._database.query(_STATS, {"queue": queue})
+    def stats(self, queue: str, timeout: float = TIMEOUT) -> dict[str, Any]:
+        [row] = self._database.query(_STATS, {"queue": queue}, timeout=timeout)
         return dict(zip(_STAT_NAMES, row, strict=True))
+
+    def glance(self, timeout: float) -> dict[str, dict[str, Any]]:
+        """The stats of every queue, all within ``timeout``."""
+        deadline = Deadline(timeout)
+        return {queue: self.stats(queue, deadline.left()) for queue in self.queues(timeout)}
 
     def peek(self, queue: str | None, limit: int) -> list[StoredMessage]:
         if queue is None:

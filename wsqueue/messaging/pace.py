@@ -19,6 +19,7 @@ class Pace:
         self._totals = (0, 0.0)
         self._messages = self._seconds = 0.0
         self._active_at = 0.0
+        self._few_lines = False
 
     def measure(self, messages: int, seconds: float) -> None:
         """Learn the handler's speed from running totals. Its own time counts, not the wait for messages."""
@@ -26,6 +27,10 @@ class Pace:
             self._messages = self._messages * _MEMORY + messages - self._totals[0]
             self._seconds = self._seconds * _MEMORY + seconds - self._totals[1]
             self._totals = (messages, seconds)
+
+    def note_claim(self, messages: int, lines: int) -> None:
+        """After a claim of a few long lines, what lies ahead is more of those, and cannot be had until they end."""
+        self._few_lines = messages > 8 * lines
 
     def forget(self) -> None:
         """Fetch nothing ahead until the handler has shown its speed again."""
@@ -38,7 +43,7 @@ class Pace:
     def want(self, startable: int, batches_waiting: int, held: int) -> int:
         """How many messages to claim now."""
         ahead = 0
-        if batches_waiting < 2 and self._messages:
+        if self._messages and batches_waiting < 2 and (startable or not self._few_lines):
             speed = self._concurrency * self._messages / max(self._seconds, 1e-9)
             ahead = int(min(LOOKAHEAD * speed, self._most, 2 * self._most - held))
         return max(startable, ahead - ahead % self._per_call)
