@@ -1,0 +1,93 @@
+"""Into the queue: in bulk, from an iterator, and one at a time from many processes."""
+
+import time
+from contextlib import ExitStack
+
+from benchmarks import queues
+from benchmarks.harness import PATIENCE, Benchmark, Child, Trial, check_stored, peak_memory, processes
+from benchmarks.rows import LEVEL, MEBIBYTES, Row
+
+
+def in_bulk(trial, queue, collect=list, **options):
+    """From dicts in memory to the last commit."""
+    queue = queues.load(queue)
+    queue.install(trial.dsn)
+    payloads = collect(queues.payloads(trial.count, trial.size))
+    with queue.publisher(trial.dsn, **options) as store:
+        began = time.perf_counter()
+        store(payloads)
+        seconds = time.perf_counter() - began
+    check_stored(trial.dsn, queue.PAYLOADS, trial.count)
+    return {"rate": trial.count / seconds, "memory": peak_memory()}
+
+
+def singly(trial, publishers=16, **options):
+    queue = queues.load("wsqueue")
+    queue.install(trial.dsn)
+    payloads = list(queues.payloads(trial.count))
+    start = processes.Barrier(publishers, timeout=PATIENCE)
+
+    def publish(own):
+        with queue.sender(trial.dsn, **options) as send:
+            start.wait()
+            began = time.monotonic()
+            for payload in own:
+                send(payload)
+            return began, time.monotonic()
+
+    with ExitStack() as stack:
+        children = [stack.enter_context(Child(publish, payloads[n::publishers])) for n in range(publishers)]
+        starts, ends = zip(*(child.result() for child in children), strict=True)
+    check_stored(trial.dsn, queue.PAYLOADS, trial.count)
+    return {"rate": trial.count / (max(ends) - min(starts))}
+
+
+def bulk(queue, count, size=queues.SMALL, **options):
+    return Trial(in_bulk, count, {"queue": queue, **options}, size)
+
+
+def _large(name, count, size, batch):
+    trials = {
+        "wsqueue": bulk("wsqueue", count, size),
+        "pgmq": bulk("pgmq", count, size, batch=batch, connections=2),
+        "pgqueuer": bulk("pgqueuer", count, size, batch=batch, connections=2),
+    }
+    rows = [Row(f"publish_many, {name}", against=("pgmq", "pgqueuer"))]
+    return Benchmark(f"publish-{name.replace(' ', '')}", trials, rows)
+
+
+PEERS = ("pgmq", "pgqueuer", "procrastinate")
+BENCHMARKS = [
+    Benchmark(
+        "publish",
+        {
+            "wsqueue": bulk("wsqueue", 100_000),
+            "pgmq": bulk("pgmq", 100_000, batch=1000, connections=2),
+            "pgqueuer": bulk("pgqueuer", 50_000, batch=1000, connections=2),
+            "procrastinate": bulk("procrastinate", 10_000, batch=1000, connections=2),
+            "bare COPY": bulk("bare", 100_000),
+        },
+        [Row("publish_many", against=PEERS, beside=("bare COPY",), floor=1.5, goal=3)],
+    ),
+    Benchmark(
+        "publish-single",
+        {"wsqueue": Trial(singly, 16_000), "notify=False": Trial(singly, 16_000, {"notify": False})},
+        [Row("Single publishes from 16 processes", against=("notify=False",), floor=0.8, goal=1)],
+    ),
+    _large("16 KiB", 4000, 2**14, batch=100),
+    _large("1 MiB", 60, 2**20, batch=2),
+    Benchmark(
+        "publish-stream",
+        {"wsqueue": bulk("wsqueue", 1_000_000, collect=iter), "a tenth": bulk("wsqueue", 100_000, collect=iter)},
+        [
+            Row(
+                "publish_many of a million from an iterator: peak memory",
+                against=("a tenth",),
+                figure="memory",
+                unit=MEBIBYTES,
+                floor=LEVEL,
+            )
+        ],
+        rounds=1,
+    ),
+]

@@ -1,0 +1,54 @@
+"""No library, to show the database's limit: COPY into a table with one index, and a loop that leases and deletes."""
+
+import io
+import json
+from contextlib import closing, contextmanager
+
+import psycopg2
+
+from benchmarks.harness import connected
+
+PAYLOADS = "SELECT payload FROM bare"
+UNFINISHED = "SELECT FROM bare LIMIT 1"
+_LEASE = """
+UPDATE bare SET leased = true
+WHERE id = ANY (ARRAY(SELECT id FROM bare WHERE id > %s AND NOT leased ORDER BY id LIMIT 1000 FOR UPDATE SKIP LOCKED))
+RETURNING id, payload
+"""
+
+
+def install(dsn):
+    with connected(dsn) as sql:
+        sql("CREATE TABLE bare (id bigserial PRIMARY KEY, leased boolean NOT NULL DEFAULT false, payload text)")
+
+
+class _Lines(io.TextIOBase):
+    """Encodes payloads as COPY asks for them, so that Python and PostgreSQL work at the same time."""
+
+    def __init__(self, payloads):
+        self._lines = (json.dumps(payload) + "\n" for payload in payloads)
+
+    def read(self, size):
+        block = io.StringIO()
+        while block.tell() < size and block.write(next(self._lines, "")):
+            pass
+        return block.getvalue()
+
+
+@contextmanager
+def publisher(dsn):
+    with closing(psycopg2.connect(dsn)) as connection:
+        connection.autocommit = True
+        yield lambda payloads: connection.cursor().copy_expert(
+            "COPY bare (payload) FROM STDIN", _Lines(payloads), 65536
+        )
+
+
+def consume(dsn, handle):
+    with connected(dsn) as sql:
+        ids = [0]
+        while rows := sql(_LEASE, [max(ids)]):
+            ids = [id for id, _ in rows]
+            for _, payload in rows:
+                handle(json.loads(payload))
+            sql("DELETE FROM bare WHERE id = ANY (%s::bigint[])", ["{" + ",".join(map(str, ids)) + "}"])
