@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _BROKER_SETTINGS = inspect.signature(Broker).parameters.keys() - {"connection"}
 _SETTINGS = {f"WSQUEUE_{name.upper()}" for name in (*_BROKER_SETTINGS, "local", "join_session", "start_on_request")}
 # A start that finds no database holds up its request, so it is not tried again on every one.
-_START_AGAIN_AFTER = 5.0
+_START_AGAIN_AFTER = 2.0
 
 
 class WSQueue(Host):
@@ -72,7 +72,6 @@ class _App:
         self._site: Site | None = None
         self._reset()
         forks.watch(self)
-        app.teardown_appcontext(self._warn_of_lost_publishes)
         if self._flag("start_on_request"):
             # Only a request shows that a process serves: the reloader's watcher and a preloading master get none.
             request_started.connect(self._start, app)
@@ -112,6 +111,8 @@ class _App:
         url = engine.url if engine is not None and engine.dialect.name == "postgresql" else None
         if self._joins(url):
             broker = Broker(**{"dsn": url, **self._options}, connection=self._session)
+            # Added last, it runs before Flask-SQLAlchemy closes the session. The decorator refuses once an app serves.
+            self._app.teardown_appcontext_funcs.append(self._warn_of_lost_publishes)
             return Site(broker, self._transaction)
         if self._folder is not None:
             return Site(Broker.local(self._folder, **self._options), None, self._in_context)

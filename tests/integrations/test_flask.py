@@ -1,0 +1,307 @@
+"""The extension, in an app on a real database."""
+
+import gc
+import threading
+from types import SimpleNamespace
+
+import pytest
+from flask import Flask, current_app, g, has_app_context
+from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy.exc import IntegrityError
+
+from tests.support import eventually
+from tests.support.proxy import Proxy
+from wsqueue import Ingest, Message, Router, WebSocketSource
+from wsqueue.integrations import flask as integration
+from wsqueue.integrations.flask import WSQueue
+from wsqueue.testing import Feed, drain
+
+
+@pytest.fixture
+def uri(dsn):
+    return dsn.replace("postgresql:", "postgresql+psycopg2:")
+
+
+@pytest.fixture(params=["psycopg2", "psycopg"])
+def each_uri(dsn, request):
+    return dsn.replace("postgresql:", f"postgresql+{request.param}:")
+
+
+@pytest.fixture
+def make(schema, server):
+    """``make(uri, **config)`` gives an app with a table of notes."""
+    made = []
+
+    def make(uri, **config):
+        app = Flask("shop")
+        app.config.update(SQLALCHEMY_DATABASE_URI=uri, WSQUEUE_SCHEMA=schema, **config)
+        queues = WSQueue(app)  # before the database's extension, which must not matter
+        db = SQLAlchemy(app)
+
+        class Note(db.Model):
+            __table_args__ = ({"schema": None if uri.startswith("sqlite") else schema},)
+            id = db.Column(db.Integer, primary_key=True)
+            text = db.Column(db.Text, nullable=False)
+
+        def notes():
+            with app.app_context():
+                return [note.text for note in Note.query.order_by(Note.id)]
+
+        with app.app_context():
+            broker = queues.broker
+            broker.migrate()
+            db.create_all()
+        made.append(SimpleNamespace(app=app, queues=queues, db=db, Note=Note, notes=notes, broker=broker))
+        return made[-1]
+
+    yield make
+    for shop in made:
+        for service in shop.app.extensions["wsqueue"].site().services.values():
+            service.stop()
+        shop.broker.close()
+        with shop.app.app_context():
+            shop.db.engine.dispose()
+
+
+def payloads(broker, queue="default"):
+    return [message.payload for message in broker.peek(queue)]
+
+
+def test_a_publish_in_a_request_shares_the_fate_of_the_session(make, each_uri, caplog):
+    shop = make(each_uri)
+    seen_early = []
+
+    @shop.app.post("/<ending>")
+    def view(ending):
+        shop.queues.publish("t", ending)
+        shop.db.session.add(shop.Note(text=ending))
+        shop.queues.publish_many([Message("t", ending)])
+        seen_early.extend(payloads(shop.broker))
+        getattr(shop.db.session, ending)()
+        return ""
+
+    client = shop.app.test_client()
+    assert [client.post(path).status_code for path in ("/rollback", "/crash", "/commit")] == [200, 500, 200]
+    assert (seen_early, shop.notes(), payloads(shop.broker)) == ([], ["commit"], ["commit", "commit"])
+    assert "not stored" not in caplog.text
+
+
+def test_a_publish_that_is_never_committed_is_logged(make, uri, caplog):
+    shop = make(uri)
+    with shop.app.app_context():
+        shop.queues.publish("t", 1)
+    assert payloads(shop.broker) == []
+    assert "db.session.commit() did not follow" in caplog.text
+
+
+def test_outside_its_apps_context_the_broker_commits_by_itself(make, uri):
+    shop, other = make(uri), make(uri)
+    shop.broker.publish("t", 1)
+    with other.app.app_context():
+        shop.broker.publish("t", 2)
+    assert payloads(shop.broker) == [1, 2]
+
+
+def test_a_handlers_writes_and_publishes_commit_with_its_message_or_not_at_all(make, each_uri):
+    shop = make(each_uri)
+    contexts = []
+
+    @shop.queues.handler("default", backoff=0)
+    def handle(message):
+        contexts.append((current_app.name, "used" in g, message.conn is shop.db.session()))
+        g.used = True
+        shop.db.session.add(shop.Note(text=f"attempt {message.attempt}"))
+        shop.db.session.flush()
+        shop.queues.publish("t", message.attempt, queue="next")
+        if message.attempt == 1:
+            raise RuntimeError
+
+    shop.broker.publish("t", 1)
+    [consumer] = shop.queues.services(shop.app)
+    with consumer:
+        eventually(lambda: consumer.stats()["handled"])
+    assert (shop.notes(), payloads(shop.broker, "next"), payloads(shop.broker)) == (["attempt 2"], [2], [])
+    assert contexts == [("shop", False, True)] * 2
+    with shop.app.app_context():
+        assert shop.db.engine.pool.checkedout() == 0
+
+
+@pytest.mark.parametrize("misstep", ["commit", "rollback", "close", "remove", "invalid row"])
+def test_a_handler_that_spoils_its_transaction_keeps_its_message_and_writes_nothing(make, uri, misstep):
+    shop = make(uri)
+
+    @shop.queues.handler("default")
+    def handle(message):
+        shop.db.session.add(shop.Note(text="half done"))
+        shop.db.session.flush()
+        if misstep == "invalid row":
+            shop.db.session.add(shop.Note(text=None))  # fails only when the session is flushed for its commit
+        else:
+            getattr(shop.db.session, misstep)()
+
+    shop.broker.publish("t", 1)
+    cause = {"commit": "committed by wsqueue", "invalid row": "not-null"}.get(misstep, "closed transaction|ended early")
+    with pytest.raises(Exception, match=cause):
+        drain(*shop.queues.services(shop.app))
+    assert (shop.notes(), [message.attempts for message in shop.broker.peek()]) == ([], [1])
+
+
+def test_a_handler_may_recover_from_an_error_in_a_savepoint(make, uri):
+    shop = make(uri)
+    router = shop.queues.handler("default")(Router())
+
+    @router.on("t")
+    def handle(message):
+        with pytest.raises(IntegrityError), shop.db.session.begin_nested():
+            shop.db.session.add(shop.Note(text=None))
+        shop.db.session.add(shop.Note(text="recovered"))
+
+    shop.broker.publish("t", 1)
+    assert drain(*shop.queues.services(shop.app)) == 1
+    assert shop.notes() == ["recovered"]
+
+
+def test_a_dead_pooled_connection_costs_no_attempt(make, each_uri, server, schema):
+    shop = make(each_uri, SQLALCHEMY_ENGINE_OPTIONS={"connect_args": {"application_name": schema}})
+    shop.queues.handler("default", backoff=0, max_attempts=1)(lambda m: shop.db.session.add(shop.Note(text="done")))
+    ended = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = %s"
+    assert server.sql(ended, [schema]) == [(True,)]
+    shop.broker.publish("t", 1)
+    with shop.queues.services(shop.app)[0] as consumer:
+        eventually(lambda: consumer.stats()["handled"] or consumer.stats()["dead"])
+    assert shop.notes() == ["done"]
+
+
+def test_beside_sqlite_a_publish_commits_at_once_and_a_handlers_session_at_its_end(make, dsn, tmp_path):
+    shop = make(f"sqlite:///{tmp_path}/shop.db", WSQUEUE_DSN=dsn)
+
+    @shop.queues.handler("default")
+    def handle(message):
+        shop.db.session.add(shop.Note(text=message.payload))
+        assert message.payload == "good"
+
+    with shop.app.app_context():
+        shop.queues.publish_many([Message("t", "good"), Message("t", "bad")])
+    with pytest.raises(AssertionError):
+        drain(*shop.queues.services(shop.app))
+    assert shop.notes() == ["good"]
+
+
+@pytest.mark.parametrize("join", [True, False])
+def test_with_two_dsns_the_app_must_say_whether_they_are_one_database(make, uri, dsn, join):
+    with pytest.raises(ValueError, match="WSQUEUE_JOIN_SESSION"):
+        make(uri, WSQUEUE_DSN=f"{dsn}?application_name=other")
+    shop = make(uri, WSQUEUE_DSN=f"{dsn}?application_name=other", WSQUEUE_JOIN_SESSION=join)
+    with shop.app.app_context():
+        shop.queues.publish("t", 1)
+        shop.db.session.rollback()
+    assert payloads(shop.broker) == ([] if join else [1])
+
+
+def test_an_app_without_sqlalchemy_runs_a_feed_on_a_local_database(tmp_path):
+    app, queues, seen = Flask("plain"), WSQueue(), []
+    app.config["WSQUEUE_LOCAL"] = tmp_path / "db"
+    queues.init_app(app)
+    assert not (tmp_path / "db").exists()
+    queues.handler("feed")(lambda message: seen.append((current_app.name, message.payload)))
+
+    @queues.service
+    def ingest():
+        return Ingest(queues.broker, WebSocketSource(current_app.config["FEED"]), "feed", name="feed")
+
+    with Feed([{"n": 1}]) as feed:
+        app.config["FEED"] = feed.url
+        consumer, feeder = queues.services(app)
+        assert queues.services(app) == [consumer, feeder]
+        with consumer.broker, consumer, feeder:
+            assert eventually(lambda: seen) == [("plain", {"n": 1})]
+    assert not has_app_context()
+
+
+def test_one_extension_serves_the_apps_of_a_factory_separately():
+    queues = WSQueue()
+
+    def create_app(schema):
+        app = Flask(schema)
+        app.config["WSQUEUE_SCHEMA"] = schema
+        queues.init_app(app)
+        queues.handler("default")(lambda message: None)
+        return app
+
+    apps = create_app("a"), create_app("b")
+    assert [each.broker.database.schema for app in apps for each in queues.services(app)] == ["a", "b"]
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_services_start_at_a_request_only_if_asked_and_only_once(make, uri, asked):
+    shop = make(uri, WSQUEUE_START_ON_REQUEST=asked)
+    shop.queues.handler("default")(print)
+    shop.app.before_request(lambda: "answered early")
+    [consumer] = shop.queues.services(shop.app)
+    assert not consumer.running
+    gc.collect()  # signals hold their receivers weakly
+    requests = [threading.Thread(target=shop.app.test_client().get) for _ in range(8)]
+    for step in (threading.Thread.start, threading.Thread.join):
+        list(map(step, requests))
+    assert shop.broker.stats()["consumers"] == asked
+    consumer.stop()
+    shop.app.test_client().get()
+    assert not consumer.running
+
+
+def test_a_start_without_the_database_fails_no_request_and_is_made_up_for(server, schema, monkeypatch, caplog):
+    monkeypatch.setattr(integration, "_START_AGAIN_AFTER", 0)
+    with Proxy(server.port) as proxy:
+        app = Flask("shop")
+        app.config.update(WSQUEUE_DSN=server.dsn_at(proxy.port), WSQUEUE_SCHEMA=schema, WSQUEUE_START_ON_REQUEST=True)
+        app.get("/")(lambda: "fine")
+        queues = WSQueue(app)
+        queues.handler("default")(print)
+        [consumer] = queues.services(app)
+        proxy.refuse()
+        assert app.test_client().get().text == "fine"
+        assert not consumer.running
+        assert "a later request will try again" in caplog.text
+        proxy.accept()
+        app.test_client().get()
+        assert consumer.running
+        consumer.stop()
+        consumer.broker.close()
+
+
+@pytest.mark.parametrize(
+    ("config", "error", "text"),
+    [
+        ({"WSQUEUE_URL": "x"}, ValueError, "WSQUEUE_URL is not a setting.*WSQUEUE_DSN"),
+        ({"WSQUEUE_DSN": "host=x", "WSQUEUE_LOCAL": "x"}, ValueError, "not both"),
+        ({"WSQUEUE_START_ON_REQUEST": "false"}, TypeError, "WSQUEUE_START_ON_REQUEST must be a bool"),
+        ({"WSQUEUE_JOIN_SESSION": True}, ValueError, "needs Flask-SQLAlchemy"),
+        ({"WSQUEUE_POOL_SIZE": 0}, ValueError, "pool_size"),
+    ],
+)
+def test_a_wrong_setting_is_named(config, error, text):
+    app = Flask("shop")
+    app.config.update(config)
+    with pytest.raises(error, match=text):
+        WSQueue(app).services(app)
+
+
+def test_a_wrong_declaration_is_refused():
+    app = Flask("shop")
+    queues = WSQueue(app)
+    queues.handler("taken")(print)
+    with pytest.raises(ValueError, match="Router"):
+        queues.handler("taken")(repr)
+    with pytest.raises(ValueError, match="concurrency"):
+        queues.handler("q", concurrency=0)(print)
+    with pytest.raises(TypeError, match="name of a queue"):
+        queues.handler(print)
+    with pytest.raises(TypeError, match="no transaction="):
+        queues.handler("q", transaction=print)
+    with pytest.raises(RuntimeError, match="already"):
+        WSQueue(app)
+    with pytest.raises(RuntimeError, match="init_app"):
+        queues.services(Flask("other"))
+    queues.service(lambda: None)
+    with pytest.raises(TypeError, match="must return a service"):
+        queues.services(app)
