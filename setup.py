@@ -14,10 +14,15 @@ test = [
     *sorted({requirement for requirements in hosts.values() for requirement in requirements}),
     *docs,
     "build",
+    "django-stubs",
     "flask-sqlalchemy",
     "gunicorn",
     "hypothesis",
+    "ipykernel",
+    "matplotlib",
     "mypy",
+    "nbclient",
+    "pandas",
     "psycopg[binary]",
     "pytest",
     "pytest-timeout",
@@ -31,10 +36,21 @@ test = [
     "websockets>=15",
 ]
 bench = [
+    *hosts["dashboard"],
+    "asyncpg",
     "limits",
+    "matplotlib",
+    "orjson",
+    "pgmq>=1.1.4",
+    "pgqueuer>=1.6",
     "picows",
+    "procrastinate>=3",
+    "psycopg[binary,pool]",
     "pyrate-limiter",
+    "tabulate",
     "throttled-py",
+    "trustme",
+    "uvloop",
     "websockets>=15",
 ]
 
@@ -58,5 +74,8 @@ setup(
     package_data={"wsqueue": ["py.typed", "**/*.sql", "**/*.html", "**/*.css", "**/*.js"]},
     install_requires=["websocket-client>=1.8", "psycopg2-binary>=2.9.5", "click>=8.1", "rich>=13"],
     extras_require={**hosts, "docs": docs, "test": test, "bench": bench, "fuzz": ["atheris"]},
-    entry_points={"console_scripts": ["wsqueue = wsqueue.cli:main"]},
+    entry_points={
+        "console_scripts": ["wsqueue = wsqueue.cli:main"],
+        "pytest11": ["wsqueue.testing.fixtures = wsqueue.testing.fixtures"],
+    },
 )

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-from wsqueue import checks, forks
+from wsqueue import cells, checks, display, forks
 from wsqueue.deadline import Deadline
 from wsqueue.events import Events
 
@@ -154,8 +154,10 @@ class Service(ABC):
     def start(self: S) -> S:
         """Start, unless it is running already, and return the service."""
         forks.notice()
+        origin = cells.origin(self)
         with self._starting:
             if not self.running:
+                _stop_leftovers(origin)
                 run = self._new_run()
                 try:
                     self._run, _live[run] = run, os.getpid()
@@ -165,6 +167,8 @@ class Service(ABC):
                     _live.pop(run, None)
                     run.ask_to_stop(Deadline(STOP_TIMEOUT))
                     raise
+            if self._run is not None:
+                _from_cells.note(self._run, origin)
         return self
 
     def stop(self, timeout: float | None = STOP_TIMEOUT) -> bool:
@@ -185,6 +189,10 @@ class Service(ABC):
             return False
         run.raise_error()
         return True
+
+    def _repr_html_(self) -> str:
+        error = self._run.error if self._run else None
+        return display.service(self, {"started": self.running, **self.stats()}, error)
 
     def __enter__(self: S) -> S:
         return self.start()
@@ -240,6 +248,15 @@ def _stop(runs: Iterable[Run], deadline: Deadline) -> bool:
     return not late
 
 
+def _stop_leftovers(origin: cells.Origin | None) -> None:
+    """A notebook's cell that is run again replaces the services that it started before."""
+    runs = [each for each in _from_cells.replaced_at(origin) if _live.get(each) == os.getpid()]
+    for each in runs:
+        log.info("stopping %s, which this cell started when it last ran", each.name)
+    _stop(runs, Deadline(STOP_TIMEOUT))
+
+
+_from_cells: cells.Leftovers[Run] = cells.Leftovers()
 _live: dict[Run, int] = {}  # each with the id of its process, for a forked child must leave its parent's alone
 
 

@@ -45,6 +45,14 @@ def test_a_frozen_server_cannot_hold_a_query_past_its_deadline(link, proxy, stag
     assert link.query("SELECT 2") == [(2,)]
 
 
+def test_of_several_hosts_a_silent_one_is_passed_over(server, proxy):
+    proxy.freeze()
+    both = f"host=127.0.0.1,127.0.0.1 port={proxy.port},{server.port} user=postgres connect_timeout=1"
+    with closing(Link(Dsn(both))) as link:
+        assert link.query("SELECT 1") == [(1,)]
+    assert proxy.connections
+
+
 def test_ctrl_c_gets_through_to_a_query_on_a_frozen_server(server, proxy, spawn):
     proxy.freeze()
     code = """

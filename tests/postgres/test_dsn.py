@@ -37,7 +37,7 @@ def test_every_spelling_gives_the_same_connection(dsn):
 
 def test_the_users_options_beat_the_defaults():
     assert Dsn("connect_timeout=3").connect_timeout == 3
-    assert Dsn("connect_timeout=0").connect_timeout is None
+    assert Dsn("connect_timeout=0").connect_timeout > 86_400
     assert parse_dsn(Dsn("host=a,b").conninfo)["target_session_attrs"] == "read-write"
 
 
@@ -49,6 +49,7 @@ def test_the_users_options_beat_the_defaults():
         f"postgresql://u:a@{SECRET}@db/shop",
         f"postgresql://u:a/{SECRET}@db/shop",
         f"password=a {SECRET}",
+        f"password={SECRET}\0 host=db",
         f"password={SECRET} connect_timeout=soon",
     ],
 )
