@@ -4,30 +4,54 @@ import time
 
 import click
 
-from benchmarks import consume, ingest, publish, report
+from benchmarks import consume, ingest, latency, parts, publish, record, report, settings, steady
 from benchmarks.harness import Failed, measure
 from tests.support.cluster import Cluster
 
-BENCHMARKS = {each.name: each for subject in (ingest, publish, consume) for each in subject.BENCHMARKS}
+SUBJECTS = [
+    parts.RECEIVE,
+    ingest.BENCHMARKS,
+    publish.BENCHMARKS,
+    consume.BENCHMARKS,
+    latency.BENCHMARKS,
+    parts.LIMITER,
+    parts.STATUS,
+    steady.BENCHMARKS,
+]
+RECORDED = [each for subject in SUBJECTS for each in subject]
+BENCHMARKS = {each.name: each for each in RECORDED + settings.BENCHMARKS}
+DEFAULT = [name for name, each in BENCHMARKS.items() if each.default]
 
 
-@click.command(epilog=f"Names: {', '.join(BENCHMARKS)}")
+@click.command(
+    epilog=f"By default: {', '.join(DEFAULT)}.\n\nOnly by name: {', '.join(n for n in BENCHMARKS if n not in DEFAULT)}."
+)
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)), metavar="[NAME]...")
 @click.option("--scale", type=click.FloatRange(0, min_open=True), default=1, help="Multiply the amount of work.")
 @click.option("--rounds", type=click.IntRange(1), help="Run each contender this often.")
-def main(names, scale, rounds):
-    """Measure wsqueue beside its peers."""
-    results = []
+@click.option("--save", is_flag=True, help="Merge these rows into the manual's table and chart.")
+def main(names, scale, rounds, save):
+    """Measure wsqueue beside its peers. Without arguments, also rewrite the manual's table and chart."""
+    if save and scale != 1:
+        raise click.UsageError("--save needs the full scale, because the rows' titles state their sizes")
+    measured, failed = {}, []
     with Cluster(fsync=True) as cluster:
-        for name in names or [name for name, each in BENCHMARKS.items() if each.default]:
+        setting = record.setting(cluster)
+        for name in names or DEFAULT:
             began = time.monotonic()
             try:
-                samples = measure(BENCHMARKS[name], cluster, scale, rounds)
+                measured[name] = measure(BENCHMARKS[name], cluster, scale, rounds)
             except Failed as error:
-                raise click.ClickException(str(error)) from None
+                failed.append(name)
+                click.echo(error, err=True)
             click.echo(f"{name} took {time.monotonic() - began:.0f} s", err=True)
-            results += [row.judge(samples) for row in BENCHMARKS[name].rows]
-    click.echo(report.text(results))
+    report.show(row.judge(samples) for name, samples in measured.items() for row in BENCHMARKS[name].rows)
+    if save or (not names and scale == 1 and not rounds and not failed):
+        from benchmarks import chart  # late, or matplotlib would count in every trial's memory
+
+        chart.draw(record.save(RECORDED, measured, setting), record.ROOT / "docs/images/benchmarks.svg")
+    if failed:
+        raise click.ClickException(f"no result for {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -62,12 +62,22 @@ BENCHMARKS = [
         "publish",
         {
             "wsqueue": bulk("wsqueue", 100_000),
-            "pgmq": bulk("pgmq", 100_000, batch=1000, connections=2),
+            "pgmq": bulk("pgmq", 100_000, batch=1000, connections=4),
+            "pgmq, one connection": bulk("pgmq", 100_000, batch=1000),
+            "pgmq, without asyncio": bulk("pgmq_sync", 30_000, batch=1000),
             "pgqueuer": bulk("pgqueuer", 50_000, batch=1000, connections=2),
-            "procrastinate": bulk("procrastinate", 10_000, batch=1000, connections=2),
+            "procrastinate": bulk("procrastinate", 10_000, batch=200, connections=4),
             "bare COPY": bulk("bare", 100_000),
         },
-        [Row("publish_many", against=PEERS, beside=("bare COPY",), floor=1.5, goal=3)],
+        [
+            Row(
+                "publish_many",
+                against=PEERS,
+                beside=("pgmq, one connection", "pgmq, without asyncio", "bare COPY"),
+                floor=1.5,
+                goal=3,
+            )
+        ],
     ),
     Benchmark(
         "publish-single",

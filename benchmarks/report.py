@@ -1,16 +1,18 @@
-"""Results as a table for the terminal."""
+"""Results as a table, for the terminal and for the manual."""
 
-from tabulate import tabulate
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 HEADINGS = ["Work", "wsqueue", "Beside", "Ratio", "Floor", "Goal", "Verdict"]
 
 
-def cells(result):
+def _cells(result):
     """The lines of each cell of a row."""
     row = result.row
 
     def figure(summary):
-        return row.unit.show(summary.median) + (f" ±{summary.spread:.0%}" if summary.spread else "")
+        return row.unit.show(summary.median) + (f" ±{summary.spread:.0%}" if summary.rounds > 1 else "")
 
     return [
         [row.title],
@@ -22,6 +24,22 @@ def cells(result):
     ]
 
 
-def text(results):
-    rows = [["\n".join(lines) for lines in cells(result)] for result in results]
-    return tabulate(rows, HEADINGS, disable_numparse=True)
+def show(results):
+    table = Table(*HEADINGS, box=box.SIMPLE_HEAD, show_edge=False)
+    for result in results:
+        table.add_row(*map("\n".join, _cells(result)), style="red" if result.lost else None)
+    console = Console(markup=False)
+    if not console.is_terminal:
+        console.width = 200
+    console.print(table)
+
+
+def rst(results):
+    """The same table in reStructuredText, with the losses in bold."""
+    rows = [HEADINGS]
+    for result in results:
+        *cells, [verdict] = _cells(result)
+        blocks = ["\n       ".join(f"| {line}" for line in lines) if lines[1:] else "".join(lines) for lines in cells]
+        rows.append([*blocks, f"**{verdict}**" if result.lost else verdict])
+    items = [f"   {' ' if column else '*'} - {cell}".rstrip() for row in rows for column, cell in enumerate(row)]
+    return "\n".join([".. list-table::", "   :header-rows: 1", "   :widths: 24 14 32 7 7 7 9", "", *items])

@@ -19,6 +19,7 @@ class Unit(NamedTuple):
 
 
 RATE = Unit("/s", more_is_better=True)
+BANDWIDTH = Unit(" MiB/s", 2**-20, more_is_better=True)
 SHARE = Unit("%", 100, more_is_better=True)
 TIMES = Unit("x", more_is_better=True)
 MILLISECONDS = Unit(" ms", 1e3)
@@ -31,11 +32,12 @@ class Summary(NamedTuple):
     label: str
     median: float
     spread: float  # half the distance from the lowest round to the highest, as a part of the median
+    rounds: int
 
     @classmethod
     def of(cls, label, values):
         median = statistics.median(values)
-        return cls(label, median, (max(values) - min(values)) / 2 / median if median else 0)
+        return cls(label, median, (max(values) - min(values)) / 2 / median if median else 0, len(values))
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,18 @@ class Result(NamedTuple):
         return value >= target if self.target_unit.more_is_better else value <= target
 
     @property
+    def lost(self):
+        if self.row.floor is not None:
+            return not self.reaches(self.row.floor)
+        return self.ratio is not None and self.ratio < 1
+
+    @property
     def verdict(self):
-        floor, goal = self.row.floor, self.row.goal
-        if floor is None:
-            return "behind" if self.ratio is not None and self.ratio < 1 else ""
-        if not self.reaches(floor):
+        if self.row.floor is None:
+            return "behind" if self.lost else ""
+        if self.lost:
             return "below floor"
-        return "goal met" if goal is not None and self.reaches(goal) else "floor met"
+        return "goal met" if self.row.goal is not None and self.reaches(self.row.goal) else "floor met"
 
 
 def percentile(values, percent):

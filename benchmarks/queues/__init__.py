@@ -50,7 +50,8 @@ def running(work, copies=1):
 
     def serve():
         threading.Thread(target=work, daemon=True).start()
-        enough.wait()
+        while not enough.wait(1) and processes.parent_process().is_alive():
+            pass
         return peak_memory()
 
     def finish():
