@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import queue as queues
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -11,21 +13,21 @@ from contextlib import suppress
 from typing import Any
 
 from wsqueue import checks
-from wsqueue.backoff import Backoff
 from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable, SourceClosed
 from wsqueue.messaging.broker import Broker
 from wsqueue.messaging.intake import Batch, Batcher, Transform
 from wsqueue.messaging.leadership import Deposed, Term
 from wsqueue.messaging.message import Key
-from wsqueue.messaging.publishing import CHUNK_BYTES, CHUNK_MESSAGES
+from wsqueue.postgres.connections import RECONNECT
 from wsqueue.service import Run, Service
 from wsqueue.websocket.buffer import Reader
 from wsqueue.websocket.source import WebSocketSource
 
 log = logging.getLogger(__name__)
 
-_RECONNECT = Backoff(initial=0.05, maximum=1)
+# A batch is whole parcels, so that it ends where a frame does. It takes no more of them once it has this many bytes.
+_BATCH_BYTES = 256 * 1024
 _SOURCE_STOP = 5.0  # for a source whose items are of no more use
 
 
@@ -173,7 +175,7 @@ class _Writer(Run):
         sent: Batch | None = None
         while not term.deposed:
             try:
-                parcels = reader.get(CHUNK_MESSAGES, CHUNK_BYTES, timeout=0 if sent else 0.5)
+                parcels = reader.get(sys.maxsize, _BATCH_BYTES, timeout=0 if sent else 0.5)
             except Exception as error:
                 if sent:
                     self._settle(term, sent)
@@ -191,29 +193,22 @@ class _Writer(Run):
                     self._settle(term, sent)
                 term.stage(batch.records, batch.checkpoint)
                 sent = batch
-                self._send(term)
         raise Deposed
 
-    def _send(self, term: Term) -> None:
-        failures = 0
-        while True:
-            try:
-                return term.send()
-            except DatabaseUnavailable as error:
-                failures += 1
-                self._pause(error, failures)
-
     def _settle(self, term: Term, batch: Batch) -> None:
-        """See the batch that was sent through to its commit, however long the database stays away."""
-        failures = 0
-        while True:
+        """See the staged batch through to its commit, however long the database stays away."""
+        for failures in itertools.count(1):
             try:
                 stored = term.confirm()
                 break
             except DatabaseUnavailable as error:
-                failures += 1
-                self._pause(error, failures)
-                self._send(term)
+                if self.connected:
+                    self.connected = False
+                    log.warning(
+                        "the ingest %r holds its items until the database is back: %s", self._ingest.name, error
+                    )
+                    self._emit("disconnected", reason=str(error))
+                time.sleep(RECONNECT(failures))
         if not self.connected:
             self.connected = True
             log.info("the ingest %r has the database again", self._ingest.name)
@@ -226,13 +221,6 @@ class _Writer(Run):
         self._emit("stored", count=stored - batch.dead, dead=batch.dead)
         if self._ingest._on_stored is not None:
             self._acknowledge(batch, self._ingest._on_stored)
-
-    def _pause(self, error: DatabaseUnavailable, failures: int) -> None:
-        if self.connected:
-            self.connected = False
-            log.warning("the ingest %r holds its items until the database is back: %s", self._ingest.name, error)
-            self._emit("disconnected", reason=str(error))
-        time.sleep(_RECONNECT(failures))
 
     def _acknowledge(self, batch: Batch, on_stored: Callable[[Any], object]) -> None:
         errors = []

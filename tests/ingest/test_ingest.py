@@ -153,6 +153,21 @@ def test_the_checkpoint_is_current_before_every_connect(broker):
     assert (asked, payloads(stored(broker))) == (list(range(0, 501, 50)), list(range(1, 501)))
 
 
+@pytest.mark.parametrize(("rows", "padding"), [(3001, 1), (7, 300_000)])
+def test_the_items_of_a_frame_commit_together_with_its_position(broker, rows, padding):
+    commits = []
+    source = {"on_frame": lambda text, ws: [int(text)] * rows}
+    options = {"position": lambda seq: seq, "transform": lambda seq: Message("t", "x" * padding)}
+    with feed(sending(*"12345")) as url:
+        ingest = ingest_of(broker, url, source, **options)
+        ingest.events.subscribe(
+            lambda _: commits.append((broker.checkpoint("feed"), ingest.stats()["stored"])), "*.stored"
+        )
+        with ingest:
+            eventually(lambda: ingest.stats()["stored"] == 5 * rows)
+    assert commits[-1][0] == 5 and all(count == seq * rows for seq, count in commits)
+
+
 def test_on_stored_comes_after_the_commit_for_duplicates_too_and_may_fail(broker):
     seen = []
 

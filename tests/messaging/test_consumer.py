@@ -297,13 +297,14 @@ def test_process_works_in_the_callers_thread_up_to_its_limit(broker):
     assert threads == {threading.current_thread(): 5}
 
 
-def test_an_interrupt_in_process_loses_and_counts_nothing(broker, effects):
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_in_process_loses_and_counts_nothing(broker, effects, interrupt):
     def handler(message):
         effects.write(message.conn, 1)
-        raise KeyboardInterrupt
+        raise interrupt
 
     broker.publish("t", 1)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(interrupt):
         broker.process("default", handler)
     assert ([message.attempt for message in drain(broker)], effects.read()) == ([1], [])
 

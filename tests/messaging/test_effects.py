@@ -1,5 +1,6 @@
 """What a handler writes commits with its message's removal, or not at all."""
 
+import select
 import threading
 from contextlib import nullcontext, suppress
 
@@ -72,7 +73,8 @@ def break_a_deferred_constraint(conn):
         (lambda conn: conn.rollback(), "refuses commit"),
         (lambda conn: conn.close(), "refuses commit"),
         (use_with, "refuses commit"),
-        (lambda conn: conn.cursor().execute("COMMIT"), "committed by wsqueue"),
+        (lambda conn: conn.cursor().execute("COMMIT"), "ended early"),
+        (lambda conn: conn.cursor().connection.commit(), "committed by wsqueue"),
         (lambda conn: conn.cursor().execute("ROLLBACK"), "ended early"),
         (commit_quietly, "ended early"),
         (break_a_deferred_constraint, "UniqueViolation"),
@@ -219,7 +221,7 @@ def test_a_connection_cut_during_commit_neither_doubles_nor_loses(broker, server
     with (
         Proxy(server.port) as proxy,
         Broker(server.dsn_at(proxy.port), schema=schema) as proxied,
-        Consumer(proxied, "default", handler, backoff=0, max_attempts=1),
+        Consumer(proxied, "default", handler, backoff=0),
     ):
         reaches(broker, ready=0, running=0, delayed=0, dead=0)
         assert struck[0].wait(20)
@@ -240,3 +242,31 @@ def test_a_commit_also_removes_the_earlier_messages_of_its_line(broker, server, 
     with Consumer(broker, "default", handler, concurrency=50):
         reaches(broker, handled=60)
     assert left_behind == []
+
+
+@pytest.mark.parametrize("statement", ["ROLLBACK", "COMMIT"])
+def test_nothing_commits_after_sql_has_ended_the_transaction(broker, effects, statement):
+    def handler(message):
+        for step in (lambda: message.conn.cursor().execute(statement), lambda: effects.write(message.conn, 1)) * 2:
+            with suppress(psycopg2.Error):
+                step()
+
+    broker.publish("t", 1)
+    assert (broker.process("default", handler), effects.read()) == (0, [])
+
+
+def test_a_transaction_function_that_does_not_commit_loses_nothing(broker, effects, sessions):
+    broker.publish("t", 1)
+    assert broker.process("default", lambda message: broker.publish("t", 2), transaction=sessions) == 0
+    [kept] = broker.peek()
+    assert kept.payload == 1 and "ended without committing" in kept.error
+
+
+def test_a_handler_that_always_loses_its_connection_does_not_go_on_for_ever(broker):
+    def handler(message):
+        message.conn.cursor().execute("SET LOCAL idle_in_transaction_session_timeout = 1")
+        select.select([message.conn], [], [], 20)
+
+    broker.publish("t", 1)
+    with Consumer(broker, "default", handler, max_attempts=2, backoff=0):
+        reaches(broker, dead=1)

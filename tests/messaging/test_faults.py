@@ -69,6 +69,16 @@ def test_a_frozen_consumer_loses_its_messages_and_its_transaction(broker, schema
     assert effects.read() == [1, -1]
 
 
+def test_a_frozen_consumer_is_ended_also_by_one_whose_workers_all_wait_for_it(broker, dsn, schema, effects, spawn):
+    broker.publish("t", 0)
+    child = spawn(HANGS_IN_ITS_TRANSACTION, dsn, schema, 3)
+    assert child.line() == "started"
+    child.send_signal(signal.SIGSTOP)
+    broker.publish_many(Message("t", n) for n in range(1, 9))
+    with Consumer(broker, "default", lambda message: effects.write(message.conn, message.payload), poll_interval=600):
+        reaches(broker, handled=9)
+
+
 def test_a_handler_may_run_for_longer_than_the_lease(broker, inbox):
     broker.publish("t", 1)
     with Consumer(broker, "default", lambda message: time.sleep(4.5), lease=2) as slow:
@@ -115,6 +125,42 @@ def test_last_chances_take_turns_over_all_consumers_of_a_process(broker, server,
         reaches(broker, "a", handled=5)
         reaches(broker, "b", handled=5)
     assert most == [1] * 10
+
+
+def test_a_last_chance_that_waits_for_a_slow_handler_holds_up_no_other_consumer(broker, server, schema, inbox):
+    release = threading.Event()
+    broker.publish("slow", 0)
+    with Consumer(broker, "default", lambda message: release.wait(60) if message.type == "slow" else inbox(message)):
+        reaches(broker, running=1)
+        server.sql(f"SELECT {schema}.publish('default', 't', '1'); UPDATE {schema}.message SET crashes = 2")
+        reaches(broker, running=2)
+        broker.publish("t", 2)
+        with Consumer(broker, "default", inbox):
+            assert inbox.payloads(1) == [2]
+        release.set()
+        assert inbox.payloads(1) == [1]
+
+
+def test_a_consumer_goes_on_after_losing_its_lease_during_a_last_chance(broker, server, schema, inbox):
+    release = threading.Event()
+    broker.publish("t", 1)
+    server.sql(f"UPDATE {schema}.message SET crashes = 2")
+    with Consumer(broker, "default", lambda message: (inbox(message), release.wait(60))) as consumer:
+        assert inbox.payloads(1) == [1]
+        server.sql(f"UPDATE {schema}.consumer SET lease = 0; SELECT {schema}.evict_lapsed('default', 0)")
+        eventually(lambda: consumer.stats()["leases_lost"])
+        release.set()
+        broker.publish("t", 2)
+        assert inbox.payloads(1) == [2]
+
+
+def test_a_statement_that_was_given_up_does_not_stay_on_the_server(broker, server, schema):
+    with broker.transaction() as conn:
+        conn.cursor().execute(f"LOCK {schema}.dedupe")
+        with pytest.raises(DatabaseError, match="in time"):
+            broker.database.query("SELECT 1 FROM wsqueue.dedupe", timeout=0.5)
+        eventually(lambda: not server.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        assert broker.database.query("SELECT wsqueue.beat(0, NULL)", timeout=5) == [(None,)]
 
 
 def test_a_lost_listener_comes_back_and_finds_what_it_missed(broker, server, schema, inbox):

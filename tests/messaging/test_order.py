@@ -2,11 +2,13 @@ import random
 import threading
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from datetime import datetime, timedelta, timezone
 
 import psycopg2
 import pytest
 
 from tests.messaging.conftest import drain, empties, fail, payloads, reaches
+from tests.support import eventually
 from wsqueue import Consumer, Message, OrderConflict, Reject
 
 
@@ -67,6 +69,33 @@ def test_a_delayed_message_joins_the_end_of_its_line(broker):
     assert broker.process("default", lambda message: None) == 1
     broker.retry_now("default", [delayed])
     assert [(message.id == delayed, message.payload) for message in drain(broker)] == [(False, 2), (True, "delayed")]
+
+
+def test_a_delayed_message_joins_its_line_when_due_also_while_every_worker_is_busy(broker, inbox):
+    release = threading.Event()
+    broker.publish("t", "busy")
+    with Consumer(broker, "default", lambda message: (inbox(message), release.wait(60)), concurrency=1):
+        assert inbox.payloads(1) == ["busy"]
+        broker.publish("t", "delayed", key="k", delay=0.1)
+        eventually(lambda: broker.peek()[-1].state == "ready")
+        broker.publish("t", "later", key="k")
+        release.set()
+        assert inbox.payloads(2) == ["delayed", "later"]
+
+
+def test_messages_keep_their_order_when_their_time_comes_while_they_are_published(broker, inbox):
+    due = datetime.now(timezone.utc) + timedelta(seconds=0.5)
+
+    def messages():
+        for n in range(8000):
+            if n == 6000:
+                eventually(lambda: datetime.now(timezone.utc) > due)
+            yield Message("t", n, key="k")
+
+    broker.migrate()
+    broker.publish_many(messages(), delay=due)
+    with Consumer(broker, "default", inbox):
+        assert inbox.payloads(8000) == list(range(8000))
 
 
 def reject(message):

@@ -26,13 +26,32 @@ def test_nothing_is_fetched_ahead_of_an_unknown_handler_or_past_the_bounds():
     assert pace.want(0, 0, 0) == 0
 
 
-def test_polls_are_quick_after_activity_and_then_slow_unless_something_is_due():
+@pytest.mark.parametrize(
+    ("quiet", "more", "next_due", "hungry", "sated"),
+    [
+        (0, True, None, 0, 1),
+        (0, False, None, 0.001, 1),
+        (0.05, False, None, 0.01, 1),
+        (2 * LINGER, False, None, 1, 1),
+        (2 * LINGER, False, 0.25, 0.25, 0.25),
+        (2 * LINGER, False, 9, 1, 1),
+    ],
+)
+def test_polls_are_quick_after_activity_and_then_slow_unless_something_is_due(quiet, more, next_due, hungry, sated):
     pace = paced(1)
-    pace.note_activity(100)
-    assert pace.next_poll(100, None) == 100.001
-    assert pace.next_poll(100.05, None) == pytest.approx(100.06)
-    later = 100 + 2 * LINGER
-    assert [pace.next_poll(later, due) - later for due in (None, 0.25, 9)] == pytest.approx([1, 0.25, 1])
+    pace.note_call(100 - quiet)
+    pace.note_answer(100, 0, more=more, next_due=next_due)
+    assert [pace.next_exchange(want=want, urgent=False) - 100 for want in (True, False)] == pytest.approx(
+        [hungry, sated]
+    )
+    assert pace.next_exchange(want=False, urgent=True) < 100
+
+
+def test_after_a_failure_even_urgent_news_waits():
+    pace = paced(1)
+    pace.note_failure(100)
+    pace.note_call(100)
+    assert 100 < pace.next_exchange(want=True, urgent=True) < 101
 
 
 def test_after_a_claim_of_few_long_lines_the_next_waits_for_an_idle_worker():

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from wsqueue.errors import TransactionError
+from wsqueue.errors import DatabaseUnavailable, TransactionError
+from wsqueue.messaging import drivers
 from wsqueue.messaging.lease import Lease, array
 from wsqueue.messaging.message import ID
 from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTransaction
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
+
+_REMAINS = "SET LOCAL enable_seqscan = off; SELECT 1 FROM wsqueue.message WHERE id = %s"
 
 
 class Attempt:
@@ -51,7 +54,18 @@ class Attempt:
         if self.over:
             raise TransactionError("the handler timed out")
         handled = array(row[ID] for row in self.rows)
-        self.transaction.commit(f"SELECT wsqueue.finish({self.lease.id}, '{array(earlier)}', '{handled}')")
+        try:
+            self.transaction.commit(f"SELECT wsqueue.finish({self.lease.id}, '{array(earlier)}', '{handled}')")
+        except DatabaseUnavailable as error:
+            # This counts against the message, for it may be the handler's doing, as by a timeout on idle transactions.
+            raise TransactionError(f"the connection was lost before or during the commit: {error}") from None
+        except Exception as error:
+            if drivers.sqlstate(error) == "WQ001":
+                raise DatabaseUnavailable("the lease on the message was lost, so its transaction rolled back") from None
+            raise
+        # Someone else's context manager can roll back without a word.
+        if isinstance(self.transaction, ForeignTransaction) and self._database.query(_REMAINS, (self.rows[0][ID],)):
+            raise TransactionError("transaction= ended without committing; Session.begin commits, for example")
 
     def abandon(self) -> None:
         """End the transaction from another thread."""

@@ -172,8 +172,9 @@ class Broker:
 
         Failures are retried later, as by a :class:`Consumer` with default settings.
         """
-        checks.integer("limit", limit)
-        settings = Settings(queue, handler, transaction=transaction)
+        return self._process(Settings(queue, handler, transaction=transaction), checks.integer("limit", limit))
+
+    def _process(self, settings: Settings, limit: int) -> int:
         handling = self._handling(settings, self.events, threading.Event())
         worker = Worker()
         lease = Lease(self.database, settings, news=lambda: None)

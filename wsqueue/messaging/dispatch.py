@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -12,15 +13,13 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from wsqueue import forks
-from wsqueue.backoff import Backoff
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.events import Events
 from wsqueue.messaging.handling import Handling, Worker
-from wsqueue.messaging.lease import Answer, Lease
-from wsqueue.messaging.message import ID
+from wsqueue.messaging.lease import Lease
 from wsqueue.messaging.pace import Pace
 from wsqueue.messaging.settings import Settings
+from wsqueue.messaging.solitude import Solitude
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
 from wsqueue.service import Run
@@ -31,21 +30,6 @@ log = logging.getLogger(__name__)
 FRESH_FOR = 1.0
 #: While it has messages, the consumer reports on them at least this often.
 TICK = 0.05
-_RECONNECT = Backoff(initial=0.05, maximum=1)
-
-
-class _LastChance:
-    """The one place in this process for a message that may be killing it, so that a death has one suspect."""
-
-    def __init__(self) -> None:
-        self._after_fork()
-        forks.watch(self)
-
-    def _after_fork(self) -> None:
-        self.lock = threading.Lock()
-
-
-_last_chance = _LastChance()
 
 
 class Batch(NamedTuple):
@@ -84,10 +68,7 @@ class Dispatcher(Run):
         self._busy: set[Worker] = set()
         self._news = threading.Event()  # ends the claiming thread's wait
         self._called = False  # something says that there may be messages
-        self._poll_at = 0.0
-        self._failures = 0  # exchanges that failed in a row
-        self._wants_solitude = False  # the next message is on its last chance
-        self._alone = False  # we hold _last_chance
+        self._solitude = Solitude()
         self._unsubscribe = database.listener.subscribe(f"queue:{settings.queue}", self.poll_now)
         try:
             self.lease = self._enrol()
@@ -109,7 +90,7 @@ class Dispatcher(Run):
 
     def left(self) -> str:
         running = sum(len(attempt.rows) for attempt in self.handling.running.copy())
-        unreported = "; the database has yet to hear of others" if self.lease.has_reports else ""
+        unreported = "; the database has yet to hear of others" if self.lease.unsent else ""
         return f"{running} messages are still being handled{unreported}. What is not acknowledged will come again"
 
     def work(self) -> None:
@@ -121,7 +102,7 @@ class Dispatcher(Run):
         finally:
             for _ in self.workers:
                 self._inbox.put(None)
-            self._leave_solitude()
+            self._solitude.leave()
             self.lease.close()
             self._unsubscribe()
 
@@ -140,52 +121,55 @@ class Dispatcher(Run):
                 self._news.set()
 
     def _step(self) -> None:
-        """Exchange with the database if there is a reason to, or else wait for one."""
+        """Exchange with the database if it is time to, or else wait."""
         self._news.clear()
         now = time.monotonic()
         self.handling.time_out(now)
-        self._recall(lambda batch: now >= batch.fresh_until or self.stopping.is_set())
-        if self._called and not self._failures:
-            self._called, self._poll_at = False, now
-            self._pace.note_activity(now)
+        self._recall(stale_at=math.inf if self.stopping.is_set() else now)
+        self.lease.gather_reports()
+        if self._called:
+            self._called = False
+            self._pace.note_call(now)
+        want, startable = self._appetite()
+        urgent = self.lease.needs_exchange or self._solitude.may_start(len(self.lease.held))
+        wait = self._pace.next_exchange(want=want > 0, urgent=urgent) - now
+        if wait <= 0:
+            self._try(lambda: self._exchange(want, startable))
+        else:
+            self._news.wait(min(wait, TICK) if self.lease.held or self._busy else wait)
 
+    def _appetite(self) -> tuple[int, int]:
+        """How many messages to claim, and how many of those could start at once."""
+        held = len(self.lease.held)
+        if self.stopping.is_set() or (held and (self._solitude or self._settings.ordered)):
+            return 0, 0
         self._pace.measure(sum(w.seen for w in self.workers), sum(w.busy_time for w in self.workers))
         waiting = sum(len(batch.lines) for batch in self._batches)
         startable = self._pace.startable(len(self.workers) - len(self._busy), waiting)
-        want = self._pace.want(startable, len(self._batches), len(self.lease.held) - len(self.lease.done))
-        occupied = (self._alone or self._settings.ordered) and (self._batches or self.handling.running)
-        if occupied or self.stopping.is_set():
-            want = 0
+        return self._pace.want(startable, len(self._batches), held), startable
 
-        reasons = self.lease.has_reports or self.lease.lost
-        if (now >= self._poll_at and (want or reasons)) or (reasons and not self._failures):
-            self._try(lambda: self._exchange(want, startable))
-        else:
-            wait = self._poll_at - now if want or self._failures else self._settings.poll_interval
-            self._news.wait(max(0.001, min(wait, TICK) if self.lease.held or self._busy else wait))
-
-    def _recall(self, stale: Callable[[Batch], bool]) -> None:
-        """Give back the lines of stale batches that no worker has taken."""
+    def _recall(self, stale_at: float = math.inf) -> None:
+        """Give back what no worker has taken, of the batches that are stale at that time, or of all."""
         for batch in self._batches:
-            if batch.lines and stale(batch):
+            if batch.lines and batch.fresh_until <= stale_at:
                 self._pace.forget()
                 while rows := batch.take(1):
-                    batch.lease.given_back.extend(row[ID] for row in rows)
+                    batch.lease.give_back(rows)
         self._batches = [batch for batch in self._batches if batch.lines]
+        if stale_at == math.inf:
+            self.lease.give_back(self._solitude.pop())
 
     def _try(self, talk: Callable[[], object]) -> bool:
         """Talk to the database, and outlast its absence."""
         try:
             talk()
         except DatabaseUnavailable as error:
-            self._failures += 1
-            self._poll_at = time.monotonic() + _RECONNECT(self._failures)
+            self._pace.note_failure(time.monotonic())
             if self.connected:
                 self.connected = False
                 log.warning("the consumer of %r waits for the database: %s", self._settings.queue, error)
                 self._events.emit("consumer.disconnected", queue=self._settings.queue, reason=str(error))
             return False
-        self._failures = 0
         if not self.connected:
             self.connected = True
             log.info("the consumer of %r has the database again", self._settings.queue)
@@ -195,32 +179,18 @@ class Dispatcher(Run):
     def _exchange(self, want: int, startable: int) -> None:
         if self.lease.lost:
             self._start_afresh()
-        self.lease.gather_reports()
-        empty_handed = not self.lease.held and not self.handling.running
-        if self._alone and empty_handed:
-            self.lease.exchange()  # the database must know that the message is over before another one runs
-            self._leave_solitude()
-        if self._wants_solitude and empty_handed and want:
-            self._alone = _last_chance.lock.acquire(blocking=False)
-        answer = self.lease.exchange(
-            0 if self._alone and not empty_handed else want, startable, alone=self._alone and empty_handed
-        )
-        if self._alone and empty_handed and not (answer.rows and answer.outcome == "alone"):
-            self._leave_solitude()
-        self._act_on(answer, want)
-
-    def _act_on(self, answer: Answer, want: int) -> None:
+        alone = self._solitude.inside and bool(self.lease.held)
+        rows, outcome, next_due = self.lease.exchange(want, startable, alone=alone)
         now = time.monotonic()
-        if answer.outcome == "paused":
-            self._recall(lambda batch: True)
-        if answer.rows:
-            self._pace.note_activity(now)
-            self._hand_out(answer.rows, now)
-        newly_solitary = answer.outcome == "alone" and not self._wants_solitude
-        if want:
-            self._wants_solitude = answer.outcome == "alone"
-        more = len(answer.rows) >= want or answer.outcome == "again" or newly_solitary
-        self._poll_at = now if more else self._pace.next_poll(now, answer.next_due)
+        self._pace.note_answer(now, len(rows), more=len(rows) >= want or outcome == "again", next_due=next_due)
+        if not alone:
+            self._solitude.leave()
+        if outcome in ("paused", "lost"):
+            self._recall()
+        elif outcome == "alone":
+            self._solitude.waiting = rows
+        elif rows := self._solitude.pop() if alone else rows:
+            self._hand_out(rows, now)
 
     def _hand_out(self, rows: list[Row], now: float) -> None:
         lines: dict[object, list[Row]] = {}
@@ -233,14 +203,9 @@ class Dispatcher(Run):
         for _ in range(min(len(lines), len(self.workers))):
             self._inbox.put(batch)
 
-    def _leave_solitude(self) -> None:
-        if self._alone:
-            self._alone = False
-            _last_chance.lock.release()
-
     def _start_afresh(self) -> None:
         """Others have taken our messages. Handlers that still run on them can no longer commit."""
-        self._recall(lambda batch: True)
+        self._recall()
         self.lease.close()
         self.lease = self._enrol()
         self.leases_lost += 1
@@ -249,12 +214,13 @@ class Dispatcher(Run):
 
     def _leave(self) -> bool:
         """Report and sign off. With something to report, keep trying until a little after ``stop`` has given up."""
-        self._recall(lambda batch: True)
+        self._recall()
         if self.lease.lost:
             return True
-        if not self.lease.held and not self.lease.unsent:
+        self.lease.gather_reports()
+        if not self.lease.unsent:
             with suppress(DatabaseUnavailable):
                 self.lease.exchange(leaving=True, timeout=2)
             return True
-        due = not self._failures or time.monotonic() >= self._poll_at
+        due = self._pace.next_exchange(want=False, urgent=True) <= time.monotonic()
         return (due and self._try(lambda: self.lease.exchange(leaving=True))) or time.monotonic() > self.deadline.at + 1

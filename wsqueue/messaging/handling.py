@@ -7,8 +7,8 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
-from itertools import groupby
+from collections.abc import Callable
+from itertools import chain, groupby
 from typing import Any
 
 from wsqueue import checks, deadline
@@ -77,7 +77,7 @@ class Handling:
         now = time.monotonic()
         while groups:
             if now >= fresh_until or self._stopping.is_set() or not lease.certain(now):
-                _give_back(lease, groups)
+                lease.give_back(chain.from_iterable(groups))
                 return
             attempt = Attempt(self._database, lease, groups.popleft(), groups, now)
             self.running[attempt] = True
@@ -137,7 +137,7 @@ class Handling:
         except BaseException as error:
             if attempt.transaction is not None:
                 attempt.transaction.rollback(error)
-            if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+            if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
                 raise
             return error
         finally:
@@ -151,7 +151,7 @@ class Handling:
         for attempt in self.running.copy():
             if timeout is not None and now - attempt.started > timeout and self.running.pop(attempt, False):
                 attempt.abandon()
-                _give_back(attempt.lease, attempt.rest)
+                attempt.lease.give_back(chain.from_iterable(attempt.rest))
                 attempt.rest.clear()
                 self._count("timeouts")
                 for row in attempt.rows:
@@ -175,7 +175,7 @@ class Handling:
         held_up = {self.line_of(row) for row in attempt.rows}
         for _ in range(len(attempt.rest)):
             group = attempt.rest.popleft()
-            _give_back(lease, [[row for row in group if self.line_of(row) in held_up]])
+            lease.give_back(row for row in group if self.line_of(row) in held_up)
             if free := [row for row in group if self.line_of(row) not in held_up]:
                 attempt.rest.append(free)
 
@@ -207,7 +207,3 @@ class Handling:
         self._events.emit(
             name, queue=self._settings.queue, id=row[ID], type=row[TYPE], attempt=row[ATTEMPTS] + 1, **data
         )
-
-
-def _give_back(lease: Lease, groups: Iterable[list[Row]]) -> None:
-    lease.given_back.extend(row[ID] for group in groups for row in group)

@@ -97,7 +97,7 @@ ORDER BY m.due, seq LIMIT %(limit)s
 
 # A dead letter holds nothing while a consumer that skips them is at work.
 _BLOCKED = f"""
-SET LOCAL jit = off;
+SET LOCAL jit = off; SET LOCAL enable_seqscan = off;
 WITH mode AS (
     SELECT EXISTS (SELECT FROM wsqueue.queue WHERE name = %(queue)s AND ordered) AS ordered,
            EXISTS (SELECT FROM wsqueue.consumer WHERE queue = %(queue)s AND skip_dead) AS skip_dead
@@ -116,7 +116,8 @@ WITH mode AS (
     END AS waiting
     FROM holder ORDER BY waiting DESC, place LIMIT %(limit)s
 )
-SELECT {_STORED}, line, waiting FROM counted JOIN wsqueue.message ON id = first ORDER BY waiting DESC, place
+SELECT {_STORED}, line, waiting
+FROM counted, LATERAL (SELECT * FROM wsqueue.message WHERE id = first OFFSET 0) m ORDER BY waiting DESC, place
 """
 
 

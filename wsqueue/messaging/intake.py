@@ -44,18 +44,18 @@ class Batcher:
         self.position = checks.optional_function("position", position)
 
     def batches(self, parcels: Iterable[tuple[list[Any], str, float]]) -> Iterator[Batch]:
-        """Each parcel is some items, the id of the connection that brought them, and the time of their arrival."""
+        """Each parcel is the items of whole frames, the id of their connection, and the time of their arrival."""
         batch, size = Batch(), 0
         positions: list[Any] = []
         for items, connection, arrived in parcels:
             arrival = {"received_at": arrived, "connection": connection}
             arrival_json = payloads.dumps(arrival)
             for item in items:
-                if self.position is not None:  # before the transform, which may change the item
-                    try:
-                        positions.append(self.position(item))
-                    except Exception:
-                        log.exception("position failed in the ingest %r; the item is stored without one", self._name)
+                position = None if self.position is None else self._position_of(item, self.position)
+                if size >= CHUNK_BYTES and self._may_part(positions[-1], position):
+                    yield self._finish(batch, positions)
+                    batch, size, positions = Batch(), 0, []
+                positions.append(position)
                 try:
                     if self._transform is None:
                         records = [self._plain(item, self._key_of(item), arrival_json)]
@@ -69,13 +69,18 @@ class Batcher:
                 batch.records += records
                 for record in records:
                     size += len(record[0])
-                if size >= CHUNK_BYTES:
-                    batch.checkpoint = self._latest(positions)
-                    yield batch
-                    batch, size, positions = Batch(), 0, []
-        if batch.items:
-            batch.checkpoint = self._latest(positions)
-            yield batch
+        yield self._finish(batch, positions)
+
+    def _position_of(self, item: object, position: Callable[[Any], Any]) -> Any:
+        try:
+            return position(item)
+        except Exception:
+            log.exception("position failed in the ingest %r; the item is stored without one", self._name)
+            return None
+
+    def _may_part(self, before: object, after: object) -> bool:
+        """Items that share a position commit together, or a crash between them would lose or double some."""
+        return self.position is None or (before is not None and after is not None and before != after)
 
     def _key_of(self, item: object) -> str | None:
         key = None if self._key is None else self._key(item)
@@ -100,14 +105,16 @@ class Batcher:
             records.append(self._publisher.record(message, message.key or self._key_of(item), metadata))
         return records
 
-    def _latest(self, positions: list[Any]) -> str | None:
+    def _finish(self, batch: Batch, positions: list[Any]) -> Batch:
         for position in reversed(positions):
             if position is not None:
                 try:
-                    return payloads.dumps(list(position) if isinstance(position, tuple) else position, "the position")
+                    value = list(position) if isinstance(position, tuple) else position
+                    batch.checkpoint = payloads.dumps(value, "the position")
+                    break
                 except SerializationError as error:
                     log.error("the ingest %r passes over a position: %s", self._name, error)
-        return None
+        return batch
 
 
 def _as_json(text: str) -> str:

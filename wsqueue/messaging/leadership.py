@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from wsqueue.deadline import Deadline
-from wsqueue.errors import DatabaseError
+from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.messaging.publishing import Publisher, Record
 from wsqueue.postgres import leases
 from wsqueue.postgres.connections import TIMEOUT, Link
@@ -50,6 +50,7 @@ class Term:
         self._identity = {"feed": feed, "me": secrets.randbits(63)}
         self._link = database.link()
         self._batches = 0
+        self._under_way = False
         self._statement: tuple[str, dict[str, Any]] = ("", {})
         self._asking = threading.Lock()  # so that a request for the lead is never under way once we have it
         self._renewer = leases.Renewer(f"ingest-{feed}", database.link(), LEASE, self._renew)
@@ -76,19 +77,22 @@ class Term:
         return self._database.query(sql, values, via=link, timeout=leases.BEAT_TIMEOUT)
 
     def stage(self, records: list[Record], checkpoint: str | None) -> None:
-        """Make this the next batch."""
+        """Make this the next batch, and start storing it."""
         self._batches += 1
         arguments, values = self._publisher.arguments(self._queue, records, brief=True)
         sql = f"SELECT wsqueue.ingest_batch(%(feed)s, %(me)s, {self._batches}, %(checkpoint)s, {arguments})"
         self._statement = self._database.sql(sql), {**values, **self._identity, "checkpoint": checkpoint}
-
-    def send(self) -> None:
-        """Start storing the batch. It may be sent any number of times, and is stored once."""
-        self._link.send(*self._statement, Deadline(TIMEOUT))
+        with suppress(DatabaseUnavailable):
+            self._link.send(*self._statement, Deadline(TIMEOUT))
+            self._under_way = True
 
     def confirm(self) -> int:
-        """Wait for the commit, and return how many messages were no duplicates."""
-        [(stored,)] = self._link.receive(Deadline(TIMEOUT))
+        """Wait for the batch's commit, and return how many messages were no duplicates.
+
+        After an error, call this again: the batch may be sent any number of times, and is stored once.
+        """
+        under_way, self._under_way = self._under_way, False
+        [(stored,)] = self._link.receive(Deadline(TIMEOUT)) if under_way else self._link.query(*self._statement)
         if stored is None:
             raise Deposed
         self._statement = ("", {})

@@ -64,7 +64,7 @@ class Lease:
         self.held: dict[int, int] = {}  # the size of each message that no report has come for
         self.done: deque[int] = deque()
         self.failures: deque[Failure] = deque()
-        self.given_back: deque[int] = deque()
+        self._given_back: deque[int] = deque()
         self.abandoned_tags: deque[int] = deque()
         self._database = database
         self._settings = settings
@@ -75,6 +75,7 @@ class Lease:
         self._unsent_done: list[int] = []
         self._unsent_failures: list[Failure] = []
         self._in_doubt = False  # the database may think that we have other messages than we do
+        self._others_lapsed = True  # or may have, before the first renewal can tell
         self._sure_until = 0.0
         self._renewed = threading.Condition()
         self._renewer = leases.Renewer(f"consumer-{settings.queue}", database.link(), settings.lease, self._renew)
@@ -113,9 +114,12 @@ class Lease:
             self._renewed.wait_for(lambda: self.lost or time.monotonic() < self._sure_until, timeout=1)
         return time.monotonic() < self._sure_until
 
+    def give_back(self, rows: Iterable[Row]) -> None:
+        self._given_back.extend(row[ID] for row in rows)
+
     @property
-    def has_reports(self) -> bool:
-        return bool(self.done or self.failures or self.given_back or self._in_doubt)
+    def needs_exchange(self) -> bool:
+        return self._in_doubt or self._others_lapsed or self.lost
 
     @property
     def unsent(self) -> bool:
@@ -126,8 +130,9 @@ class Lease:
         self, want: int = 0, idle: int = 0, *, alone: bool = False, leaving: bool = False, timeout: float = TIMEOUT
     ) -> Answer:
         """Send the reports and claim up to ``want`` messages. After an error it is safe to call again."""
-        self._in_doubt = True
         self.gather_reports()
+        self._in_doubt = True
+        evict, self._others_lapsed = self._others_lapsed, False  # if this call fails, the next renewal says so again
         while self.abandoned_tags:
             self._query("SELECT wsqueue.end_transactions(%(tag)s, %(tag)s)", {"tag": self.abandoned_tags[0]})
             self.abandoned_tags.popleft()
@@ -138,7 +143,7 @@ class Lease:
                 *(self.id, self._settings.queue, next(self._turns), array(() if leaving else self.held)),
                 *(array(self._unsent_done), json.dumps(failures, ensure_ascii=False) if failures else None),
                 *(want, idle, MAX_BYTES - sum(self.held.values()), alone),
-                *(self._renewer.steady, leaving),
+                *(evict, leaving),
             ),
             timeout,
         )
@@ -156,8 +161,9 @@ class Lease:
         done, failures = _drain(self.done), _drain(self.failures)
         self._unsent_done += done
         self._unsent_failures += failures
-        for message_id in (*done, *(failure.id for failure in failures), *_drain(self.given_back)):
+        for message_id in (*done, *(failure.id for failure in failures), *_drain(self._given_back)):
             del self.held[message_id]
+            self._in_doubt = True
 
     def _read(self, ids: list[int]) -> list[Row]:
         found = {row[ID]: row for row in self._query(_READ, (array(ids),))}
@@ -192,5 +198,6 @@ class Lease:
             if not self.lost:
                 self._sure_until = sent + leases.certain_for(self._settings.lease)
             self._renewed.notify_all()
-        if others_lapsed:
+        if others_lapsed and self._renewer.steady:
+            self._others_lapsed = True
             self._news()

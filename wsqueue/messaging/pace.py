@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
+from wsqueue.postgres.connections import RECONNECT
+
 #: Fetch about this many seconds of work ahead, and never more than this many messages at once.
 LOOKAHEAD = 0.05
 MAX_CLAIM = 1000
@@ -18,7 +22,8 @@ class Pace:
         self._most = max(MAX_CLAIM, self._per_call)
         self._totals = (0, 0.0)
         self._messages = self._seconds = 0.0
-        self._active_at = 0.0
+        self._active_at = self._poll_at = self._visit_at = self._retry_at = 0.0
+        self._failures = 0  # in a row
         self._few_lines = False
 
     def measure(self, messages: int, seconds: float) -> None:
@@ -48,11 +53,25 @@ class Pace:
             ahead = int(min(LOOKAHEAD * speed, self._most, 2 * self._most - held))
         return max(startable, ahead - ahead % self._per_call)
 
-    def note_activity(self, now: float) -> None:
-        self._active_at = now
+    def note_call(self, now: float) -> None:
+        """Something says that there may be messages."""
+        self._active_at = self._poll_at = now
 
-    def next_poll(self, now: float, next_due: float | None) -> float:
-        """When to ask again after a claim that found less than it wanted."""
+    def note_answer(self, now: float, messages: int, *, more: bool, next_due: float | None) -> None:
+        if messages:
+            self._active_at = now
+        self._failures = 0
+        self._visit_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
         quiet = now - self._active_at
-        wait = min(self._poll_interval, max(0.001, min(quiet, 0.01))) if quiet < LINGER else self._poll_interval
-        return now + (wait if next_due is None else min(wait, next_due))
+        soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
+        self._poll_at = min(now + soon, self._visit_at)
+
+    def note_failure(self, now: float) -> None:
+        self._failures += 1
+        self._retry_at = now + RECONNECT(self._failures)
+
+    def next_exchange(self, *, want: bool, urgent: bool) -> float:
+        """When to call the database. Even a consumer with full hands does, to let due messages into their lines."""
+        if self._failures:
+            return self._retry_at
+        return -math.inf if urgent else self._poll_at if want else self._visit_at

@@ -56,6 +56,8 @@ def _due(delay: Delay) -> Statement:
             raise ValueError("delay is a naive datetime; give it a time zone, as in datetime.now(timezone.utc)")
         return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
     seconds = checks.seconds("delay", delay.total_seconds() if isinstance(delay, timedelta) else delay, zero=True)
+    if not seconds:
+        return "NULL", {}
     return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,10 +10,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NoReturn
 
 import psycopg2
+from psycopg2 import extensions
 
 from wsqueue import forks
 from wsqueue.deadline import Deadline
-from wsqueue.errors import DatabaseUnavailable, TransactionError
+from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.message import Scope
 from wsqueue.postgres.connections import READ_ONLY, Session
@@ -23,6 +25,8 @@ Begin = Callable[[], AbstractContextManager[Any]]
 # The server itself refuses any commit but ours, however it is asked for: see wsqueue.refuse_commit.
 _GUARD = "DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT wsqueue.refuse_commit()"
 _UNGUARD = "CLOSE wsqueue_guard"
+# Begins a transaction in which every statement fails, and which nobody can commit.
+_DOOM = "BEGIN; DO $$ BEGIN RAISE 'the transaction was ended early; leave commit and rollback to wsqueue'; END $$"
 
 
 class Ambient(threading.local):
@@ -46,8 +50,6 @@ def _explained() -> Iterator[None]:
                 raise TransactionError(
                     "the transaction was ended early; leave commit and rollback to wsqueue"
                 ) from None
-            case "WQ001":
-                raise DatabaseUnavailable("the lease on the message was lost, so its transaction rolled back") from None
         raise
 
 
@@ -65,6 +67,20 @@ def savepoint(raw: Any) -> Iterator[None]:
         raise
 
 
+@functools.lru_cache(maxsize=32)
+def _watchful(kind: Any) -> Any:
+    """A cursor class that notices when SQL has ended the transaction, after which each statement would commit."""
+
+    def execute(self: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return kind.execute(self, *args, **options)
+        finally:
+            if not self.closed and self.connection.get_transaction_status() == extensions.TRANSACTION_STATUS_IDLE:
+                self.connection.cursor().execute(_DOOM)
+
+    return type(kind.__name__, (kind,), {"execute": execute})
+
+
 class GuardedConnection:
     """A psycopg2 connection that cannot end its transaction, and that is dead with its cursors once that has ended."""
 
@@ -79,8 +95,9 @@ class GuardedConnection:
             raise TransactionError("this connection's transaction has ended, and the connection with it")
         return getattr(self._raw, name)
 
-    def cursor(self, *args: Any, **options: Any) -> Any:
-        cursor = self.__getattr__("cursor")(*args, **options)
+    def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
+        kind = _watchful(cursor_factory or self.cursor_factory or extensions.cursor)
+        cursor = self.__getattr__("cursor")(name, kind, **options)
         self._cursors.add(cursor)
         return cursor
 

@@ -19,6 +19,7 @@ import psycopg2
 from psycopg2 import extensions
 
 from wsqueue import forks
+from wsqueue.backoff import Backoff
 from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.postgres.dsn import Dsn
@@ -27,8 +28,12 @@ Params = Sequence[Any] | Mapping[str, Any] | None
 Row = tuple[Any, ...]
 
 TIMEOUT = 30.0
+#: The waits of whatever outlasts the database's absence.
+RECONNECT = Backoff(initial=0.05, maximum=1)
 #: The SQLSTATE of a write on a server that a failover has demoted. Only a new connection leads to the new primary.
 READ_ONLY = "25006"
+
+_LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
 
 # SQLSTATEs that may pass by themselves: a broken connection, a read-only server, a deadlock, exhausted resources,
 # a lock timeout, a cancelled statement or a shutdown, and an I/O error.
@@ -82,6 +87,7 @@ class Connection:
         raw = self.raw
         if raw is not None:
             with suppress(psycopg2.Error, OSError), socket.socket(fileno=os.dup(raw.fileno())) as twin:
+                raw.fileno()  # raises if it was closed meanwhile, when the number may be another socket's
                 twin.shutdown(socket.SHUT_RDWR)
 
     def cut_until_ended(self, user: threading.Thread) -> None:
@@ -135,8 +141,13 @@ class Link(Connection):
             if not self._usable():
                 self._connect(deadline)
             self._cursor = self.raw.cursor()
-            # The functions rely on a fresh snapshot after each lock, whatever the database's default is.
-            self._cursor.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; " + sql, params)
+            # The functions rely on a fresh snapshot after each lock, whatever the database's default is. And a server
+            # that waits for a lock does not notice that we have given up, so it gets the deadline too.
+            milliseconds = int(deadline.left(_LONGEST_STATEMENT) * 1000) + 1000
+            self._cursor.execute(
+                f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = {milliseconds}; {sql}",
+                params,
+            )
             self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
 
     def receive(self, deadline: Deadline) -> list[Row]:
@@ -213,7 +224,7 @@ class Session(Connection):
         try:
             self.raw.cursor().execute(sql + "; COMMIT")
         except psycopg2.Error as error:
-            if self.raw.closed or error.pgcode == READ_ONLY:
+            if self.raw.closed:
                 self.close()
                 raise explain(error, self.dsn) from None
             raise

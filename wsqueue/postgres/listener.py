@@ -8,9 +8,8 @@ import threading
 from collections.abc import Callable
 
 from wsqueue import forks
-from wsqueue.backoff import Backoff
 from wsqueue.errors import DatabaseError
-from wsqueue.postgres.connections import SingleUseLink
+from wsqueue.postgres.connections import RECONNECT, SingleUseLink
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.service import start_thread
 
@@ -18,7 +17,6 @@ log = logging.getLogger(__name__)
 
 PING_INTERVAL = 5.0
 PING_TIMEOUT = 5.0
-_RECONNECT = Backoff(initial=0.05, maximum=1)
 
 
 class Listener:
@@ -92,7 +90,7 @@ class _Watch:
 
     def _work(self) -> None:
         failures = 0
-        while not self._ending.wait(_RECONNECT(failures) if failures else 0):
+        while not self._ending.wait(RECONNECT(failures) if failures else 0):
             try:
                 if self._behind_pooler():
                     log.info("%s is behind a pooler: polling only, unless listen_dsn leads past it", self._link.dsn)

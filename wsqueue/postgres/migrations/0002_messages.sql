@@ -51,13 +51,15 @@ CREATE TABLE wsqueue.dedupe (
 );
 CREATE INDEX dedupe_expires ON wsqueue.dedupe (expires);
 
--- Consumers and ingests call this in their own transactions, at each renewal of their lease.
+-- Consumers and ingests call this at each renewal of their lease, which it must not hold up.
 CREATE FUNCTION wsqueue.forget_expired() RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '20ms' AS $$
 BEGIN
     DELETE FROM wsqueue.dedupe WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM wsqueue.dedupe WHERE expires < now() ORDER BY expires LIMIT 50000 FOR UPDATE SKIP LOCKED
     ));
+EXCEPTION WHEN lock_not_available THEN
+    RETURN;
 END
 $$;
 
@@ -112,8 +114,8 @@ BEGIN
         )
         SELECT array_agg(r.dedupe_id) INTO unseen FROM remembered r;
     END IF;
-    IF due_at <= moment THEN
-        due_at := NULL;
+    IF due_at < moment THEN
+        due_at := moment;  -- and still delayed, or it would pass an earlier one that was due at the same time
     END IF;
 
     WITH given AS (
@@ -186,7 +188,7 @@ BEGIN
             'type', type, 'key', key, 'dedupe_id', dedupe_id, 'priority', priority, 'schema_version', schema_version,
             'metadata', metadata::text, 'is_bytes', is_bytes
         ),
-        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + delay
+        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0')
     );
 END
 $$;

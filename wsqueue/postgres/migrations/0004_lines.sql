@@ -21,7 +21,8 @@ CREATE TABLE wsqueue.queue (
     publishers text[] NOT NULL DEFAULT '{}'
 );
 
--- Also pins the plans for the rest of the transaction. A queue's size changes faster than its statistics can.
+-- Also pins the plans for the rest of the transaction. A queue's size changes faster than its statistics can, and for
+-- the same reason no query joins the messages: each asks for rows by value, if need be in a LATERAL with OFFSET 0.
 CREATE FUNCTION wsqueue.lock_queue(name text) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -75,6 +76,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     next_due timestamptz;
+    joining bigint;
 BEGIN
     FOR pass IN 1..2 LOOP
         next_due := least(
@@ -89,14 +91,13 @@ BEGIN
             SELECT id FROM wsqueue.message
             WHERE queue = of_queue AND state = 'retry' AND due <= moment ORDER BY due LIMIT 1000
         ));
-        UPDATE wsqueue.message m SET state = 'ready', queued_at = m.due, due = NULL, seq = joining.seq
-        FROM (
-            SELECT id, nextval('wsqueue.message_seq') AS seq FROM (
-                SELECT id FROM wsqueue.message
-                WHERE queue = of_queue AND state = 'delayed' AND due <= moment ORDER BY due, seq LIMIT 1000
-            ) due_now
-        ) joining
-        WHERE m.id = joining.id;
+        FOREACH joining IN ARRAY ARRAY(
+            SELECT id FROM wsqueue.message
+            WHERE queue = of_queue AND state = 'delayed' AND due <= moment ORDER BY due, seq LIMIT 1000
+        ) LOOP
+            UPDATE wsqueue.message SET state = 'ready', queued_at = due, due = NULL, seq = nextval('wsqueue.message_seq')
+            WHERE id = joining;
+        END LOOP;
     END LOOP;
     RETURN extract(epoch FROM next_due - moment);
 END
@@ -193,7 +194,7 @@ BEGIN
         SELECT m.id, m.key, m.crashes, octet_length(m.payload) + coalesce(octet_length(m.metadata), 0) AS size
         FROM (
             SELECT met.turn, m.id, m.key, m.seq, m.crashes, m.payload, m.metadata
-            FROM met JOIN wsqueue.message m USING (id) WHERE met.key IS NULL
+            FROM met, LATERAL (SELECT * FROM wsqueue.message WHERE id = met.id OFFSET 0) m WHERE met.key IS NULL
             UNION ALL
             SELECT lines.turn, m.* FROM lines, LATERAL (
                 SELECT id, key, seq, crashes, payload, metadata FROM wsqueue.message

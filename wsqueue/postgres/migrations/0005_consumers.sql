@@ -14,7 +14,7 @@ CREATE TABLE wsqueue.consumer (
     started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     beat timestamptz NOT NULL DEFAULT clock_timestamp(),
     turn bigint NOT NULL DEFAULT 0,        -- of its latest exchange, so that one delayed on its way does nothing
-    alone boolean NOT NULL DEFAULT false,  -- it has one message, on that message's last chance
+    alone boolean NOT NULL DEFAULT false,  -- it runs one message and nothing else
     ids bigint[] NOT NULL DEFAULT '{}',    -- the messages that it has
     keys text[] NOT NULL DEFAULT '{}'      -- and the key of each
 );
@@ -91,8 +91,9 @@ BEGIN
         PERFORM wsqueue.end_transactions(c.id, c.id + 1048575);
         UPDATE wsqueue.message SET crashes = crashes + 1 WHERE id = ANY (c.ids);
         UPDATE wsqueue.message SET state = 'dead', due = clock_timestamp(), error = format(
-            'Crashed: its consumer died or lost its lease %s times while it had this message, the last time alone', crashes
-        ) WHERE id = ANY (c.ids) AND c.alone;
+            'Crashed: its consumer died or lost its lease %s times while it had this message, the last time alone',
+            crashes
+        ) WHERE id = ANY (c.ids) AND c.alone AND crashes >= greatest(2, c.max_crashes);
         PERFORM wsqueue.release(of_queue, c.ids, array_remove(c.keys, NULL));
     END LOOP;
 END
@@ -136,6 +137,7 @@ DECLARE
     unfinished bigint[];
     freed text[];
     finished integer;
+    f record;
 BEGIN
     SELECT coalesce(array_agg(id) FILTER (WHERE kept), '{}'), coalesce(array_agg(key) FILTER (WHERE kept), '{}'),
            array_agg(id) FILTER (WHERE NOT kept AND id NOT IN (SELECT unnest(done))),
@@ -148,19 +150,20 @@ BEGIN
         DELETE FROM wsqueue.message WHERE id = ANY (done);
         UPDATE wsqueue.queue SET handled = handled + finished WHERE name = c.queue;
     END IF;
-    IF failures IS NOT NULL THEN
-        UPDATE wsqueue.message m
+    FOR f IN
+        SELECT * FROM json_to_recordset(failures) failure (id bigint, attempts integer, delay float8, error text)
+        WHERE id = ANY (unfinished)
+    LOOP
+        UPDATE wsqueue.message
         SET state = CASE WHEN f.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,
             due = clock_timestamp() + make_interval(secs => coalesce(f.delay, 0)),
             attempts = f.attempts, crashes = 0, error = f.error
-        FROM json_to_recordset(failures) f (id bigint, attempts integer, delay float8, error text)
-        WHERE m.id = f.id AND f.id IN (SELECT unnest(unfinished) OFFSET 0) IS TRUE;
-    END IF;
+        WHERE id = f.id;
+    END LOOP;
     IF freed IS NOT NULL AND c.ids <> '{}' THEN
         freed := ARRAY(SELECT unnest(freed) EXCEPT SELECT unnest(c.keys));
     END IF;
     PERFORM wsqueue.release(c.queue, unfinished, freed);
-    c.alone := c.alone AND c.ids <> '{}';
     RETURN c;
 END
 $$;
@@ -174,7 +177,7 @@ BEGIN
     RETURN count(*) FROM (
         SELECT c.n, sum(octet_length(m.payload) + coalesce(octet_length(m.metadata), 0)) OVER so_far AS size,
                count(*) FILTER (WHERE m.crashes > 0) OVER so_far AS suspects, max(m.crashes) OVER so_far AS crashes
-        FROM unnest(ids) WITH ORDINALITY c (id, n) JOIN wsqueue.message m USING (id)
+        FROM unnest(ids) WITH ORDINALITY c (id, n), LATERAL (SELECT * FROM wsqueue.message WHERE id = c.id OFFSET 0) m
         WINDOW so_far AS (ORDER BY c.n)
     ) running
     WHERE (size <= room OR (n = 1 AND idle > 0)) AND suspects <= idle AND crashes < last_chance;
@@ -187,7 +190,7 @@ $$;
 CREATE FUNCTION wsqueue.exchange(
     me bigint, of_queue text, this_turn bigint, keep bigint[], done bigint[], failures json,
     want integer, idle integer, room bigint, is_alone boolean, may_evict boolean, leaving boolean,
-    OUT outcome text,  -- 'lost', 'paused', 'alone' (the next message must run so), 'again' (ask at once), or null
+    OUT outcome text,  -- 'lost', 'paused', 'alone' (the message taken must run so), 'again' (ask at once), or null
     OUT taken bigint[], OUT next_due float8
 ) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 DECLARE
@@ -246,8 +249,7 @@ BEGIN
             outcome := CASE WHEN n > 0 THEN 'again' END;
             IF (SELECT crashes >= last_chance FROM wsqueue.message WHERE id = chosen.ids[1]) THEN
                 outcome := 'alone';
-                c.alone := is_alone;
-                n := is_alone::integer;
+                n := 1;
             END IF;
         ELSIF n = 0 AND NOT q.ordered AND (holding IS NOT NULL OR (idle > 0 AND busy <> '{}')) THEN
             -- Nothing is parked behind a dead letter that another consumer would skip.
@@ -262,8 +264,8 @@ BEGIN
         END IF;
     END IF;
 
-    IF n > 0 OR had > cardinality(c.ids) THEN  -- an idle poll writes nothing
-        UPDATE wsqueue.consumer SET turn = this_turn, alone = c.alone, ids = c.ids || taken, keys = c.keys || chosen.keys[:n]
+    IF n > 0 OR had > cardinality(c.ids) OR c.alone <> is_alone THEN  -- an idle poll writes nothing
+        UPDATE wsqueue.consumer SET turn = this_turn, alone = is_alone, ids = c.ids || taken, keys = c.keys || chosen.keys[:n]
         WHERE id = me;
     END IF;
 END
