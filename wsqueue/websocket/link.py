@@ -172,12 +172,15 @@ class Link:
         if not (block := self._read()):
             self._wire.wait(min(timeout, self._liveness.quiet_for()), read=True, write=bool(self._outbox))
             block = self._read()
-        self._liveness.listened(time.monotonic() - began)
+        read_at = time.monotonic()
+        self._liveness.listened(read_at - began)
         if not block:
             return None
         self._liveness.heard()
         self._parser.feed(block)
-        return self.parsed(most, budget)
+        if not (batch := self.parsed(most, budget)):
+            self._liveness.listened(time.monotonic() - read_at)  # or a flood of pings would stop the idle clock
+        return batch
 
     def _read(self) -> bytes:
         try:
