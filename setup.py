@@ -76,6 +76,7 @@ setup(
     extras_require={**hosts, "docs": docs, "test": test, "bench": bench, "fuzz": ["atheris"]},
     entry_points={
         "console_scripts": ["wsqueue = wsqueue.cli:main"],
+        "flask.commands": ["wsqueue = wsqueue.cli.flask:command"],
         "pytest11": ["wsqueue.testing.fixtures = wsqueue.testing.fixtures"],
     },
 )
