@@ -69,6 +69,9 @@ class Leftovers(Generic[T]):
     def __init__(self) -> None:
         self._origins: weakref.WeakKeyDictionary[T, Origin] = weakref.WeakKeyDictionary()
 
+    def all(self) -> list[T]:
+        return list(self._origins)
+
     def note(self, thing: T, origin: Origin | None) -> None:
         """The thing belongs to the first cell that notes it, and is wanted by this execution."""
         if origin is not None:

@@ -213,8 +213,9 @@ def test_an_app_without_sqlalchemy_runs_a_feed_on_a_local_database(tmp_path):
         app.config["FEED"] = feed.url
         consumer, feeder = queues.services(app)
         assert queues.services(app) == [consumer, feeder]
-        with consumer.broker, consumer, feeder:
-            assert eventually(lambda: seen) == [("plain", {"n": 1})]
+        with consumer.broker, feeder:
+            eventually(lambda: drain(*queues.services(app)))
+    assert seen == [("plain", {"n": 1})]
     assert not has_app_context()
 
 

@@ -95,7 +95,8 @@ def test_preloaded_workers_that_are_recycled_invoice_every_order_once(launch, sh
         return not shop.peek("orders")
 
     eventually(all_done)
-    master.terminate()
+    # Again and again, because a worker that has only just been forked misses the signal.
+    eventually(lambda: master.poll() is not None or os.killpg(master.pid, signal.SIGTERM), 60)
     log = "\n".join(master.finish())
     assert invoiced(shop) == sorted(ids) == list(range(1, len(ids) + 1))
     assert log.count("Autorestarting worker") >= 4

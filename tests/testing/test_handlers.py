@@ -34,7 +34,7 @@ def test_drain_handles_what_is_due_and_then_what_waits_earliest_first(broker):
         (KeyError("x"), "retry", 1),
         (Retry(60), "retry", 0),
         (Reject("no"), "dead", 1),
-        (pytest.fail.Exception("not even an Exception"), "retry", 1),
+        (pytest.fail.Exception("not even an Exception"), "ready", 0),
     ],
 )
 def test_drain_stops_at_the_first_failure_records_it_and_raises_it(broker, error, state, attempts):
@@ -51,17 +51,25 @@ def test_drain_stops_at_the_first_failure_records_it_and_raises_it(broker, error
     assert not broker.events.subscribers
 
 
-def test_the_next_drain_makes_the_next_attempt_in_key_order(broker):
+def test_drain_keeps_the_consumers_max_attempts(broker):
+    broker.publish("t", 0)
+    with pytest.raises(ZeroDivisionError):
+        drain(broker, "default", lambda message: 1 / message.payload, max_attempts=1)
+    assert broker.stats()["dead"] == 1
+
+
+@pytest.mark.parametrize(("key", "ordered"), [("k", False), (None, True)])
+def test_the_next_drain_makes_the_next_attempt_in_order(broker, key, ordered):
     seen = []
 
     def handle(message):
         seen.append((message.payload, message.attempt))
         assert len(seen) > 1
 
-    broker.publish_many([Message("t", n, key="k") for n in (1, 2)])
+    broker.publish_many([Message("t", n, key=key) for n in (1, 2)])
     with pytest.raises(AssertionError):
-        drain(broker, "default", handle)
-    assert drain(broker, "default", handle) == 2
+        drain(broker, "default", handle, ordered=ordered)
+    assert drain(broker, "default", handle, ordered=ordered) == 2
     assert seen == [(1, 1), (1, 2), (2, 1)]
 
 

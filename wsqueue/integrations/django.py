@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -103,14 +102,14 @@ class _Kept:
 
     def __init__(self) -> None:
         self.connections: set[Any] = set()
-        weakref.finalize(self, _close, self.connections, os.getpid()).atexit = False
+        weakref.finalize(self, _close, self.connections).atexit = False
 
 
-def _close(kept: set[Any], pid: int) -> None:
-    if pid == os.getpid():  # in a forked child all other threads die, and their connections are the parent's
-        for connection in kept:
-            with suppress(Error):
-                connection.close()
+def _close(kept: set[Any]) -> None:
+    for connection in kept:
+        # A forked child comes here for its parent's threads. Django refuses to close another thread's connection.
+        with suppress(Error):
+            connection.close()
 
 
 _thread = threading.local()

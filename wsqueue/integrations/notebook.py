@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from wsqueue import cells, checks, display
+from wsqueue import cells, checks, display, service
+from wsqueue.deadline import Deadline
 from wsqueue.errors import WSQueueError
 from wsqueue.ingest import Ingest
 from wsqueue.limiter import RateLimiter
@@ -15,7 +16,7 @@ from wsqueue.messaging import Broker, Consumer
 from wsqueue.service import Run, Service
 from wsqueue.websocket import Processor, WebSocketSource
 
-__all__ = ["Watch", "watch"]
+__all__ = ["Watch", "stop_all", "watch"]
 
 Watched = WebSocketSource | Processor | Ingest | Consumer | Broker | RateLimiter
 
@@ -34,6 +35,11 @@ _WIDTH, _HEIGHT = 180, 28
 def watch(*things: Watched, interval: float = 1) -> Watch:
     """Show the things' rates under this cell, and keep them current while other cells run. It consumes nothing."""
     return Watch(things, interval).start()
+
+
+def stop_all(timeout: float | None = service.STOP_TIMEOUT) -> bool:
+    """Stop every service that a cell has started, also those that no name refers to any more."""
+    return service._stop(service._from_cells.all(), Deadline(checks.optional_seconds("timeout", timeout, zero=True)))
 
 
 class Watch(Service):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from wsqueue import checks
@@ -10,6 +11,7 @@ from wsqueue.errors import TransactionError, WSQueueError
 from wsqueue.events import Event
 from wsqueue.messaging import Broker, Consumer, Delivery, Message
 from wsqueue.messaging.settings import Handler, check_handler
+from wsqueue.service import Service
 
 _ROUNDS = 100
 _ROUND_SIZE = 1000
@@ -60,11 +62,12 @@ def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
 def _consumers(what: tuple[Any, ...], options: dict[str, Any]) -> list[Consumer]:
     if len(what) == 3 and isinstance(what[0], Broker):
         return [Consumer(*what, **options)]
-    if not what or options or not all(isinstance(each, Consumer) for each in what):
+    consumers = [each for each in what if isinstance(each, Consumer)]
+    if not consumers or options or not all(isinstance(each, Service) for each in what):
         raise TypeError("call it as drain(broker, queue, handler, **options) or as drain(consumer, ...)")
-    if any(each.running for each in what):
+    if any(each.running for each in consumers):
         raise ValueError("a running consumer would take the messages itself; stop it, or do not start it")
-    return list(what)
+    return consumers
 
 
 class _Failed(BaseException):
@@ -75,9 +78,9 @@ def _process(consumer: Consumer, limit: int) -> int:
     broker, settings = consumer.broker, consumer._settings
     raised: list[BaseException] = []
 
-    def handle(message: Delivery) -> None:
+    def handle(given: Delivery | list[Delivery]) -> None:
         try:
-            settings.handler(message if settings.batch_size is None else [message])
+            settings.handler(given)
         except BaseException as error:
             raised.append(error)
             raise
@@ -88,7 +91,7 @@ def _process(consumer: Consumer, limit: int) -> int:
 
     unsubscribe = broker.events.subscribe(stop_at_failure)
     try:
-        return broker.process(consumer.queue, handle, limit=limit, transaction=settings.transaction)
+        return broker._process(replace(settings, handler=handle, handler_timeout=None), limit)
     except _Failed as failure:
         [message_id] = failure.args
     finally:
