@@ -7,7 +7,7 @@ hosts = {
     "django": ["django>=4.2"],
     "dashboard": ["jinja2>=3.1", "werkzeug>=3"],
     "prometheus": ["prometheus-client>=0.17"],
-    "notebook": ["ipython>=8", "jinja2>=3.1"],
+    "notebook": ["ipykernel>=6.15"],
 }
 docs = ["sphinx>=7"]
 test = [
@@ -18,7 +18,6 @@ test = [
     "flask-sqlalchemy",
     "gunicorn",
     "hypothesis",
-    "ipykernel",
     "matplotlib",
     "mypy",
     "nbclient",
