@@ -1,7 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from wsqueue import CallQueue, Limit, RateLimiter, RatePool
-from wsqueue.testing.clock import FakeClock
+from wsqueue.testing import FakeClock
 
 
 def test_the_second_report_waits_an_hour():

@@ -198,3 +198,8 @@ def test_memory_follows_the_grants_inside_a_window_and_used_keys_do_not_stay(mak
     finally:
         tracemalloc.stop()
     assert limiter.stats()["keys"] == 0
+
+
+def test_a_notebook_shows_the_queues_with_their_names_as_text(make):
+    html = make(RatePool(Limit(1)), **{"<web>": {}})._repr_html_()
+    assert "&lt;web&gt;" in html and "<web>" not in html

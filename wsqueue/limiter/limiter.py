@@ -13,7 +13,7 @@ from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
 
-from wsqueue import checks
+from wsqueue import checks, display
 from wsqueue.deadline import ambient
 from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
 from wsqueue.events import Events
@@ -208,6 +208,9 @@ class RateLimiter:
 
     def __repr__(self) -> str:
         return f"<RateLimiter pools={list(self.pools)} queues={list(self.queues)}>"
+
+    def _repr_html_(self) -> str:
+        return display.limiter(self, self.queues, self.stats())
 
     def _desk(self, pool: str) -> Desk:
         return self._desks[checks.choice("pool", checks.instance("pool", pool, str), self._desks)]
