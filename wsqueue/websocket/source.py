@@ -18,6 +18,7 @@ from wsqueue.websocket.address import Headers
 from wsqueue.websocket.attempts import Attempts
 from wsqueue.websocket.buffer import Buffer, Reader
 from wsqueue.websocket.connection import SEND_TIMEOUT, Connection
+from wsqueue.websocket.progress import progress
 from wsqueue.websocket.pump import Counters
 from wsqueue.websocket.settings import Settings
 
@@ -152,7 +153,8 @@ class WebSocketSource(Service):
         They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to hold them.
         """
         deadline = _deadline(timeout)
-        return self._buffer.take(checks.integer("n", n), n, deadline)
+        with progress(lambda: self._buffer.fill()[0], checks.integer("n", n)):
+            return self._buffer.take(n, n, deadline)
 
     @property
     def connected(self) -> bool:
