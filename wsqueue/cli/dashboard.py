@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import click
 
-from wsqueue.cli import target
+from wsqueue.cli import services, target
 from wsqueue.cli.group import Failure
 
 
@@ -25,6 +25,7 @@ def dashboard(port: int, actions: bool) -> None:
         server = Server(broker, port, actions=actions)
     except OSError as error:
         raise Failure(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
+    services.log_to_stderr()  # the actions
     with server, suppress(KeyboardInterrupt):
         click.echo(server.url)
         server.serve_forever()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from collections.abc import Iterable
 
@@ -20,8 +21,10 @@ def printable_lines(text: str) -> str:
 
 
 def console(*, stderr: bool = False) -> Console:
-    # Only a terminal has an edge. A pipe gets each row whole.
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 100_000
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # for what the locale cannot show
+    width = None if stream.isatty() else 100_000  # only a terminal has an edge, and a pipe gets each row whole
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 

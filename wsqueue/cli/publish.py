@@ -82,7 +82,7 @@ def _required(message: Message, path: str | None) -> str | None:
     if path is None:
         return None
     if (value := fields.pick(message.payload, path)) is None:
-        raise ValueError(f"the payload has no field {path!r}")
+        raise ValueError(f"the field {path!r} is missing or null")
     try:
         return check_key(f"the field {path!r}", value)
     except TypeError:
@@ -134,4 +134,6 @@ class _Lines:
         except ValueError as error:
             # The parser saw this line alone, and its own line number would mislead.
             problem = str(error).replace(": line 1 column", " at column").partition(" (char ")[0]
+            if "not valid JSON" in problem and text.endswith(("[", "{", ",")):
+                problem += "; each line must be one whole value, as `jq -c '.[]'` makes them of an array"
             raise Failure(f"line {number}: {problem}. Nothing was published") from None

@@ -33,12 +33,16 @@ class _Printable(logging.Formatter):
         return output.printable_lines(super().format(record))
 
 
-def serve(*services: Service, level: str = "info") -> None:
-    """Run the services, logging to standard error unless the program has made its own arrangements."""
+def log_to_stderr(level: str = "info") -> None:
+    """Unless the program has made its own arrangements."""
     logger, handler = logging.getLogger("wsqueue"), logging.StreamHandler()
     handler.setFormatter(_Printable("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     if not logger.hasHandlers():
         logging.basicConfig(level=level.upper(), handlers=[handler])
+
+
+def serve(*services: Service, level: str = "info") -> None:
+    log_to_stderr(level)
     wsqueue.run(*services)
 
 

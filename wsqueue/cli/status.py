@@ -13,6 +13,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from wsqueue import checks
 from wsqueue.cli import output, target
 from wsqueue.cli.group import Failure
 from wsqueue.errors import DatabaseUnavailable
@@ -20,18 +21,22 @@ from wsqueue.integrations import figures, health
 from wsqueue.integrations.figures import Figures
 from wsqueue.integrations.health import Thresholds, duration
 
-_SECONDS = click.FloatRange(min=0)
+
+def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    return checks.optional_seconds(option.opts[0], value, zero=option.name != "interval")
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("queues", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 @click.option("--watch", is_flag=True, help="Go on until Ctrl-C, and show rates too.")
-@click.option("--interval", type=click.FloatRange(0.01, 86400), default=2, metavar="SECONDS", help="For --watch.")
+@click.option("--interval", callback=_seconds, default=2.0, metavar="SECONDS", help="For --watch.")
 @click.option("--check", is_flag=True, help="Print only the problems, and fail if there is one.")
-@click.option("--max-age", type=_SECONDS, default=Thresholds.age, metavar="SECONDS", help="Of a ready message.")
+@click.option(
+    "--max-age", type=float, callback=_seconds, default=Thresholds.age, metavar="SECONDS", help="Of a ready message."
+)
 @click.option("--max-dead", type=click.IntRange(min=0), default=Thresholds.dead, metavar="N", help="In one queue.")
-@click.option("--max-silence", type=_SECONDS, metavar="SECONDS", help="Since an ingest's last item.")
+@click.option("--max-silence", type=float, callback=_seconds, metavar="SECONDS", help="Since an ingest's last item.")
 def status(
     queues: tuple[str, ...],
     as_json: bool,

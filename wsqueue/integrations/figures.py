@@ -153,13 +153,12 @@ _DEAD_GROUPS = """
 SET LOCAL jit = off;
 SELECT summary, n, ids, due, type, key, error, substr(payload, 1, 1000) FROM (
     SELECT summary, count(*) AS n, (array_agg(id ORDER BY due DESC, seq DESC))[:%(ids)s] AS ids FROM (
-        SELECT id, due, seq, regexp_replace(split_part(error, chr(10), 1) COLLATE "C", %(pattern)s, '#', 'g') AS summary
-        FROM (
-            SELECT id, due, seq, error FROM wsqueue.message
+        SELECT *, regexp_replace(line, %(pattern)s, '#', 'g') AS summary FROM (
+            SELECT id, due, seq, split_part(error, chr(10), 1) COLLATE "C" AS line FROM wsqueue.message
             WHERE queue = %(queue)s AND state = 'dead' AND due IS NOT NULL ORDER BY due DESC, seq DESC LIMIT %(among)s
         ) latest
     ) letters
-    WHERE strpos(summary, regexp_replace(%(containing)s, %(pattern)s, '#', 'g')) > 0
+    WHERE strpos(line, %(containing)s) > 0 OR strpos(summary, %(containing)s) > 0
     GROUP BY summary ORDER BY n DESC, summary LIMIT %(limit)s
 ) groups JOIN wsqueue.message ON id = ids[1] ORDER BY n DESC, summary
 """

@@ -1,0 +1,71 @@
+import json
+import uuid
+
+import pytest
+from click.testing import CliRunner
+
+from tests.cli.support import bury, fail
+from wsqueue import Message
+from wsqueue.cli import main
+
+HOSTILE = "[bold]x[/nothing] :smile: \x1b]0;title\x07\x9b2J\u202e\r"
+
+
+def test_peek_shows_messages_and_takes_none(cli, broker):
+    broker.publish_many([Message("Orders.Placed", {"n": n}, key="ada") for n in range(3)], queue="orders")
+    assert cli("peek", "-n", 2).splitlines()[2].split() == [
+        "2",
+        "orders",
+        "Orders.Placed",
+        "ada",
+        "ready",
+        "-",
+        '{"n":1}',
+    ]
+    assert broker.stats("orders")["ready"] == 3
+
+
+def test_json_keeps_each_payload_exact_and_on_one_line(cli, broker):
+    broker.publish_many([Message.from_json("T", '[1e400,\n0.10, "é😀\u009b"]'), Message("T", b"\xff")])
+    text, binary = cli("peek", "--json").splitlines()
+    assert text.isascii() and json.loads(text, parse_float=str)["payload"] == ["1e400", "0.10", "é😀\u009b"]
+    assert json.loads(binary)["payload_base64"] == "/w=="
+
+
+def test_dead_letters_are_grouped_by_error_whatever_ids_it_quotes(cli, broker):
+    for reason in ("HTTP 500", "no order 10001", f"no order {uuid.uuid4()}", "no order 10003", "HTTP 404"):
+        bury(broker, [Message("T", reason)], reason)
+    groups = [line.split("Reject: ") for line in cli("dead", "default").splitlines()[1:]]
+    assert [(start.split()[0], rest.split("  ")[0]) for start, rest in groups] == [
+        ("3", "no order #"),
+        ("1", "HTTP 404"),
+        ("1", "HTTP 500"),
+    ]
+    verbose = cli("dead", "default", "-v", "-n", 1)
+    assert "Traceback" in verbose and '"no order 10003"' in verbose and "more groups" in verbose
+    assert len(cli("dead", "default", "--json").splitlines()) == 5
+
+
+def test_blocked_says_what_holds_each_key(cli, broker):
+    bury(broker, [Message("T", 0, key="ada")], "for good")
+    fail(broker, [Message("T", 0, key="bob")], KeyError("for now"))
+    broker.publish_many([Message("T", n, key="ada") for n in range(4)])
+    _, ada, bob = cli("blocked", "default").splitlines()
+    assert ada.split()[:5] == ["ada", "4", "1", "dead", "letter"] and "for good" in ada
+    assert "retry at" in bob and "KeyError: 'for now'" in bob
+    assert json.loads(cli("blocked", "default", "--json", "-n", 1))["waiting"] == 4
+
+
+@pytest.mark.parametrize("command", ["peek", "blocked", "dead", "dead -v", "peek --json", "dead --json", "status"])
+def test_users_text_cannot_steer_the_terminal(command, cli, broker):
+    queue = "[bold]x[/nothing] :smile: \u202e"
+    bury(broker, [Message(queue, HOSTILE, key=HOSTILE)], HOSTILE, queue)
+    broker.publish(queue, HOSTILE, key=HOSTILE, queue=queue)
+    printed = cli(*command.split(), queue)
+    assert "[bold]x[/nothing] :smile: \\" in printed
+    assert printed.replace("\n", "").isprintable()
+
+
+def test_what_the_locale_cannot_show_is_escaped(broker, schema):
+    broker.publish("T", 1, key="Zoë")
+    assert "Zo\\xeb" in CliRunner(charset="ascii").invoke(main, ["peek", "--schema", schema]).output

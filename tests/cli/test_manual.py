@@ -1,0 +1,141 @@
+"""What the pages on operating tell people to type, with real roles and a real PgBouncer."""
+
+import re
+import shlex
+import threading
+from contextlib import closing
+
+import psycopg2
+import pytest
+from click.testing import CliRunner
+from werkzeug.test import Client
+
+from tests.cli.support import bury, fail
+from tests.support import eventually
+from tests.support.cluster import Cluster
+from tests.support.docs import EXAMPLES, blocks
+from tests.support.pgbouncer import PgBouncer
+from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
+from wsqueue.cli import main
+from wsqueue.integrations import figures
+from wsqueue.integrations.dashboard import Dashboard
+from wsqueue.integrations.prometheus import Collector
+from wsqueue.testing import Feed
+
+
+def run(dsn, command):
+    return CliRunner().invoke(main, ["--dsn", dsn, *shlex.split(command)], catch_exceptions=False)
+
+
+def sql(dsn, text):
+    with closing(psycopg2.connect(dsn)) as connection, connection:
+        connection.cursor().execute(text)
+
+
+@pytest.fixture(scope="module")
+def roles():
+    """The DSN of each role. None is a superuser, and the reader's transactions are read-only too."""
+    with Cluster() as cluster:
+        dsns = {
+            role: cluster.dsn.replace("postgres@", f"{role}@") for role in ("owner", "worker", "publisher", "reader")
+        }
+        cluster.sql("".join(f"CREATE ROLE {role} LOGIN;" for role in dsns))
+        cluster.sql("GRANT CREATE ON DATABASE postgres TO owner")
+        cluster.sql("ALTER ROLE reader SET default_transaction_read_only = on")
+        assert run(dsns["owner"], "migrate").exit_code == 0
+        sql(dsns["owner"], "".join(blocks("deployment.rst", "sql")))
+        yield dsns
+
+
+def test_a_worker_can_do_everything_but_change_the_schema(roles):
+    with (
+        Broker(roles["worker"]) as broker,
+        closing(
+            RateLimiter({"p": RatePool(Limit(9), max_concurrency=2)}, {"q": CallQueue("p")}, broker=broker)
+        ) as limiter,
+    ):
+        assert limiter.run(lambda: 1, "q") == 1
+        with (
+            Feed([[n] for n in range(1100)]) as feed,  # enough for the consumer's housekeeping to come round
+            Ingest(broker, WebSocketSource(feed.url, proxy=None), "w", name="f", position=lambda item: item),
+            Consumer(broker, "w", lambda m: m.payload == [0] and broker.publish("T", 0, queue="x", dedupe_id=1)),
+        ):
+            eventually(lambda: broker.stats("w")["handled"] == 1100)
+        bury(broker, [Message("T", 1, key="k")], "no", "w")
+    for command in (
+        "redrive w --all",
+        "retry-now w --all",
+        "pause w",
+        "resume w",
+        "purge x -y",
+        "checkpoint f --forget -y",
+    ):
+        assert run(roles["worker"], command).exit_code == 0, command
+    with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+        sql(roles["worker"], "DROP TABLE wsqueue.dedupe")
+
+
+def test_a_publisher_can_only_publish(roles):
+    with Broker(roles["publisher"]) as broker:
+        assert broker.publish("T", 1, queue="p", dedupe_id=1, delay=5)
+        assert broker.publish("T", 1, queue="p", dedupe_id=1) is None
+        assert broker.publish_many([Message("T", n) for n in range(2500)], queue="p") == 2500
+    sql(roles["publisher"], "SELECT wsqueue.publish('p', 'T', '1'::json)")
+    assert run(roles["publisher"], "publish T 1 -q p").exit_code == 0
+    assert "permission denied" in run(roles["publisher"], "peek").output
+    for statement in ("SELECT payload FROM", "DELETE FROM"):
+        with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+            sql(roles["publisher"], f"{statement} wsqueue.message")
+    with Broker(roles["owner"]) as broker:
+        assert broker.purge("p") == 2503
+
+
+def test_a_reader_sees_everything_and_changes_nothing(roles, monkeypatch):
+    reader = Broker(roles["reader"])
+    with Broker(roles["worker"]) as broker, closing(psycopg2.connect(roles["worker"])) as idler:
+        idler.cursor().execute("SELECT txid_current()")
+        bury(broker, [Message("T", 1, key="k")], "no account", "r")
+        fail(broker, [Message("T", 2)], Retry(3600), "r")
+        monkeypatch.setattr(figures, "OLD_TRANSACTIONS", 2)
+        with Consumer(broker, "r", print):
+            eventually(lambda: broker.stats("r")["consumers"])
+            assert re.search(
+                rf"\d transactions by process {idler.get_backend_pid()} \(worker", run(reader.dsn, "status").output
+            )
+            for command in ("peek r", "blocked r", "dead r"):
+                assert run(reader.dsn, command).exit_code == 0, command
+            assert "no account" in Client(Dashboard(reader, authorize=lambda environ: True)).get("/?queue=r").text
+            assert Collector(reader).collect()[0].samples[0].value == 1
+        before = broker.stats("r")["dead"], broker.stats("r")["paused"]
+        writable = reader.dsn + "?options=-cdefault_transaction_read_only%3Doff"
+        for command in ("purge r -y", "pause r", "redrive r --all", "publish T 1"):
+            [line] = run(writable, command).output.splitlines()
+            assert "permission denied" in line
+        assert (broker.stats("r")["dead"], broker.stats("r")["paused"]) == before == (1, False)
+
+
+def test_behind_pgbouncer_commands_work_and_a_direct_listener_wakes_consumers(cluster):
+    [example] = blocks("deployment.rst")
+    with PgBouncer(cluster) as pooler:
+        names = {"POOLED_DSN": pooler.dsn, "DIRECT_DSN": cluster.dsn}
+        exec(example, names)
+        handled = threading.Event()
+        with names["broker"] as broker, Consumer(broker, "default", lambda message: handled.set(), poll_interval=600):
+            eventually(lambda: broker.database.listener.presence and broker.stats()["consumers"])
+            assert run(pooler.dsn, "publish T 1").exit_code == 0
+            assert handled.wait(20)
+            assert run(pooler.dsn, "status --check").output == "OK\n"
+
+
+def test_the_shell_examples_run(cli, broker):
+    bury(broker, [Message("T", 1, key="k")], "TimeoutError", "orders")
+    for line in "".join(blocks("cli.rst", "sh") + blocks("troubleshooting.rst", "sh")).splitlines():
+        cli(*shlex.split(line)[1:])
+    assert broker.stats("orders")["ready"] == 2
+
+
+def test_the_manual_names_every_command_and_no_option_that_is_not_there():
+    text = (EXAMPLES.parent / "cli.rst").read_text()
+    options = {name for command in main.commands.values() for param in command.params for name in param.opts}
+    assert set(re.findall(r"--[a-z-]*[a-z]", text)) <= options | {"--help"}
+    assert {name for name in main.commands if not re.search(rf"(``|wsqueue ){name}\b", text)} <= {"demo", "dashboard"}

@@ -1,0 +1,98 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from tests.cli.support import bury, fail
+from tests.support import eventually
+from wsqueue import Ingest, Message, Retry, WebSocketSource
+from wsqueue.testing import Feed
+
+
+@pytest.fixture
+def letters(broker):
+    """The dead letters 1, 2 and 3, and the ready message 4."""
+    for reason in ("no order 10001", "no order 10002", "timeout"):
+        bury(broker, [Message("T", reason)], reason)
+    broker.publish("T", "alive")
+    return lambda: [m.id for m in broker.dead_letters("default")]
+
+
+@pytest.mark.parametrize(
+    ("which", "left"),
+    [(["1", "3"], [2]), (["--error", "no order #"], [3]), (["--error", "order 10002"], [1, 3]), (None, [])],
+)
+@pytest.mark.parametrize("command", ["redrive", "discard"])
+def test_only_the_chosen_dead_letters_are_touched(command, which, left, cli, broker, letters):
+    if command == "redrive":
+        cli("redrive", "default", *which or ["--all"])
+    else:
+        cli("discard", "default", "--yes", *which or ["--dead"])
+    assert letters() == left
+    assert broker.stats()["ready"] == (4 - len(left) if command == "redrive" else 1)
+
+
+def test_an_unclear_choice_touches_nothing_and_a_missed_id_fails(cli, letters):
+    for arguments in (["redrive"], ["redrive", "1", "--all"], ["discard", "-y"], ["discard", "-y", "--error", ""]):
+        assert "exactly one of" in cli(arguments[0], "default", *arguments[1:], status=2)
+    assert "no dead letter" in cli("discard", "default", "-y", "--error", "%", status=1)
+    assert letters() == [1, 2, 3]
+    assert "Redrove 1 dead letter, but missed 2" in cli("redrive", "default", 1, 4, 99, status=1)
+
+
+@pytest.mark.parametrize(
+    "command", ["purge default", "discard default 1", "checkpoint f --set 2", "checkpoint f --forget"]
+)
+def test_without_a_terminal_nothing_is_destroyed_unless_told_so(command, cli, broker, letters):
+    broker.set_checkpoint("f", 1)
+    assert "--yes" in cli(*command.split(), input="y\n", status=1)
+    assert (letters(), broker.checkpoint("f")) == ([1, 2, 3], 1)
+    cli(*command.split(), "--yes")
+    assert (letters(), broker.checkpoint("f")) != ([1, 2, 3], 1)
+
+
+@pytest.mark.parametrize(("answer", "status", "left"), [(b"\n", 1, 4), (b"y\n", 0, 0)])
+def test_a_terminal_is_asked_and_the_default_is_no(answer, status, left, broker, schema, letters):
+    keyboard, terminal = pty.openpty()
+    try:
+        os.write(keyboard, answer)
+        command = [sys.executable, "-m", "wsqueue", "purge", "default", "--schema", schema]
+        done = subprocess.run(command, stdin=terminal, capture_output=True, text=True)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    assert "1 ready, 0 delayed, 3 dead?" in done.stderr
+    assert (done.returncode, len(letters()) + broker.stats()["ready"]) == (status, left)
+
+
+def test_retry_now_for_all_leaves_scheduled_messages_alone(cli, broker):
+    fail(broker, [Message("T", 1), Message("T", 2)], Retry(3600))
+    scheduled = broker.publish("T", 3, delay=3600)
+    assert "2 messages" in cli("retry-now", "default", "--all")
+    assert broker.stats()["delayed"] == 1
+    cli("retry-now", "default", scheduled)
+    assert broker.stats()["ready"] == 3
+
+
+def test_pause_and_resume(cli, broker):
+    broker.publish("T", 1)
+    cli("pause", "default")
+    assert broker.process("default", lambda message: None) == 0
+    cli("resume", "default")
+    assert broker.process("default", lambda message: None) == 1
+
+
+def test_a_checkpoint_is_shown_and_moved_and_forgotten_only_after_its_ingest(cli, broker):
+    broker.migrate()
+    assert "no ingest" in cli("checkpoint", "shop", status=1)
+    assert "not valid JSON" in cli("checkpoint", "shop", "--set", "abc", "-y", status=1)
+    cli("checkpoint", "shop", "--set", '{"seq": 7}', "-y")
+    assert cli("checkpoint", "shop") == '{"seq": 7}\n'
+    with Feed() as feed, Ingest(broker, WebSocketSource(feed.url, proxy=None), "q", name="shop") as ingest:
+        eventually(lambda: ingest.stats()["leader"])
+        assert "is running" in cli("checkpoint", "shop", "--forget", "-y", status=1)
+    assert cli("status", "--check", status=1) == "The ingest shop is not running.\n"
+    cli("checkpoint", "shop", "--forget", "-y")
+    assert cli("status", "--check") == "OK\n"

@@ -1,0 +1,119 @@
+"""``ingest`` and ``run``, as real processes."""
+
+import signal
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from tests.support import eventually
+from wsqueue.cli import main
+from wsqueue.testing import Feed
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def stop(child):
+    child.send_signal(signal.SIGTERM)
+    return "\n".join(child.finish())
+
+
+def test_ingest_logs_in_subscribes_and_resumes_after_its_checkpoint(launch, broker, schema, tmp_path):
+    (tmp_path / "headers").write_bytes(b"\xef\xbb\xbfAuthorization: Bearer hunter2\r\n\r\n")
+    subscriptions = []
+
+    def script(ws):
+        subscriptions.append([ws.recv(), ws.recv()])
+        after = int(ws.query["after"])
+        ws.send("welcome", *({"seq": n, "data": {"symbol": "ACME"}} for n in (after, after + 1, after + 2)))
+
+    with Feed(script) as feed:
+        arguments = [
+            *("ingest", feed.url + "/?after={checkpoint}&key=hunter2", "--schema", schema, "-q", "trades"),
+            *("-H", f"@{tmp_path}/headers", "-H", "X-Desk: 7:30", "-s", "hello", "-s", '{"from": {checkpoint}}'),
+            *("--type", "Trade", "--key-field", "data.symbol", "--dedupe-field", "seq"),
+            *("--position-field", "seq", "--start", 10),
+        ]
+        for stored in (4, 7):
+            child = launch(*arguments)
+            eventually(lambda: broker.stats("trades")["ready"] == stored)  # noqa: B023
+            log = stop(child)
+            assert "is connected to" in log and "hunter2" not in log
+    headers = feed.connections[0].headers
+    assert (headers["authorization"], headers["x-desk"]) == ("Bearer hunter2", "7:30")
+    assert subscriptions == [["hello", '{"from": 10}'], ["hello", '{"from": 12}']]
+    messages = broker.peek("trades")
+    assert [m.dedupe_id for m in messages] == [None, "10", "11", "12", None, "13", "14"]
+    assert {(m.type, m.key) for m in messages} == {("Trade", None), ("Trade", "ACME")}
+
+
+def test_two_feeds_into_one_queue_are_both_stored(launch, broker, schema):
+    with Feed(lambda ws: ws.send(ws.path)) as feed:
+        children = [launch("ingest", feed.url + path, "--schema", schema) for path in ("/a", "/b")]
+        eventually(lambda: sorted(m.payload for m in broker.peek()) == ["/a", "/b"])
+        for child in children:
+            stop(child)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["http://127.0.0.1:1/?key=hunter2"], "ws://"),
+        (["ws://127.0.0.1:1", "-H", "Authorization Bearer hunter2"], "Name: value"),
+        (["ws://127.0.0.1:1", "-H", "Authorization Basic u:hunter2"], "Name: value"),
+        (["ws://127.0.0.1:1/{checkpoint}"], "--position-field"),
+        (["ws://127.0.0.1:1", "-s", "@/no/such/file"], "No such file"),
+    ],
+)
+def test_a_wrong_feed_is_refused_without_its_secrets(arguments, cause, cli):
+    printed = cli("ingest", *arguments, status=None)
+    assert cause in printed and "hunter2" not in printed
+
+
+WORKER = """
+import wsqueue
+def handle(message):
+    if message.payload != "good":
+        raise wsqueue.Reject(message.payload)
+consumer = wsqueue.Consumer(wsqueue.Broker(schema={schema!r}), "default", handle)
+def make():
+    return [consumer]
+def broken():
+    return 1 / 0
+"""
+
+
+@pytest.mark.parametrize("name", ["consumer", "make", "handle"])
+def test_run_works_until_sigterm_and_logs_errors_as_text(name, launch, broker, dsn, schema, tmp_path):
+    (tmp_path / "worker.py").write_text(WORKER.format(schema=schema))
+    for payload in ("good", "\x1b[2J"):
+        broker.publish("T", payload)
+    more = ["-q", "default", "--schema", schema] if name == "handle" else []
+    child = launch("run", f"worker:{name}", "--dsn", dsn, *more, cwd=tmp_path, env={"WSQUEUE_DSN": "not this one"})
+    eventually(lambda: broker.stats()["handled"] == broker.stats()["dead"] == 1)
+    log = stop(child)
+    assert "ERROR wsqueue.messaging" in log and "Reject: \\x1b[2J" in log
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("worker", "MODULE:OBJECT"),
+        ("nowhere:x", "No module named 'nowhere'."),
+        ("worker:nothing", "no attribute 'nothing'"),
+        ("worker:wsqueue", "must be a service"),
+        ("worker:handle", "needs --queue"),
+        ("worker:broken", "worker.py, line 10)"),
+    ],
+)
+def test_what_cannot_be_run_is_explained_in_one_line(name, cause, schema, tmp_path, monkeypatch):
+    (tmp_path / "worker.py").write_text(WORKER.format(schema=schema))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    result = CliRunner().invoke(main, ["run", name], catch_exceptions=False)
+    sys.modules.pop("worker", None)
+    [line] = result.output.splitlines()
+    assert result.exit_code and cause in line

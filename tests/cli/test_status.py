@@ -1,0 +1,100 @@
+import json
+import signal
+from contextlib import closing
+
+import psycopg2
+import pytest
+
+from tests.cli.support import bury, fail
+from tests.support import eventually
+from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
+from wsqueue.integrations import figures, health
+from wsqueue.testing import Feed
+
+
+def test_status_shows_every_part(cli, broker):
+    bury(broker, [Message("T", 0, key="a")], "no")
+    fail(broker, [Message("T", 0, key="b"), Message("T", 0)], Retry(3600))
+    broker.publish_many([Message("T", n, key="a") for n in range(1200)])
+    with (
+        closing(
+            RateLimiter({"crm": RatePool(Limit(100, per=3600))}, {"q": CallQueue("crm")}, broker=broker)
+        ) as limiter,
+        Feed(["1", "2"]) as feed,
+        Ingest(broker, WebSocketSource(feed.url, proxy=None), "trades", name="exchange"),
+        Consumer(broker, "trades", lambda message: None, concurrency=3),
+    ):
+        limiter.run(lambda: None, "q", cost=30)
+        eventually(lambda: broker.stats("trades")["handled"] == 2)
+        now, lines = json.loads(cli("status", "--json")), [line.split() for line in cli("status").splitlines()]
+        narrowed = json.loads(cli("status", "default", "--json"))
+    assert lines[1][:6] == ["default", "1,200", "2", "0", "1", "2"]
+    assert lines[2] == ["trades", "0", "0", "0", "0", "0", "-", "1", "2"]
+    assert ["crm", "100", "per", "1", "h", "70", "-"] in lines
+    [consumer], [ingest] = now["consumers"], now["ingests"]
+    assert (consumer["concurrency"], ingest["stored"], ingest["leader"]) == (3, 2, consumer["name"])
+    assert now["problems"] == [
+        "The queue default has 1 dead letter.",
+        "The queue default has 1,200 messages ready and no consumer.",
+    ]
+    assert (len(narrowed["queues"]), narrowed["consumers"], narrowed["ingests"]) == (1, [], [])
+
+
+@pytest.mark.parametrize("options", [{}, {"ordered": True}, {"skip_dead": True}])
+def test_the_count_of_blocked_keys_agrees_with_their_list(options, broker):
+    bury(broker, [Message("T", 0, key="a"), Message("T", 0, key="b"), Message("T", 0)], "no")
+    fail(broker, [Message("T", 0, key="c")], Retry(3600))
+    with Consumer(broker, "default", lambda message: None, **options):
+        eventually(lambda: broker.stats()["consumers"])
+        assert figures.read(broker).queues[0].blocked == len(broker.blocked("default")) == (1 if options else 3)
+
+
+def test_check_fails_past_each_threshold(cli, broker):
+    bury(broker, [Message("T", 0)], "no")
+    assert cli("status", "--check", status=1) == "The queue default has 1 dead letter.\n"
+    check = "status", "--check", "--max-dead", 1
+    assert cli(*check) == "OK\n"
+    broker.pause("default")
+    broker.publish("T", 1)
+    cli(*check)
+    assert "and is paused" in json.loads(cli(*check, "--max-age", 0, "--json", status=1))["problems"][0]
+    with Feed(["1"]) as feed, Ingest(broker, WebSocketSource(feed.url, proxy=None), "default", name="f") as ingest:
+        eventually(lambda: ingest.stats()["stored"])
+        cli(*check, "--max-silence", 600)
+        assert "has had no item for" in cli(*check, "--max-silence", 0, status=1)
+    assert "--max-age" in cli(*check, "--max-age", "nan", status=None)
+
+
+def test_an_old_transaction_is_named_without_its_statement(cli, broker, dsn, monkeypatch):
+    broker.migrate()
+    with closing(psycopg2.connect(dsn, application_name="report")) as idler:
+        idler.cursor().execute("SELECT txid_current(), 'secret'")
+        assert "Vacuum" not in cli("status")
+        monkeypatch.setattr(figures, "OLD_SECONDS", 0)
+        printed = cli("status")
+        assert f"process {idler.get_backend_pid()} (postgres, report, idle in transaction)" in printed
+        assert "secret" not in printed
+        now = figures.read(broker)
+    assert not health.problems(now, health.Thresholds())
+    assert "Vacuum" in health.problems(now, health.Thresholds(transaction_age=0))[0]
+
+
+def test_watch_shows_rates_and_outlives_an_outage(launch, cluster):
+    with Broker(cluster.dsn) as broker:
+        broker.publish("T", 1)
+    child = launch("status", "--watch", "--interval", 0.05, "--dsn", cluster.dsn)
+    eventually(lambda: child.line().endswith("0/s"))
+    cluster.stop()
+    eventually(lambda: "PostgreSQL" in child.line())
+    cluster.start()
+    eventually(lambda: child.line().endswith("0/s"))
+    child.send_signal(signal.SIGINT)
+    assert not any("Traceback" in line for line in child.finish())
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(None, "-"), (-0.2, "0 s"), (0.26, "0.3 s"), (59, "59 s"), (90, "1.5 min"), (86400 * 400, "400 d")],
+)
+def test_a_duration_has_one_unit(seconds, text):
+    assert health.duration(seconds) == text

@@ -1,0 +1,154 @@
+import re
+import runpy
+from contextlib import closing
+
+import psycopg2
+import pytest
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+from werkzeug.test import Client
+from werkzeug.utils import redirect
+
+from tests.cli.support import bury
+from tests.support import eventually, free_port
+from tests.support.docs import EXAMPLES
+from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, WebSocketSource
+from wsqueue.integrations import figures
+from wsqueue.integrations.dashboard import Dashboard, page
+from wsqueue.postgres.leases import holder_name
+from wsqueue.testing import Feed
+
+OURS = {"Sec-Fetch-Site": "same-origin"}
+PAUSE = {"action": "pause", "queue": "default"}
+
+
+def client(broker, **options):
+    return Client(Dashboard(broker, **{"authorize": lambda environ: True, **options}))
+
+
+def section(html, name):
+    """The words of one of the page's parts."""
+    return " ".join(re.sub("<[^>]*>", " ", re.search(f'<section id="{name}".*?</section>', html, re.S)[0]).split())
+
+
+@pytest.mark.parametrize("authorize", [None, lambda e: False, lambda e: None, lambda e: redirect("/login")])
+def test_nobody_is_served_unless_authorize_says_true(authorize, broker):
+    broker.publish("T", 1)
+    visitor = client(broker, authorize=authorize, actions=True)
+    responses = visitor.get("/"), visitor.get("/dashboard.js"), visitor.post("/", data=PAUSE, headers=OURS)
+    assert {response.status_code for response in responses} == {403}
+    assert not broker.stats()["paused"]
+
+
+def test_it_shows_every_part(broker, dsn, monkeypatch):
+    monkeypatch.setattr(figures, "OLD_SECONDS", 0)
+    bury(broker, [Message("T", {"n": 7}, key="ada")], "no account")
+    broker.publish("T", b"\xff", key="ada")
+    with (
+        closing(psycopg2.connect(dsn)) as idler,
+        closing(
+            RateLimiter({"crm": RatePool(Limit(100, per=3600))}, {"q": CallQueue("crm")}, broker=broker)
+        ) as limiter,
+        Feed(["1", "2"]) as feed,
+        Ingest(broker, WebSocketSource(feed.url, proxy=None), "trades", name="exchange"),
+        Consumer(broker, "trades", lambda message: None, concurrency=3),
+    ):
+        idler.cursor().execute("SELECT txid_current()")
+        limiter.run(lambda: None, "q", cost=30)
+        eventually(lambda: broker.stats("trades")["handled"] == 2)
+        html = client(broker).get("/").text
+        assert f"by process {idler.get_backend_pid()} " in html
+    assert f"exchange → trades {holder_name()} 2 " in section(html, "ingests")
+    assert f"{holder_name()} trades 3 0 " in section(html, "consumers")
+    assert section(html, "quotas").endswith("crm 100 per 1 h 70")
+    assert "ada default 1 dead letter 1 " in section(html, "blocked")
+    assert "Traceback" in section(html, "dead") and "{&#34;n&#34;:7}" in section(html, "dead")
+    assert "\\xff" in section(client(broker).get("/?queue=default").text, "upcoming")
+
+
+def test_long_lists_are_cut_and_say_so(broker, monkeypatch):
+    for name in ("LATEST_DEAD", "RANKED_KEYS", "TROUBLED_QUEUES"):
+        monkeypatch.setattr(page, name, 2)
+    for queue, count in {"a": 5, "b": 1, "c": 1}.items():
+        bury(broker, [Message("T", n, key=n) for n in range(count)], "no", queue)
+    html = client(broker).get("/").text
+    assert "These are 2 of the 5 in a" in html and "a has 5 blocked keys" in html and "1 more queue" in html
+
+
+def test_it_is_read_only_by_default(broker):
+    bury(broker, [Message("T", 1)], "no")
+    assert "<form" not in client(broker).get("/").text
+    assert client(broker).post("/", data=PAUSE, headers=OURS).status_code == 403
+    assert not broker.stats()["paused"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "accepted"),
+    [
+        (OURS, True),
+        ({"Origin": "http://localhost"}, True),
+        ({}, False),
+        ({"Origin": "null"}, False),
+        ({"Origin": "http://localhost:81"}, False),
+        ({"Origin": "http://localhost.example"}, False),
+        ({"Sec-Fetch-Site": "same-site", "Origin": "http://localhost"}, False),
+        ({"Sec-Fetch-Site": "cross-site"}, False),
+    ],
+)
+def test_an_action_must_come_from_the_dashboards_own_page(headers, accepted, broker):
+    broker.migrate()
+    response = client(broker, actions=True).post("/", data=PAUSE, headers=headers)
+    assert (response.status_code, broker.stats()["paused"]) == (303 if accepted else 403, accepted)
+
+
+def test_an_old_page_cannot_discard_what_was_redriven_since(broker):
+    bury(broker, [Message("T", n) for n in range(3)], "no")
+    broker.redrive("default", [1])
+    post = client(broker, actions=True).post
+    post("/", data={"action": "discard", "queue": "default", "ids": "1 2"}, headers=OURS)
+    post("/", data={"action": "redrive", "queue": "default", "ids": ""}, headers=OURS)
+    assert [m.id for m in broker.peek()] == [1] and broker.stats()["dead"] == 1
+    post("/", data={"action": "redrive-all", "queue": "default"}, headers=OURS)
+    assert [m.id for m in broker.peek()] == [1, 3]
+
+
+def test_bad_requests_are_refused(broker):
+    broker.migrate()
+    visitor = client(broker, actions=True)
+    for change in ({"action": "purge"}, {"queue": ""}, {"action": "redrive"}, {"action": "discard", "ids": "1 x"}):
+        assert visitor.post("/", data=PAUSE | change, headers=OURS).status_code == 400
+    assert visitor.post("/", data=PAUSE | {"ids": "1" * 200_000}, headers=OURS).status_code == 413
+    assert visitor.get("/?queue=%00").status_code == 400
+    assert visitor.get("/../app.py").status_code == 404
+    assert visitor.delete("/").status_code == 405
+    visitor.get("/", query_string=PAUSE, headers=OURS)
+    assert not broker.stats()["paused"]
+
+
+def test_mounted_its_links_stay_under_its_path(broker):
+    broker.publish("T", 1, queue="a/b&c")
+    dashboard = Dashboard(broker, authorize=lambda environ: True, actions=True)
+    visitor = Client(DispatcherMiddleware(redirect("/outside"), {"/ops/queues": dashboard}))
+    response = visitor.get("/ops/queues")
+    links = set(re.findall('(?:href|src)="(?!data:)([^"]*)"', response.text))
+    assert len(links) == 4 and {visitor.get(link).status_code for link in links} == {200}
+    assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+    assert visitor.post("/ops/queues?queue=a", data=PAUSE, headers=OURS).location == "/ops/queues/?queue=a"
+
+
+def test_it_installs_nothing_and_says_what_is_wrong_with_the_database(broker, server, schema):
+    response = client(broker).get("/")
+    assert response.status_code == 503 and "wsqueue migrate" in response.text
+    assert not server.sql("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema])
+    response = client(Broker(f"postgresql://u:hunter2@127.0.0.1:{free_port()}/db")).get("/")
+    assert response.status_code == 503 and "hunter2" not in response.text
+
+
+def test_the_manuals_example_asks_for_its_password(cluster, monkeypatch):
+    monkeypatch.setenv("WSQUEUE_DSN", cluster.dsn)
+    monkeypatch.setenv("DASHBOARD_PASSWORD", "hunter2")
+    example = runpy.run_path(EXAMPLES / "operations_dashboard.py")
+    example["broker"].migrate()
+    visitor = example["app"].test_client()
+    for auth in (None, ("ops", "é")):
+        assert visitor.get("/queues/", auth=auth).headers["WWW-Authenticate"].startswith("Basic")
+    assert "no queues yet" in visitor.get("/queues/", auth=("ops", "hunter2")).text
