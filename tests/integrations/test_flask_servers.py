@@ -97,7 +97,7 @@ def test_preloaded_workers_that_are_recycled_invoice_every_order_once(launch, sh
     eventually(all_done)
     # Again and again, because a worker that has only just been forked misses the signal.
     eventually(lambda: master.poll() is not None or os.killpg(master.pid, signal.SIGTERM), 60)
-    log = "\n".join(master.finish())
+    log = "\n".join(master.finish(status=master.returncode))  # the last signal may have met it on its way out
     assert invoiced(shop) == sorted(ids) == list(range(1, len(ids) + 1))
     assert log.count("Autorestarting worker") >= 4
     assert "Traceback" not in log
