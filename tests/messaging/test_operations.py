@@ -86,3 +86,10 @@ def test_redriven_messages_start_their_attempts_afresh(broker):
 def test_ids_must_be_a_list_of_ids(broker, ids):
     with pytest.raises(TypeError, match="id"):
         broker.discard("default", ids)
+
+
+def test_a_preview_fetches_only_the_start_of_each_payload(broker):
+    broker.publish_many([Message("t", "abcdefghijkl", key="k"), Message("t", bytes(range(99)))])
+    assert [message.raw for message in broker.peek(preview=7)] == ['"abcdefg', bytes(range(6))]
+    broker.process("default", fail)
+    assert broker.blocked("default", preview=4)[0].message.raw == '"abc'

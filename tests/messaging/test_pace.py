@@ -1,6 +1,6 @@
 import pytest
 
-from wsqueue.messaging.pace import LINGER, MAX_CLAIM, Pace
+from wsqueue.messaging.pace import LINGER, MAX_CLAIM, TICK, Pace
 
 
 def paced(handler_time, concurrency=4, batch_size=None):
@@ -44,7 +44,8 @@ def test_polls_are_quick_after_activity_and_then_slow_unless_something_is_due(qu
     assert [pace.next_exchange(want=want, urgent=False) - 100 for want in (True, False)] == pytest.approx(
         [hungry, sated]
     )
-    assert pace.next_exchange(want=False, urgent=True) < 100
+    assert pace.next_exchange(reports=True) == 100 + TICK
+    assert pace.next_exchange(urgent=True) < 100
 
 
 def test_after_a_failure_even_urgent_news_waits():

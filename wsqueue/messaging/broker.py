@@ -208,14 +208,18 @@ class Broker:
         """The queue's figures, over all its consumers."""
         return self._inspector.stats(checks.name("queue", queue))
 
-    def peek(self, queue: str | None = None, limit: int = 10) -> list[StoredMessage]:
-        """The next messages of a queue or of all, without taking them: those that are due, then those that wait."""
-        name = None if queue is None else checks.name("queue", queue)
-        return self._inspector.peek(name, checks.integer("limit", limit))
+    def peek(self, queue: str | None = None, limit: int = 10, *, preview: int | None = None) -> list[StoredMessage]:
+        """The next messages of a queue or of all, without taking them: those that are due, then those that wait.
 
-    def blocked(self, queue: str, limit: int = 100) -> list[BlockedLine]:
-        """The lines that a failed message holds, longest first."""
-        return self._inspector.blocked(checks.name("queue", queue), checks.integer("limit", limit))
+        With ``preview``, only about that many characters of each payload are fetched, to be read as ``raw``.
+        """
+        name = None if queue is None else checks.name("queue", queue)
+        return self._inspector.peek(name, checks.integer("limit", limit), checks.optional_integer("preview", preview))
+
+    def blocked(self, queue: str, limit: int = 100, *, preview: int | None = None) -> list[BlockedLine]:
+        """The lines that a failed message holds, longest first. ``preview`` is as for :meth:`peek`."""
+        checks.optional_integer("preview", preview)
+        return self._inspector.blocked(checks.name("queue", queue), checks.integer("limit", limit), preview)
 
     def dead_letters(self, queue: str, limit: int = 100) -> list[StoredMessage]:
         """The messages that were given up, in the order in which they were."""

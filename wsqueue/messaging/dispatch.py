@@ -17,7 +17,7 @@ from wsqueue.errors import DatabaseUnavailable
 from wsqueue.events import Events
 from wsqueue.messaging.handling import Handling, Worker
 from wsqueue.messaging.lease import Lease
-from wsqueue.messaging.pace import Pace
+from wsqueue.messaging.pace import TICK, Pace
 from wsqueue.messaging.settings import Settings
 from wsqueue.messaging.solitude import Solitude
 from wsqueue.postgres.connections import Row
@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 
 #: Messages that have not started this long after their claim are given back, for other consumers and a new choice.
 FRESH_FOR = 1.0
-#: While it has messages, the consumer reports on them at least this often.
-TICK = 0.05
 
 
 class Batch(NamedTuple):
@@ -68,6 +66,7 @@ class Dispatcher(Run):
         self._busy: set[Worker] = set()
         self._news = threading.Event()  # ends the claiming thread's wait
         self._called = False  # something says that there may be messages
+        self._worker_freed = False  # so the reports should go now: they may free a line
         self._solitude = Solitude()
         self._unsubscribe = database.listener.subscribe(f"queue:{settings.queue}", self.poll_now)
         try:
@@ -118,6 +117,7 @@ class Dispatcher(Run):
                     self.handling.work(worker, batch.lease, rows, batch.fresh_until)
             finally:
                 self._busy.discard(worker)
+                self._worker_freed = True
                 self._news.set()
 
     def _step(self) -> None:
@@ -126,13 +126,15 @@ class Dispatcher(Run):
         now = time.monotonic()
         self.handling.time_out(now)
         self._recall(stale_at=math.inf if self.stopping.is_set() else now)
+        freed, self._worker_freed = self._worker_freed, False
         self.lease.gather_reports()
         if self._called:
             self._called = False
             self._pace.note_call(now)
         want, startable = self._appetite()
-        urgent = self.lease.needs_exchange or self._solitude.may_start(len(self.lease.held))
-        wait = self._pace.next_exchange(want=want > 0, urgent=urgent) - now
+        reports = self.lease.has_reports
+        urgent = (reports and freed) or self.lease.alarmed or self._solitude.may_start(len(self.lease.held))
+        wait = self._pace.next_exchange(want=want > 0, reports=reports, urgent=urgent) - now
         if wait <= 0:
             self._try(lambda: self._exchange(want, startable))
         else:
@@ -222,5 +224,5 @@ class Dispatcher(Run):
             with suppress(DatabaseUnavailable):
                 self.lease.exchange(leaving=True, timeout=2)
             return True
-        due = self._pace.next_exchange(want=False, urgent=True) <= time.monotonic()
+        due = self._pace.next_exchange(urgent=True) <= time.monotonic()
         return (due and self._try(lambda: self.lease.exchange(leaving=True))) or time.monotonic() > self.deadline.at + 1

@@ -37,23 +37,28 @@ SELECT name FROM used WHERE name <> '' UNION SELECT name FROM wsqueue.queue ORDE
 
 _STATS = """
 SET LOCAL jit = off;
-SELECT count(*) FILTER (WHERE due_now AND NOT running) AS ready,
-       count(*) FILTER (WHERE NOT due_now AND NOT dead) AS delayed,
-       count(*) FILTER (WHERE running) AS running,
-       count(*) FILTER (WHERE dead) AS dead,
-       extract(epoch FROM clock_timestamp() - min(since) FILTER (WHERE due_now AND NOT running))::float8 AS oldest_age,
-       extract(epoch FROM min(due) FILTER (WHERE NOT due_now AND NOT dead) - now())::float8 AS next_due,
-       coalesce((SELECT paused FROM wsqueue.queue WHERE name = %(queue)s), false) AS paused,
-       coalesce((SELECT ordered FROM wsqueue.queue WHERE name = %(queue)s), false) AS ordered,
-       coalesce((SELECT handled FROM wsqueue.queue WHERE name = %(queue)s), 0) AS handled,
+SELECT scanned.ready + aside.ready AS ready, aside.delayed,
+       (SELECT count(*) FROM wsqueue.message
+        WHERE id = ANY (ARRAY(SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s))) AS running,
+       aside.dead,
+       extract(epoch FROM clock_timestamp() - least(scanned.since, aside.since))::float8 AS oldest_age,
+       extract(epoch FROM aside.next_due - now())::float8 AS next_due,
+       coalesce(q.paused, false) AS paused, coalesce(q.ordered, false) AS ordered, coalesce(q.handled, 0) AS handled,
        (SELECT count(*) FROM wsqueue.consumer
         WHERE queue = %(queue)s AND NOT wsqueue.lapsed(beat, lease, presence)) AS consumers
 FROM (
-    SELECT due, state = 'dead' AS dead, state IN ('ready', 'parked') OR (state <> 'dead' AND due <= now()) AS due_now,
-           CASE state WHEN 'delayed' THEN due ELSE queued_at END AS since,
-           id IN (SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s) AS running
-    FROM wsqueue.message WHERE queue = %(queue)s AND (state = 'ready' OR due IS NOT NULL) OFFSET 0
-) m
+    SELECT count(*) AS ready, min(queued_at) AS since FROM wsqueue.message
+    WHERE queue = %(queue)s AND state = 'ready' AND id NOT IN (SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s)
+) scanned, (
+    SELECT count(*) FILTER (WHERE state <> 'dead' AND due <= now() OR state = 'parked') AS ready,
+           min(CASE state WHEN 'delayed' THEN due ELSE queued_at END)
+               FILTER (WHERE state <> 'dead' AND due <= now() OR state = 'parked') AS since,
+           count(*) FILTER (WHERE state IN ('delayed', 'retry') AND due > now()) AS delayed,
+           min(due) FILTER (WHERE state IN ('delayed', 'retry') AND due > now()) AS next_due,
+           count(*) FILTER (WHERE state = 'dead') AS dead
+    FROM wsqueue.message
+    WHERE queue = %(queue)s AND due IS NOT NULL AND id NOT IN (SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s)
+) aside LEFT JOIN wsqueue.queue q ON q.name = %(queue)s
 """
 _STAT_NAMES = (
     "ready",
@@ -69,7 +74,7 @@ _STAT_NAMES = (
 )
 
 _STORED = f"""
-    {COLUMNS},
+    {COLUMNS.replace("payload", "CASE WHEN %(cut)s IS NULL THEN payload ELSE substr(payload, 1, %(cut)s) END")},
     CASE WHEN id IN (SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s) THEN 'running'
          WHEN state = 'parked' THEN 'ready' ELSE state::text END,
     error, queued_at, CASE WHEN state <> 'parked' THEN due END
@@ -138,21 +143,22 @@ class Inspector:
         deadline = Deadline(timeout)
         return {queue: self.stats(queue, deadline.left()) for queue in self.queues(timeout)}
 
-    def peek(self, queue: str | None, limit: int) -> list[StoredMessage]:
+    def peek(self, queue: str | None, limit: int, preview: int | None) -> list[StoredMessage]:
         if queue is None:
-            everywhere = [message for name in self.queues() for message in self.peek(name, limit)]
+            everywhere = [message for name in self.queues() for message in self.peek(name, limit, preview)]
             return sorted(everywhere, key=lambda message: message.id)[:limit]
-        return [StoredMessage(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit)]
+        return [StoredMessage(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit, preview)]
 
     def dead_letters(self, queue: str, limit: int) -> list[StoredMessage]:
         return [StoredMessage(row, queue, self._loads) for row in self._rows(_DEAD_LETTERS, queue, limit)]
 
-    def blocked(self, queue: str, limit: int) -> list[BlockedLine]:
+    def blocked(self, queue: str, limit: int, preview: int | None) -> list[BlockedLine]:
         lines = []
-        for row in self._rows(_BLOCKED, queue, limit):
+        for row in self._rows(_BLOCKED, queue, limit, preview):
             first = StoredMessage(row, queue, self._loads)
             lines.append(BlockedLine(key=row[-2], message=first, reason=first.state, waiting=row[-1]))
         return lines
 
-    def _rows(self, sql: str, queue: str, limit: int) -> list[Row]:
-        return self._database.query(sql, {"queue": queue, "limit": limit})
+    def _rows(self, sql: str, queue: str, limit: int, preview: int | None = None) -> list[Row]:
+        cut = preview and preview + -preview % 4  # base64 comes in fours
+        return self._database.query(sql, {"queue": queue, "limit": limit, "cut": cut})

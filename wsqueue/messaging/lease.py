@@ -74,7 +74,7 @@ class Lease:
         self._tags = itertools.count()
         self._unsent_done: list[int] = []
         self._unsent_failures: list[Failure] = []
-        self._in_doubt = False  # the database may think that we have other messages than we do
+        self.has_reports = False  # the database may think that we have other messages than we do
         self._others_lapsed = True  # or may have, before the first renewal can tell
         self._sure_until = 0.0
         self._renewed = threading.Condition()
@@ -118,8 +118,9 @@ class Lease:
         self._given_back.extend(row[ID] for row in rows)
 
     @property
-    def needs_exchange(self) -> bool:
-        return self._in_doubt or self._others_lapsed or self.lost
+    def alarmed(self) -> bool:
+        """Whether a lease has lapsed, ours or another's."""
+        return self._others_lapsed or self.lost
 
     @property
     def unsent(self) -> bool:
@@ -131,7 +132,7 @@ class Lease:
     ) -> Answer:
         """Send the reports and claim up to ``want`` messages. After an error it is safe to call again."""
         self.gather_reports()
-        self._in_doubt = True
+        self.has_reports = True
         evict, self._others_lapsed = self._others_lapsed, False  # if this call fails, the next renewal says so again
         while self.abandoned_tags:
             self._query("SELECT wsqueue.end_transactions(%(tag)s, %(tag)s)", {"tag": self.abandoned_tags[0]})
@@ -151,7 +152,7 @@ class Lease:
         if outcome == "lost":
             self._lose()
         rows = self._read(taken) if taken else []
-        self._in_doubt = False
+        self.has_reports = False
         return Answer(rows, outcome, next_due)
 
     def _query(self, sql: str, params: tuple[object, ...] | dict[str, int], timeout: float = TIMEOUT) -> list[Row]:
@@ -163,7 +164,7 @@ class Lease:
         self._unsent_failures += failures
         for message_id in (*done, *(failure.id for failure in failures), *_drain(self._given_back)):
             del self.held[message_id]
-            self._in_doubt = True
+            self.has_reports = True
 
     def _read(self, ids: list[int]) -> list[Row]:
         found = {row[ID]: row for row in self._query(_READ, (array(ids),))}

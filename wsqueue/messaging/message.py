@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import traceback
 from collections.abc import Callable
 from datetime import datetime
@@ -25,6 +26,8 @@ ID, KEY, ATTEMPTS, PAYLOAD, IS_BYTES, TYPE, PRIORITY, SCHEMA_VERSION, DEDUPE_ID,
 Key = str | int | UUID
 
 _UNDECODED: Any = object()
+_FIRST_VERSION, _NORMAL_PRIORITY = 1, 0
+_check_type = functools.lru_cache(maxsize=256)(functools.partial(checks.name, "type"))
 
 
 def check_key(argument: str, value: object) -> str:
@@ -73,14 +76,18 @@ class Message:
         priority: int = 0,
         dedupe_id: Key | None = None,
     ):
-        self.type = checks.name("type", type)
+        # A million of these are made at a time, so what is known to pass is not checked again.
+        self.type = _check_type(type) if isinstance(type, str) else checks.name("type", type)
         self.payload = payload
-        self.schema_version = checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
+        self.schema_version = schema_version
         self.metadata = {} if metadata is None else checks.instance("metadata", metadata, dict)
         self.key = None if key is None else check_key("key", key)
-        self.priority = checks.integer("priority", priority, least=-_INT32, most=_INT32 - 1)
+        self.priority = priority
         self.dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
         self._json: str | None = None
+        if schema_version is not _FIRST_VERSION or priority is not _NORMAL_PRIORITY:
+            checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
+            checks.integer("priority", priority, least=-_INT32, most=_INT32 - 1)
 
     @classmethod
     def from_json(cls, type: str, text: str, **options: Any) -> Message:

@@ -11,6 +11,8 @@ LOOKAHEAD = 0.05
 MAX_CLAIM = 1000
 #: Publishers that overlap share one NOTIFY, so after any sign of life the queue is polled quickly for this long.
 LINGER = 0.07
+#: Outcomes are reported in groups, at least this often.
+TICK = 0.05
 _MEMORY = 0.5  # the weight that older measurements keep
 
 
@@ -22,7 +24,7 @@ class Pace:
         self._most = max(MAX_CLAIM, self._per_call)
         self._totals = (0, 0.0)
         self._messages = self._seconds = 0.0
-        self._active_at = self._poll_at = self._visit_at = self._retry_at = 0.0
+        self._active_at = self._answered_at = self._poll_at = self._visit_at = self._retry_at = 0.0
         self._failures = 0  # in a row
         self._few_lines = False
 
@@ -61,6 +63,7 @@ class Pace:
         if messages:
             self._active_at = now
         self._failures = 0
+        self._answered_at = now
         self._visit_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
         quiet = now - self._active_at
         soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
@@ -70,8 +73,10 @@ class Pace:
         self._failures += 1
         self._retry_at = now + RECONNECT(self._failures)
 
-    def next_exchange(self, *, want: bool, urgent: bool) -> float:
+    def next_exchange(self, *, want: bool = False, reports: bool = False, urgent: bool = False) -> float:
         """When to call the database. Even a consumer with full hands does, to let due messages into their lines."""
         if self._failures:
             return self._retry_at
-        return -math.inf if urgent else self._poll_at if want else self._visit_at
+        if urgent:
+            return -math.inf
+        return min(self._poll_at if want else self._visit_at, self._answered_at + TICK if reports else math.inf)

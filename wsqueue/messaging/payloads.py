@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -29,9 +29,16 @@ def _refuse_object(value: object) -> NoReturn:
 
 _decoder = json.JSONDecoder(parse_constant=_refuse_constant)
 _scan: Callable[[str, int], tuple[Any, int]] = _decoder.scan_once  # type: ignore[attr-defined]
-_options: dict[str, Any] = {"allow_nan": False, "separators": (",", ":"), "default": _refuse_object}
-_to_unicode = json.JSONEncoder(ensure_ascii=False, **_options).encode
-_to_ascii = json.JSONEncoder(**_options).encode
+
+
+def _encoder(quote: Callable[[str], str]) -> Callable[[object, int], Iterable[str]]:
+    """The standard library's encoder, compact and without NaN. ``json.dumps`` would build it anew for each payload."""
+    make: Callable[..., Any] = json.encoder.c_make_encoder  # type: ignore[attr-defined]
+    return make(None, _refuse_object, quote, None, ":", ",", False, False, False)  # type: ignore[no-any-return]
+
+
+_to_unicode = _encoder(json.encoder.encode_basestring)
+_to_ascii = _encoder(json.encoder.encode_basestring_ascii)
 
 
 def loads(text: str) -> Any:
@@ -67,7 +74,7 @@ def _check_size(what: str, length: int) -> None:
 
 def parse(text: str, what: str = "the payload") -> Any:
     """The value of JSON text that can be stored as it is."""
-    length = len(text) if len(text) > MAX_BYTES else size(text)
+    length = len(text) if text.isascii() or len(text) > MAX_BYTES else size(text)
     if length is None:
         raise SerializationError(f"{what} holds a lone surrogate, which JSON text has to escape")
     if length > MAX_DEPTH:
@@ -86,9 +93,9 @@ def dumps(value: object, what: str = "the payload") -> str:
     if isinstance(value, str):
         _check_size(what, len(value))
     try:
-        text = _to_unicode(value)
-        if size(text) is None:
-            text = _to_ascii(value)
+        text = "".join(_to_unicode(value, 0))
+        if not text.isascii() and size(text) is None:
+            text = "".join(_to_ascii(value, 0))
     except RecursionError:
         raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
     except (TypeError, ValueError) as error:

@@ -79,7 +79,7 @@ def prepare(link: Link, schema: str, deadline: Deadline, *, migrate: bool) -> No
         return
     if not migrate:
         raise DatabaseError(
-            f"the schema {schema!r} in {link.dsn} is {'out of date' if rows else 'not installed'}, and migrate=False;"
+            f"the schema {schema!r} in {link.dsn} is {'out of date' if rows else 'not installed'};"
             " run `wsqueue migrate` or call broker.migrate()"
         )
     link.query(script(schema), timeout=deadline.left())

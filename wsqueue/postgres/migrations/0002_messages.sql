@@ -118,13 +118,18 @@ BEGIN
         due_at := moment;  -- and still delayed, or it would pass an earlier one that was due at the same time
     END IF;
 
-    WITH given AS (
-        SELECT coalesce(g.payload, '') AS payload, coalesce(g.type, same.type) AS type,
-               coalesce(g.key, same.key) AS key, coalesce(g.dedupe_id, same.dedupe_id) AS dedupe_id,
-               coalesce(g.priority::integer, same.priority) AS priority,
-               coalesce(g.schema_version::integer, same.schema_version) AS schema_version,
-               coalesce(g.metadata, same.metadata) AS metadata,
-               coalesce(g.is_bytes::boolean, same.is_bytes) AS is_bytes, coalesce(g.error, same.error) AS error
+    INSERT INTO wsqueue.message (
+        id, seq, queued_at, due, state, queue,
+        payload, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
+    )
+    SELECT n.id, n.id, moment, CASE WHEN n.error IS NULL THEN due_at ELSE moment END,
+           CASE WHEN n.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
+           into_queue, coalesce(n.payload, ''), coalesce(n.type, same.type), coalesce(n.key, same.key), n.dedupe_id,
+           coalesce(n.priority::integer, same.priority), coalesce(n.schema_version::integer, same.schema_version),
+           coalesce(n.metadata, same.metadata), coalesce(n.is_bytes::boolean, same.is_bytes), n.error
+    FROM (
+        SELECT nextval('wsqueue.message_seq') AS id, g.payload, g.type, g.key, g.priority, g.schema_version, g.metadata,
+               g.is_bytes, coalesce(g.dedupe_id, same.dedupe_id) AS dedupe_id, coalesce(g.error, same.error) AS error
         FROM ROWS FROM (
             string_to_table(payloads COLLATE "C", chr(30)),
             generate_series(1, 1),  -- one empty payload splits into no rows at all
@@ -132,22 +137,11 @@ BEGIN
             json_array_elements_text(priority), json_array_elements_text(schema_version),
             json_array_elements_text(metadata), json_array_elements_text(is_bytes), json_array_elements_text(error)
         ) g (payload, first, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error)
-    ), inserted AS (
-        INSERT INTO wsqueue.message AS m (
-            id, seq, queued_at, due, state, queue,
-            payload, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
-        )
-        SELECT n.id, n.id, moment, CASE WHEN n.error IS NULL THEN due_at ELSE moment END,
-               CASE WHEN n.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
-               into_queue, n.payload, n.type, n.key, n.dedupe_id, n.priority, n.schema_version, n.metadata, n.is_bytes,
-               n.error
-        FROM (
-            SELECT nextval('wsqueue.message_seq') AS id, g.* FROM given g
-            WHERE g.dedupe_id IS NULL OR g.dedupe_id IN (SELECT unnest(unseen))
-        ) n
-        RETURNING m.id
-    )
-    SELECT count(*), max(i.id) INTO stored, last_id FROM inserted i;
+        WHERE coalesce(g.dedupe_id, same.dedupe_id) IS NULL
+           OR coalesce(g.dedupe_id, same.dedupe_id) IN (SELECT unnest(unseen))
+    ) n;
+    GET DIAGNOSTICS stored = ROW_COUNT;
+    last_id := CASE WHEN stored > 0 THEN currval('wsqueue.message_seq') END;
 
     IF notify AND stored > 0 THEN
         PERFORM wsqueue.announce(into_queue, brief);
@@ -183,7 +177,7 @@ BEGIN
         RAISE 'cannot publish: %', fault USING ERRCODE = 'invalid_parameter_value';
     END IF;
     RETURN last_id FROM wsqueue.store(
-        queue, CASE WHEN is_bytes THEN encode(body::bytea, 'base64') ELSE body::json::text END,
+        queue, CASE WHEN is_bytes THEN replace(encode(body::bytea, 'base64'), chr(10), '') ELSE body::json::text END,
         json_build_object(
             'type', type, 'key', key, 'dedupe_id', dedupe_id, 'priority', priority, 'schema_version', schema_version,
             'metadata', metadata::text, 'is_bytes', is_bytes
