@@ -4,17 +4,17 @@ import time
 
 import click
 
-from benchmarks import consume, ingest, latency, parts, publish, record, report, settings, steady
+from benchmarks import consume, ingest, latency, limiter, parts, publish, receive, record, report, settings, steady
 from benchmarks.harness import Failed, measure
 from tests.support.cluster import Cluster
 
 SUBJECTS = [
-    parts.RECEIVE,
+    receive.BENCHMARKS,
     ingest.BENCHMARKS,
     publish.BENCHMARKS,
     consume.BENCHMARKS,
     latency.BENCHMARKS,
-    parts.LIMITER,
+    limiter.BENCHMARKS,
     parts.STATUS,
     steady.BENCHMARKS,
 ]

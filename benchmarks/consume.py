@@ -98,7 +98,7 @@ BENCHMARKS = [
         "consume",
         {
             "wsqueue": backlog("wsqueue", 100_000),
-            "pgmq": backlog("pgmq", 100_000, batch=1000, connections=2),
+            "pgmq": backlog("pgmq", 100_000, batch=5000, connections=2),
             "pgqueuer": backlog("pgqueuer", 20_000, batch=1000),
             "procrastinate": backlog("procrastinate", 1000, concurrency=8),
             "bare loop": backlog("bare", 100_000),
@@ -109,13 +109,14 @@ BENCHMARKS = [
         "consume-insert",
         {
             "wsqueue": backlog("wsqueue", 5000, insert=True),
-            "pgmq": backlog("pgmq", 5000, insert=True, batch=100, connections=8),
+            "pgmq": backlog("pgmq", 5000, insert=True, batch=50, connections=16),
+            "pgmq, 4 connections": backlog("pgmq", 5000, insert=True, batch=50, connections=4),
         },
-        [Row("Consume, one INSERT a message", against=("pgmq",), floor=1, goal=2)],
+        [Row("Consume, one INSERT a message", against=("pgmq",), beside=("pgmq, 4 connections",), floor=1, goal=2)],
     ),
     _variants(
         "consume-ordered",
-        100_000,
+        60_000,
         "no keys",
         {"Consume, 5 hot keys": {"publishing": {"keys": 5}}, "Consume, ordered=True": {"ordered": True}},
         floor=0.5,
@@ -142,10 +143,10 @@ BENCHMARKS = [
         goal=0.95,
     ),
     _variants(
-        "consume-processes", 100_000, "one process", {f"Consume, {n} processes": {"consumers": n} for n in (2, 3, 4)}
+        "consume-processes", 60_000, "one process", {f"Consume, {n} processes": {"consumers": n} for n in (2, 3, 4)}
     ),
-    _large("16 KiB", 4000, 2**14, batch=100),
-    _large("1 MiB", 60, 2**20, batch=4),
+    _large("16 KiB", 2000, 2**14, batch=500),
+    _large("1 MiB", 40, 2**20, batch=5),
     Benchmark(
         "consume-backlog",
         {"wsqueue": backlog("wsqueue", 1_000_000), "a tenth": backlog("wsqueue", 100_000)},

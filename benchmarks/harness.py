@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import psycopg2
@@ -47,7 +47,8 @@ class Benchmark:
     trials: dict
     rows: list
     rounds: int = 3
-    default: bool = True
+    default: bool = True  # runs when no name is given
+    database: bool = True
 
 
 def measure(benchmark, cluster, scale=1, rounds=None):
@@ -63,7 +64,7 @@ def measure(benchmark, cluster, scale=1, rounds=None):
             trials.append((label, replace(trial, count=count, feed=feeds.get(kind))))
         for _ in range(rounds or benchmark.rounds):
             for label, trial in trials:
-                with _database(cluster) as dsn:
+                with _database(cluster) if benchmark.database else nullcontext("") as dsn:
                     try:
                         samples[label].append(apart(trial.run, replace(trial, dsn=dsn), **trial.options))
                     except Failed as error:

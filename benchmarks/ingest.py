@@ -35,13 +35,13 @@ def with_wsqueue(trial, dsn=None, meanwhile=lambda ingest: None):
 
 
 def through_an_outage(trial):
-    """The database crashes after the first batch, and is away for a second per 50,000 messages that the feed has."""
+    """The database crashes after the first batch, and is away for a second per 20,000 messages that the feed has."""
 
     def outage(ingest):
         while not ingest.stats()["stored"]:
             time.sleep(0.001)
         cluster.crash()
-        time.sleep(trial.count / 50_000)
+        time.sleep(trial.count / 20_000)
         cluster.start()
 
     with Cluster(fsync=True) as cluster:
@@ -86,7 +86,7 @@ BENCHMARKS = [
         {
             "wsqueue": Trial(with_wsqueue, 100_000, fed={}),
             "execute_values": Trial(with_execute_values, 100_000, fed={}),
-            "with its UTF-8 check": Trial(with_execute_values, 100_000, {"skip_utf8_validation": False}, fed={}),
+            "with its UTF-8 check": Trial(with_execute_values, 20_000, {"skip_utf8_validation": False}, fed={}),
         },
         [Row("Feed into PostgreSQL", against=("execute_values",), beside=("with its UTF-8 check",), floor=3, goal=6)],
     ),
@@ -97,13 +97,13 @@ BENCHMARKS = [
         "ingest-memory",
         {
             "wsqueue": Trial(with_wsqueue, 1_000_000, fed={}),
-            "outage": Trial(through_an_outage, 1_000_000, fed={}),
+            "outage": Trial(through_an_outage, 300_000, fed={}),
             "a tenth": Trial(with_wsqueue, 100_000, fed={}),
         },
         [
             Row("Ingest a million", against=("a tenth",), floor=LEVEL),
             Row("Ingest a million: peak memory", **_MEMORY),
-            Row("Ingest through an outage of 20 s: peak memory", "outage", **_MEMORY),
+            Row("Ingest through an outage of 15 s: peak memory", "outage", **_MEMORY),
         ],
         rounds=1,
     ),

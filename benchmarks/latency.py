@@ -74,7 +74,7 @@ def from_frame(trial):
 BENCHMARKS = [
     Benchmark(
         "latency",
-        {queue: Trial(from_publish, 100, {"queue": queue}) for queue in ("wsqueue", "pgqueuer")},
+        {queue: Trial(from_publish, 200, {"queue": queue}) for queue in ("wsqueue", "pgqueuer")},
         [
             Row(
                 "Idle publish to handler: median",
@@ -86,10 +86,12 @@ BENCHMARKS = [
             ),
             Row("Idle publish to handler: p99", beside=("pgqueuer",), figure="p99", unit=MILLISECONDS, floor=0.025),
         ],
+        rounds=1,
     ),
     Benchmark(
         "latency-ingest",
-        {"wsqueue": Trial(from_frame, 40)},
+        {"wsqueue": Trial(from_frame, 60)},
         [Row("Quiet feed to handler: median", figure="median", unit=MILLISECONDS, floor=0.01)],
+        rounds=1,
     ),
 ]

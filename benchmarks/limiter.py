@@ -1,26 +1,26 @@
-"""The rate limiter beside limits, throttled-py and pyrate-limiter, and across processes.
-
-``python -m benchmarks.limiter [free] [saturated] [shared] [size] [memory]``
-"""
+"""The rate limiter beside limits, throttled-py and pyrate-limiter, and across processes."""
 
 import gc
-import multiprocessing
 import statistics
-import sys
 import threading
 import time
 import tracemalloc
 from bisect import bisect_left
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise, repeat
 
+from benchmarks.harness import Benchmark, Child, Trial
+from benchmarks.rows import LEVEL, MEBIBYTES, MICROSECONDS, MILLISECONDS, NUMBER, SHARE, Row
 from wsqueue import Broker, CallQueue, Limit, RateLimiter, RatePool
 
 UNREACHED = 10**9
+#: The limit that the threads saturate, in calls a second, and how many they are.
+RATE, THREADS = 200, 32
 
 
-def make(*limits, broker=None, pool="api"):
-    return RateLimiter({pool: RatePool(*limits)}, {"q": CallQueue(pool)}, broker=broker)
+def make(*limits, broker=None):
+    return RateLimiter({"api": RatePool(*limits)}, {"q": CallQueue("api")}, broker=broker)
 
 
 def nothing():
@@ -101,6 +101,11 @@ FREE = {
 }
 
 
+def free(trial, contender):
+    """The median of five, because one is over in milliseconds, and the first pays for warming the process up."""
+    return {"seconds": statistics.median(contender(trial.count) for _ in range(5))}
+
+
 # Saturation: threads call as fast as they may, and note when each call began.
 
 
@@ -122,69 +127,70 @@ def hammer(acquire, threads, start, seconds):
     return times
 
 
-def judge(times, rate, start, seconds):
+def judge(times, start, seconds):
     """``used`` is the pace kept up after the first burst, as a part of the limit."""
     times = [[at for at in own if at < start + seconds] for own in times]
     calls = sorted(at for own in times for at in own)
-    periods = [later - earlier for earlier, later in zip(calls, calls[rate:], strict=False)]
+    periods = [later - earlier for earlier, later in zip(calls, calls[RATE:], strict=False)]
     stops = [[start, *own, start + seconds] for own in times]
     return {
         "used": 1 / statistics.mean(periods),
         "fullest second": max(bisect_left(calls, at + 1) - index for index, at in enumerate(calls)),
-        "shortest period": min(periods),
         "longest wait": max(b - a for own in stops for a, b in pairwise(own)),
-        "fewest calls": min(map(len, times)),
     }
 
 
-def saturated(acquire, rate, threads, seconds):
-    start = time.monotonic() + 0.1
-    return judge(hammer(acquire, threads, start, seconds), rate, start, seconds)
+def _duration(trial):
+    """Long enough for the trial's calls, and for a second window."""
+    return max(2, trial.count / RATE)
 
 
-def saturated_wsqueue(rate=200, threads=32, seconds=4):
-    return saturated(partial(make(Limit(rate)).run, nothing, "q"), rate, threads, seconds)
+def saturated(trial, acquire):
+    start, seconds = time.monotonic() + 0.1, _duration(trial)
+    return judge(hammer(acquire, THREADS, start, seconds), start, seconds)
 
 
-def saturated_throttled(rate=200, threads=32, seconds=4):
+def saturated_wsqueue(trial):
+    return saturated(trial, partial(make(Limit(RATE)).run, nothing, "q"))
+
+
+def saturated_throttled(trial):
     import throttled
 
-    limiter = throttled.Throttled(key="q", using="gcra", quota=throttled.per_sec(rate), timeout=60)
-    return saturated(limiter.limit, rate, threads, seconds)
+    return saturated(trial, throttled.Throttled(key="q", using="gcra", quota=throttled.per_sec(RATE), timeout=60).limit)
 
 
-def saturated_pyrate(rate=200, threads=32, seconds=4):
+def saturated_pyrate(trial):
     from pyrate_limiter import Duration, Limiter, Rate
 
-    with Limiter(Rate(rate, Duration.SECOND)) as limiter:
-        return saturated(partial(limiter.try_acquire, "q"), rate, threads, seconds)
+    with Limiter(Rate(RATE, Duration.SECOND)) as limiter:
+        return saturated(trial, partial(limiter.try_acquire, "q"))
 
 
 SATURATED = {"wsqueue": saturated_wsqueue, "throttled-py": saturated_throttled, "pyrate-limiter": saturated_pyrate}
 
 
-def _process(dsn, rate, threads, start, seconds):
-    with Broker(dsn) as broker, make(Limit(rate), broker=broker, pool=f"from {start}") as limiter:
-        limiter.run(nothing, "q", key="to connect")
-        return hammer(partial(limiter.run, nothing, "q"), threads, start, seconds)
+def shared_by_processes(trial, processes=4):
+    start, seconds = time.monotonic() + 1, _duration(trial)
+
+    def work():
+        with Broker(trial.dsn) as broker, make(Limit(RATE), broker=broker) as limiter:
+            limiter.run(nothing, "q", key="to connect")
+            return hammer(partial(limiter.run, nothing, "q"), THREADS // processes, start, seconds)
+
+    with ExitStack() as stack:
+        children = [stack.enter_context(Child(work)) for _ in range(processes)]
+        return judge([own for child in children for own in child.result()], start, seconds)
 
 
-def shared_by_processes(dsn, rate=200, processes=4, threads=8, seconds=5):
-    start = time.monotonic() + 2
-    with multiprocessing.get_context("spawn").Pool(processes) as pool:
-        parts = pool.starmap(_process, [(dsn, rate, threads, start, seconds)] * processes, chunksize=1)
-    return judge([own for part in parts for own in part], rate, start, seconds)
-
-
-def shared_grant(dsn, held, count=500):
-    """Seconds and round trips for one grant, under a daily limit whose window holds that many grants already."""
-    pool = f"holding {held} from {time.time()}"
-    with Broker(dsn) as broker, make(Limit(held + count + 1, per=86_400), broker=broker, pool=pool) as limiter:
+def shared_grant(trial, count=500):
+    """Seconds and round trips for one grant, under a daily limit whose window holds the trial's count already."""
+    with Broker(trial.dsn) as broker, make(Limit(trial.count + count + 1, per=86_400), broker=broker) as limiter:
         broker.database.query(
             "INSERT INTO wsqueue.limiter_grant (at, cost, total, pool, book)"
             " SELECT now - %(held)s + n, 1, n, %(pool)s, wsqueue.limiter_book(%(pool)s, '', queue)"
             " FROM wsqueue.limiter_now() AS now, generate_series(1, %(held)s) AS n, unnest(ARRAY['', 'q']) AS queue",
-            {"held": held, "pool": pool},
+            {"held": trial.count, "pool": "api"},
         )
         limiter.run(nothing, "q")
         before = limiter.stats()["round_trips"]
@@ -192,12 +198,12 @@ def shared_grant(dsn, held, count=500):
         return {"seconds": seconds, "round trips": (limiter.stats()["round_trips"] - before) / count}
 
 
-def memory_of_keys(keys=1_000_000, per=0.5):
+def memory_of_keys(trial, per=0.5):
     """The bytes held at the worst moment while each key is used once, and after the window has passed."""
     limiter = make(Limit(10, per=per))
     tracemalloc.start()
     try:
-        for key in range(keys):
+        for key in range(trial.count):
             limiter.run(nothing, "q", key=key)
         time.sleep(per * 1.25)
         limiter.run(nothing, "q")
@@ -208,25 +214,63 @@ def memory_of_keys(keys=1_000_000, per=0.5):
     return {"peak": peak, "after": after}
 
 
-def main(parts):
-    from tests.support.cluster import Cluster
-
-    if "free" in parts:
-        rounds = [{name: run(20_000) for name, run in FREE.items()} for _ in range(7)]
-        for name in FREE:
-            print(f"{name}: {statistics.median(times[name] for times in rounds) * 1e6:.2f} us")
-    if "saturated" in parts:
-        for name, run in SATURATED.items():
-            print(name, run())
-    if "memory" in parts:
-        print("a million keys", memory_of_keys())
-    if {"shared", "size"} & set(parts):
-        with Cluster(fsync=True) as cluster:
-            if "shared" in parts:
-                print("four processes", shared_by_processes(cluster.dsn))
-            for held in (100, 100_000) * 2 if "size" in parts else ():
-                print(f"{held} in the window", shared_grant(cluster.dsn, held))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:] or ["free", "saturated", "shared", "size", "memory"])
+_OURS = tuple(label for label in FREE if label.startswith("wsqueue"))
+_THEIRS = tuple(label for label in FREE if label not in _OURS)
+_BLOCKING = ("pyrate-limiter", "throttled-py")
+BENCHMARKS = [
+    Benchmark(
+        "limiter",
+        {label: Trial(free, 20_000, {"contender": contender}) for label, contender in FREE.items()},
+        [
+            Row(
+                "Limiter, free path",
+                against=_THEIRS,
+                beside=_OURS[1:],
+                figure="seconds",
+                unit=MICROSECONDS,
+                floor=1.5,
+                goal=4,
+            )
+        ],
+        database=False,
+    ),
+    Benchmark(
+        "limiter-saturated",
+        {label: Trial(contender, 4 * RATE) for label, contender in SATURATED.items()},
+        [
+            Row("32 threads at 200/s: allowance used", beside=_BLOCKING, figure="used", unit=SHARE, floor=0.99),
+            Row("32 threads at 200/s: fullest second", beside=_BLOCKING, figure="fullest second", unit=NUMBER),
+            Row("32 threads at 200/s: longest wait", against=_BLOCKING, figure="longest wait", unit=MILLISECONDS),
+        ],
+        rounds=1,
+    ),
+    Benchmark(
+        "limiter-shared",
+        {"wsqueue": Trial(shared_by_processes, 5 * RATE)},
+        [Row("4 processes at 200/s: allowance used", figure="used", unit=SHARE, floor=0.95)],
+        rounds=1,
+    ),
+    Benchmark(
+        "limiter-grant",
+        {"wsqueue": Trial(shared_grant, 100_000), "100 in the window": Trial(shared_grant, 100)},
+        [
+            Row(
+                "Shared grant, 100,000 in the window",
+                against=("100 in the window",),
+                figure="seconds",
+                unit=MICROSECONDS,
+                floor=LEVEL,
+            ),
+            Row("Shared grant: round trips", figure="round trips", unit=NUMBER, floor=1),
+        ],
+    ),
+    Benchmark(
+        "limiter-keys",
+        {"wsqueue": Trial(memory_of_keys, 1_000_000)},
+        [
+            Row("A million keys used once: peak memory", figure="peak", unit=MEBIBYTES),
+            Row("A million keys used once: memory afterwards", figure="after", unit=MEBIBYTES),
+        ],
+        rounds=1,
+    ),
+]

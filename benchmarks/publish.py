@@ -49,8 +49,8 @@ def bulk(queue, count, size=queues.SMALL, **options):
 def _large(name, count, size, batch):
     trials = {
         "wsqueue": bulk("wsqueue", count, size),
-        "pgmq": bulk("pgmq", count, size, batch=batch, connections=2),
-        "pgqueuer": bulk("pgqueuer", count, size, batch=batch, connections=2),
+        "pgmq": bulk("pgmq", count, size, batch=batch, connections=4),
+        "pgqueuer": bulk("pgqueuer", count, size, batch=batch, connections=4),
     }
     rows = [Row(f"publish_many, {name}", against=("pgmq", "pgqueuer"))]
     return Benchmark(f"publish-{name.replace(' ', '')}", trials, rows)
@@ -81,11 +81,11 @@ BENCHMARKS = [
     ),
     Benchmark(
         "publish-single",
-        {"wsqueue": Trial(singly, 16_000), "notify=False": Trial(singly, 16_000, {"notify": False})},
+        {"wsqueue": Trial(singly, 12_000), "notify=False": Trial(singly, 12_000, {"notify": False})},
         [Row("Single publishes from 16 processes", against=("notify=False",), floor=0.8, goal=1)],
     ),
-    _large("16 KiB", 4000, 2**14, batch=100),
-    _large("1 MiB", 60, 2**20, batch=2),
+    _large("16 KiB", 2000, 2**14, batch=20),
+    _large("1 MiB", 40, 2**20, batch=1),
     Benchmark(
         "publish-stream",
         {"wsqueue": bulk("wsqueue", 1_000_000, collect=iter), "a tenth": bulk("wsqueue", 100_000, collect=iter)},

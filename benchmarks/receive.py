@@ -1,22 +1,14 @@
-"""How fast each library turns a feed into Python strings: ``python -m benchmarks.receive [WORKLOAD | scaling ...]``.
+"""How fast each library turns a feed into Python strings.
 
 Each contender connects, takes every message in a Python loop or callback, and returns the seconds from before the
 connect to the last message. wsqueue has its default settings, and the peers their fastest.
 """
 
-import statistics
-import sys
 import time
 
-from benchmarks.feed import SMALL, Feed
-
-#: The count, size and TLS of each workload.
-WORKLOADS = {
-    "small": (300_000, SMALL, False),
-    "small-tls": (300_000, SMALL, True),
-    "16KiB": (20_000, 16 * 1024, False),
-    "1MiB": (300, 1024 * 1024, False),
-}
+from benchmarks.feed import SMALL
+from benchmarks.harness import Benchmark, Failed, Trial
+from benchmarks.rows import BANDWIDTH, Row
 
 
 def _consume(messages, feed, began):
@@ -30,7 +22,7 @@ def _consume(messages, feed, began):
 def _checked(count, last, feed, began):
     seconds = time.perf_counter() - began
     if count != feed.count or last != feed.last:
-        raise AssertionError(f"{count} of {feed.count} messages arrived, or the last was the wrong one")
+        raise Failed(f"{count} of {feed.count} messages arrived, or the last was the wrong one")
     return seconds
 
 
@@ -65,9 +57,8 @@ def with_websocket_client(feed):
 
 
 def with_picows(feed):
-    import asyncio
-
     import picows
+    import uvloop
 
     class Listener(picows.WSListener):
         count, text, seconds = 0, None, None
@@ -85,43 +76,47 @@ def with_picows(feed):
         return listener.seconds or _checked(listener.count, listener.text, feed, began)
 
     began = time.perf_counter()
-    return asyncio.run(receive())
+    return uvloop.run(receive())
 
 
-CONTENDERS = {
-    "wsqueue": with_wsqueue,
-    "websockets.sync": with_websockets,
-    "websocket-client": with_websocket_client,
-    "picows": with_picows,
-}
+def timed(trial, contender=with_wsqueue):
+    rate = trial.count / contender(trial.feed)
+    return {"rate": rate, "bytes": rate * trial.size}
 
 
-def scaling():
-    """wsqueue's seconds for the same 32 MiB, and the same 2**18 fragments, as ever fewer and larger messages.
-
-    Level figures mean that time is linear in a message's size and in its fragments.
-    """
-    feeds = {f"{mib} MiB a message": Feed(32 // mib, mib << 20) for mib in (1, 4, 16)}
-    feeds |= {f"{n} fragments a message": Feed(2**18 // n, 16 * n, fragments=n) for n in (2**10, 2**14, 2**18)}
-    seconds = {}
-    for name, feed in feeds.items():
-        with feed:
-            seconds[name] = statistics.median(with_wsqueue(feed) for _ in range(3))
-    return seconds
-
-
-def main(workloads, rounds=3):
-    for workload in workloads:
-        if workload == "scaling":
-            for name, seconds in scaling().items():
-                print(f"{name:28} {seconds:8.3f} s")
-            continue
-        with Feed(*WORKLOADS[workload]) as feed:
-            runs = [{name: contender(feed) for name, contender in CONTENDERS.items()} for _ in range(rounds)]
-        rates = {name: feed.count / statistics.median(run[name] for run in runs) for name in CONTENDERS}
-        for name, rate in rates.items():
-            print(f"{workload:10} {name:17} {rate:12,.0f}/s {rate / rates['websockets.sync']:6.1f}x", flush=True)
+def _workload(name, title, count, size=SMALL, tls=False, **targets):
+    slow = count // 8 if size == SMALL else count
+    contenders = {
+        "wsqueue": (with_wsqueue, count),
+        "websockets.sync": (with_websockets, slow),
+        "websocket-client": (with_websocket_client, slow),
+        "picows": (with_picows, count),
+    }
+    trials = {label: Trial(timed, n, {"contender": run}, size, {"tls": tls}) for label, (run, n) in contenders.items()}
+    row = Row(title, against=("websockets.sync",), beside=("websocket-client", "picows"), **targets)
+    return Benchmark(name, trials, [row], database=False)
 
 
-if __name__ == "__main__":
-    main(sys.argv[1:] or [*WORKLOADS, "scaling"])
+BENCHMARKS = [
+    _workload("receive", "Receive through the iterator", 1_000_000, floor=8, goal=15),
+    _workload("receive-TLS", "Receive, TLS", 500_000, tls=True),
+    _workload("receive-16KiB", "Receive, 16 KiB", 20_000, 2**14),
+    _workload("receive-1MiB", "Receive, 1 MiB", 300, 2**20),
+    # Level figures mean that time is linear in a message's size and in its fragments.
+    Benchmark(
+        "receive-linear",
+        {
+            "1 MiB": Trial(timed, 64, size=2**20, fed={}),
+            "16 MiB": Trial(timed, 4, size=2**24, fed={}),
+            "1,024 fragments": Trial(timed, 512, size=2**14, fed={"fragments": 2**10}),
+            "262,144 fragments": Trial(timed, 2, size=2**22, fed={"fragments": 2**18}),
+        },
+        [
+            Row("Receive, 16 MiB", "16 MiB", ("1 MiB",), figure="bytes", unit=BANDWIDTH),
+            Row(
+                "Receive, 262,144 fragments", "262,144 fragments", ("1,024 fragments",), figure="bytes", unit=BANDWIDTH
+            ),
+        ],
+        database=False,
+    ),
+]

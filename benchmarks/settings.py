@@ -23,7 +23,7 @@ def _search(name, ours, *grids):
 
 
 def _large(name, make, count, size, batch):
-    grids = (_grid(make, peer, count, size, batch=batch, connections=[2]) for peer in ("pgmq", "pgqueuer"))
+    grids = (_grid(make, peer, count, size, batch=batch, connections=[2, 4]) for peer in ("pgmq", "pgqueuer"))
     return _search(name, make("wsqueue", count, size), *grids)
 
 
@@ -51,7 +51,7 @@ BENCHMARKS = [
     _search(
         "insert",
         consume.backlog("wsqueue", 5000, insert=True),
-        _grid(consume.backlog, "pgmq", 5000, insert=[True], batch=[20, 100], connections=[4, 8, 16, 32]),
+        _grid(consume.backlog, "pgmq", 5000, insert=[True], batch=[50, 200], connections=[4, 16, 32]),
         _grid(consume.backlog, "pgmq_sync", 5000, insert=[True], batch=[100], connections=[4, 16]),
     ),
     _large("publish-16KiB", publish.bulk, 2000, 2**14, [20, 100, 500]),
