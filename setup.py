@@ -46,7 +46,6 @@ bench = [
     "procrastinate>=3",
     "psycopg[binary,pool]",
     "pyrate-limiter",
-    "tabulate",
     "throttled-py",
     "trustme",
     "uvloop",

@@ -233,6 +233,19 @@ def test_one_extension_serves_the_apps_of_a_factory_separately():
     assert [each.broker.database.schema for app in apps for each in queues.services(app)] == ["a", "b"]
 
 
+def test_a_loop_declares_several_services_and_a_second_app_no_more():
+    queues = WSQueue()
+
+    def create_app():
+        app = Flask("shop")
+        queues.init_app(app)
+        for name in ("a", "b"):
+            queues.service(lambda name=name: WebSocketSource("ws://127.0.0.1:1", name=name))
+        return app
+
+    assert [[each.name for each in queues.services(create_app())] for _ in range(2)] == [["a", "b"]] * 2
+
+
 @pytest.mark.parametrize("asked", [False, True])
 def test_services_start_at_a_request_only_if_asked_and_only_once(make, uri, asked):
     shop = make(uri, WSQUEUE_START_ON_REQUEST=asked)

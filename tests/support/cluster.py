@@ -115,7 +115,7 @@ class Cluster:
             connection.autocommit = True
             cursor = connection.cursor()
             cursor.execute(text, params)
-            return cursor.fetchall() if cursor.description else []
+            return [] if cursor.description is None else cursor.fetchall()
 
     def __enter__(self):
         return self.start()

@@ -42,6 +42,7 @@ class WSQueue(Host):
         if "wsqueue" in checks.instance("app", app, Flask).extensions:
             raise RuntimeError("this app has a WSQueue already; import that one instead of making another")
         app.extensions["wsqueue"] = _App(self, app)
+        self._declared.clear()
 
     def services(self, app: Flask | None = None) -> list[Service]:
         """The declared services of this app or the current one. They are made once, and not started."""

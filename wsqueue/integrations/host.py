@@ -6,6 +6,7 @@ At import a framework does not yet know its database, nor whether this process w
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -33,6 +34,7 @@ class Host(ABC):
     def __init__(self) -> None:
         self._handlers: dict[str, tuple[Handler, dict[str, Any]]] = {}
         self._factories: dict[object, Callable[[], Service]] = {}
+        self._declared: Counter[object] = Counter()  # since an application factory last began anew
 
     @abstractmethod
     def _site(self) -> Site:
@@ -69,7 +71,9 @@ class Host(ABC):
 
     def service(self, factory: F) -> F:
         """A decorator that declares a function which returns another service, such as an :class:`~wsqueue.Ingest`."""
-        self._factories[_source(factory)] = checks.function("service", factory)
+        source = _source(checks.function("service", factory))
+        self._declared[source] += 1  # a loop declares one function several times, and means as many services
+        self._factories[source, self._declared[source]] = factory
         return factory
 
     def _services(self) -> list[Service]:

@@ -154,7 +154,7 @@ class Link(Connection):
         with self._explained():
             self._wait(deadline)
             cursor, self._cursor = self._cursor, None
-            rows: list[Row] = cursor.fetchall() if cursor.description else []
+            rows: list[Row] = [] if cursor.description is None else cursor.fetchall()
             return rows
 
     def _connect(self, deadline: Deadline) -> None:
