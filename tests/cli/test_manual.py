@@ -92,8 +92,15 @@ def test_a_publisher_can_only_publish(roles):
 
 def test_a_reader_sees_everything_and_changes_nothing(roles, monkeypatch):
     reader = Broker(roles["reader"])
-    with Broker(roles["worker"]) as broker, closing(psycopg2.connect(roles["worker"])) as idler:
+    with (
+        Broker(roles["worker"]) as broker,
+        closing(psycopg2.connect(roles["worker"])) as bystander,
+        closing(psycopg2.connect(roles["worker"])) as idler,
+        closing(psycopg2.connect(roles["worker"])) as another,
+    ):
         idler.cursor().execute("SELECT txid_current()")
+        for each in (bystander, another):  # their snapshots reach back as far, through no fault of theirs
+            each.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         bury(broker, [Message("T", 1, key="k")], "no account", "r")
         fail(broker, [Message("T", 2)], Retry(3600), "r")
         monkeypatch.setattr(figures, "OLD_TRANSACTIONS", 2)

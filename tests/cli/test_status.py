@@ -7,6 +7,7 @@ import pytest
 
 from tests.cli.support import bury, fail
 from tests.support import eventually
+from tests.support.cluster import Cluster
 from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
 from wsqueue.integrations import figures, health
 from wsqueue.testing import Feed
@@ -98,3 +99,10 @@ def test_watch_shows_rates_and_outlives_an_outage(launch, cluster):
 )
 def test_a_duration_has_one_unit(seconds, text):
     assert health.duration(seconds) == text
+
+
+def test_a_forgotten_prepared_transaction_is_named(monkeypatch):
+    monkeypatch.setattr(figures, "OLD_SECONDS", 0)
+    with Cluster(max_prepared_transactions=1) as cluster, Broker(cluster.dsn) as broker:
+        cluster.sql("BEGIN; SELECT txid_current(); PREPARE TRANSACTION 'left over'")
+        assert figures.read(broker).old_transaction.holder == "the prepared transaction 'left over'"

@@ -1,5 +1,6 @@
 import re
 import runpy
+import tracemalloc
 from contextlib import closing
 
 import psycopg2
@@ -152,3 +153,15 @@ def test_the_manuals_example_asks_for_its_password(cluster, monkeypatch):
     for auth in (None, ("ops", "é")):
         assert visitor.get("/queues/", auth=auth).headers["WWW-Authenticate"].startswith("Basic")
     assert "no queues yet" in visitor.get("/queues/", auth=("ops", "hunter2")).text
+
+
+def test_a_large_payload_is_not_fetched_to_show_its_beginning(broker):
+    bury(broker, [Message("T", "x" * 2**22, key="k")], "no")
+    broker.publish("T", b"x" * 2**22)
+    client(broker).get("/")  # compiles the template
+    tracemalloc.start()
+    try:
+        assert "xxxx" in section(client(broker).get("/?queue=default").text, "upcoming")
+        assert tracemalloc.get_traced_memory()[1] < 2**21
+    finally:
+        tracemalloc.stop()

@@ -15,6 +15,7 @@ from wsqueue.integrations import figures
 from wsqueue.messaging import StoredMessage
 
 _FIELDS = "id queue type key state priority schema_version dedupe_id attempts queued_at due error metadata"
+_PREVIEW = 100  # characters: more than a row shows, so that a cut is marked
 
 _limit = click.option(
     "-n",
@@ -34,7 +35,9 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print each mess
 @_as_json
 def peek(queue: str | None, limit: int, as_json: bool) -> None:
     """Show the next messages of a queue, or of all."""
-    messages = target.existing(*[] if queue is None else [queue]).peek(queue, limit)
+    messages = target.existing(*[] if queue is None else [queue]).peek(
+        queue, limit, preview=None if as_json else _PREVIEW
+    )
     if as_json:
         for message in messages:
             click.echo(_json(message))
@@ -51,7 +54,7 @@ def peek(queue: str | None, limit: int, as_json: bool) -> None:
 @_as_json
 def blocked(queue: str, limit: int, as_json: bool) -> None:
     """Show the keys that a failed message holds up, the longest line first."""
-    lines = target.existing(queue).blocked(queue, limit)
+    lines = target.existing(queue).blocked(queue, limit, preview=None if as_json else _PREVIEW)
     if as_json:
         for line in lines:
             click.echo(_json(line.message, waiting=line.waiting))
@@ -104,7 +107,7 @@ def _time(moment: datetime | None) -> str | None:
 
 
 def _preview(raw: str | bytes) -> str:
-    return output.shortened(raw if isinstance(raw, str) else repr(raw[:100]))
+    return output.shortened(raw if isinstance(raw, str) else repr(raw))
 
 
 def _json(message: StoredMessage, **more: Any) -> str:

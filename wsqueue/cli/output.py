@@ -48,5 +48,5 @@ def _cell(value: object) -> Text:
     return Text("-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value)))
 
 
-def shortened(text: str, most: int = 100) -> str:
+def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."

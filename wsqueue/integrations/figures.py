@@ -129,26 +129,28 @@ SELECT name, queue, CASE WHEN leader IS NOT NULL AND NOT wsqueue.lapsed(beat, le
 FROM wsqueue.ingest WHERE queue IS NOT NULL ORDER BY name
 """
 
-# A statement's text may hold anything, and is left out. Autovacuum has no user, and holds nothing back.
+# A statement's text may hold anything, and is left out. Autovacuum has no user, and holds nothing back. Every
+# snapshot reaches back to the oldest writer, so among equals the one to name is that writer.
 _OLD_TRANSACTION = """
-SELECT * FROM (
+SELECT holder, age, behind FROM (
     SELECT format('process %%s (%%s)', pid, concat_ws(', ', usename, nullif(application_name, ''), state)),
-           extract(epoch FROM clock_timestamp() - xact_start)::float8, greatest(age(backend_xmin), age(backend_xid))
+           extract(epoch FROM clock_timestamp() - xact_start)::float8, greatest(age(backend_xmin), age(backend_xid)),
+           age(backend_xid)
     FROM pg_stat_activity
     WHERE coalesce(datname = current_database(), true) AND usesysid IS NOT NULL AND pid <> pg_backend_pid()
     UNION ALL
     SELECT format('the prepared transaction %%L', gid), extract(epoch FROM clock_timestamp() - prepared)::float8,
-           age(transaction)
+           age(transaction), age(transaction)
     FROM pg_prepared_xacts WHERE database = current_database()
     UNION ALL
-    SELECT format('the replication slot %%L', slot_name), NULL, age(xmin) FROM pg_replication_slots
-) holders (holder, age, behind)
+    SELECT format('the replication slot %%L', slot_name), NULL, age(xmin), NULL FROM pg_replication_slots
+) holders (holder, age, behind, writer)
 WHERE behind IS NOT NULL AND coalesce(age >= %(seconds)s, behind >= %(transactions)s)
-ORDER BY behind DESC, age DESC NULLS LAST LIMIT 1
+ORDER BY behind DESC, (writer = behind) IS TRUE DESC, age DESC NULLS LAST LIMIT 1
 """
 
 # Errors often quote an id, which would give each its own group. Short numbers, such as a status, tell errors apart.
-_IDS = "[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}|[0-9]{4,}"
+_IDS = "[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}|[0-9]{4,}"
 _DEAD_GROUPS = """
 SET LOCAL jit = off;
 SELECT summary, n, ids, due, type, key, error, substr(payload, 1, 1000) FROM (

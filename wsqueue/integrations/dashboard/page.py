@@ -13,6 +13,7 @@ from wsqueue.messaging import Broker
 # The page has to be quick just when everything has failed, so each list is bounded.
 LATEST_DEAD = 1000
 ROWS = 10
+PREVIEW = 200
 TROUBLED_QUEUES = 10
 RANKED_KEYS = 20_000
 
@@ -50,12 +51,16 @@ def render(broker: Broker, queue: str | None, root: str, actions: bool) -> str:
         problems=problems,
         holdback=None if holdback in problems else holdback,
         oldest=max((q.oldest_age for q in now.queues if q.oldest_age is not None), default=None),
-        blocked=[(q, broker.blocked(q.name, ROWS) if q.blocked <= RANKED_KEYS else []) for q in listed if q.blocked],
+        blocked=[
+            (q, broker.blocked(q.name, ROWS, preview=PREVIEW) if q.blocked <= RANKED_KEYS else [])
+            for q in listed
+            if q.blocked
+        ],
         dead=[
             (q, figures.dead_groups(broker, q.name, limit=ROWS, ids=LATEST_DEAD, among=LATEST_DEAD))
             for q in listed
             if q.dead
         ],
         unlisted=len(troubled) - len(listed),
-        upcoming=[] if queue is None else broker.peek(queue, ROWS),
+        upcoming=[] if queue is None else broker.peek(queue, ROWS, preview=PREVIEW),
     )
