@@ -9,9 +9,9 @@ hosts = {
     "prometheus": ["prometheus-client>=0.17"],
     "notebook": ["ipykernel>=6.15"],
 }
-docs = ["sphinx>=7"]
+# The API reference imports every integration.
+docs = ["sphinx>=7", *sorted({requirement for requirements in hosts.values() for requirement in requirements})]
 test = [
-    *sorted({requirement for requirements in hosts.values() for requirement in requirements}),
     *docs,
     "build",
     "django-stubs",

@@ -8,6 +8,7 @@ import queue as queues
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -64,18 +65,16 @@ class Ingest(Service):
             raise ValueError("with position, the source needs overflow='block', or the checkpoint would pass its drops")
         self._batcher = Batcher(name, broker._publisher, transform, key, position)
         self._on_stored = checks.optional_function("on_stored", on_stored)
+        self._counts = Counter(stored=0, duplicates=0, dead=0, batches=0)
 
     def _new_run(self) -> _Writer:
         return _Writer(self)
 
     def stats(self) -> dict[str, Any]:
-        """What this ingest has done since its latest start, and what it is doing."""
+        """What this ingest has done, and what it is doing."""
         run = self._run
         return {
-            "stored": run.stored if run else 0,
-            "duplicates": run.duplicates if run else 0,
-            "dead": run.dead if run else 0,
-            "batches": run.batches if run else 0,
+            **self._counts,
             "pending": run.pending if run else 0,
             "leader": bool(run and run.reader),
             "connected": bool(run and run.connected and not run.ended.is_set()),
@@ -91,7 +90,6 @@ class _Writer(Run):
 
     def __init__(self, ingest: Ingest):
         super().__init__(f"ingest-{ingest.name}")
-        self.stored = self.duplicates = self.dead = self.batches = 0
         self.pending = 0  # items taken from the source and not yet committed
         self.last_item_at = 0.0
         self.connected = True
@@ -213,10 +211,8 @@ class _Writer(Run):
             self.connected = True
             log.info("the ingest %r has the database again", self._ingest.name)
             self._emit("reconnected")
-        self.stored += stored - batch.dead
-        self.duplicates += len(batch.records) - stored
-        self.dead += batch.dead
-        self.batches += 1
+        duplicates = len(batch.records) - stored
+        self._ingest._counts.update(stored=stored - batch.dead, duplicates=duplicates, dead=batch.dead, batches=1)
         self.pending -= len(batch.items)
         self._emit("stored", count=stored - batch.dead, dead=batch.dead)
         if self._ingest._on_stored is not None:

@@ -255,7 +255,7 @@ def test_stop_finishes_what_runs_and_gives_back_the_rest(broker):
     assert (seen, stats["ready"], stats["running"], stats["consumers"]) == (list(range(101)), 199, 0, 0)
     with consumer:
         empties(broker)
-    assert seen == list(range(300))
+    assert (seen, consumer.stats()["handled"]) == (list(range(300)), 300)
 
 
 def test_a_stop_that_runs_out_of_time_says_so_and_loses_nothing(broker, caplog):

@@ -212,7 +212,9 @@ def test_dedupe_ids_expire_and_are_cleared_away(server, schema, inbox):
     with Broker(server.dsn, schema=schema, dedupe_window=0.05) as broker:
         broker.publish("t", 1, dedupe_id="a")
         eventually(lambda: broker.publish("t", 2, dedupe_id="a"))
+        eventually(lambda: not drain(broker) and not server.sql(f"SELECT 1 FROM {schema}.dedupe"))
         with Consumer(broker, "default", inbox):
+            broker.publish("t", 3, dedupe_id="b")
             eventually(lambda: not server.sql(f"SELECT 1 FROM {schema}.dedupe"))
 
 

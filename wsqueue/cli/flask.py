@@ -46,7 +46,7 @@ def run(ctx: click.Context, /, name: str | None, **options: Any) -> None:
         return
     if options["queue"] is not None or options["concurrency"] is not None:
         raise click.UsageError("--queue and --concurrency need MODULE:OBJECT. The app's handlers have their own.")
-    with services._their_code("a service failed"):
+    with services.their_code("a service failed"):
         if not (declared := extension.services(app)):
             raise Failure("the app declares nothing to run; use WSQueue's decorators `handler` and `service`")
         services.serve(*declared, level=options["log_level"])

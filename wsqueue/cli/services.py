@@ -65,24 +65,24 @@ def run(name: str, queue: str | None, concurrency: int | None, log_level: str) -
     if ":" not in name:
         raise click.UsageError(f"Write MODULE:OBJECT, as in worker:services, not {name!r}.")
     sys.path.insert(0, os.getcwd())
-    with _their_code(f"cannot load {name}"):
+    with their_code(f"cannot load {name}"):
         found = pkgutil.resolve_name(name)
     if queue is None:
         services = _services(name, found)
     elif callable(found):
         options: dict[str, Any] = {} if concurrency is None else {"concurrency": concurrency}
-        with _their_code(f"cannot consume with {name}"):
+        with their_code(f"cannot consume with {name}"):
             services = [wsqueue.Consumer(target.broker(), queue, found, **options)]
     else:
         raise Failure(f"with --queue, {name} must be a handler or a router, not {type(found).__name__}")
-    with _their_code("a service failed"):
+    with their_code("a service failed"):
         serve(*services, level=log_level)
 
 
 def _services(name: str, found: Any) -> list[Service]:
     advice = "a service, a list of services or a function that returns them; a handler or router needs --queue"
     if callable(found):
-        with _their_code(f"{name}() failed", f" It must be {advice}."):
+        with their_code(f"{name}() failed", f" It must be {advice}."):
             found = found()
     services = list(found) if isinstance(found, (list, tuple)) else [found]
     if not services or not all(isinstance(each, Service) for each in services):
@@ -91,7 +91,7 @@ def _services(name: str, found: Any) -> list[Service]:
 
 
 @contextmanager
-def _their_code(what: str, advice: str = "") -> Iterator[None]:
+def their_code(what: str, advice: str = "") -> Iterator[None]:
     """Say in one line what went wrong in the user's program, and where."""
     try:
         yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from wsqueue import checks
@@ -54,6 +55,7 @@ class Consumer(Service):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
         self.queue = queue
+        self._earlier: Counter[str] = Counter()  # what the runs before the latest have done
         self._settings = Settings(
             queue,
             handler,
@@ -72,9 +74,10 @@ class Consumer(Service):
 
     def _new_run(self) -> Dispatcher:
         settings, events = self._settings, self.events
-        return Dispatcher(
-            self.broker.database, settings, events, lambda stopping: self.broker._handling(settings, events, stopping)
-        )
+        run = Dispatcher(self.broker.database, settings, events, partial(self.broker._handling, settings, events))
+        if self._run is not None:
+            self._earlier += self._run.counts()
+        return run
 
     def poll_now(self) -> None:
         """Look for messages without waiting for a NOTIFY or the next poll."""
@@ -82,18 +85,14 @@ class Consumer(Service):
             self._run.poll_now()
 
     def stats(self) -> dict[str, Any]:
-        """What this consumer has done since its latest start, and what it is doing."""
-        run = self._run
-        counts = run.handling.counts if run else Counter()
+        """What this consumer has done, and what it is doing."""
+        run = self._run if self._run and not self._run.ended.is_set() else None
+        counts = self._earlier + (self._run.counts() if self._run else Counter())
         return {
-            "handled": sum(worker.handled for worker in run.workers) if run else 0,
-            "retried": counts["retried"],
-            "dead": counts["dead"],
-            "timeouts": counts["timeouts"],
-            "leases_lost": run.leases_lost if run else 0,
+            **{name: counts[name] for name in ("handled", "retried", "dead", "timeouts", "leases_lost")},
             "running": len(run.handling.running) if run else 0,
-            "held": len(run.lease.held) if run and not run.ended.is_set() else 0,
-            "connected": bool(run and run.connected and not run.ended.is_set()),
+            "held": len(run.lease.held) if run else 0,
+            "connected": bool(run and run.connected),
         }
 
     def __repr__(self) -> str:

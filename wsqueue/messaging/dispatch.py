@@ -7,7 +7,7 @@ import math
 import queue
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -57,8 +57,8 @@ class Dispatcher(Run):
         self._settings = settings
         self._events = events
         self.handling = handling(self.stopping)
-        self.workers = [Worker() for _ in range(settings.concurrency)]
-        self.leases_lost = 0
+        self._workers = [Worker() for _ in range(settings.concurrency)]
+        self._leases_lost = 0
         self.connected = True
         self._pace = Pace(settings.concurrency, settings.batch_size, settings.poll_interval)
         self._inbox: queue.Queue[Batch | None] = queue.Queue()
@@ -87,6 +87,10 @@ class Dispatcher(Run):
     def wake(self) -> None:
         self._news.set()
 
+    def counts(self) -> Counter[str]:
+        handled = sum(worker.handled for worker in self._workers)
+        return Counter(handled=handled, leases_lost=self._leases_lost, **self.handling.counts)
+
     def left(self) -> str:
         running = sum(len(attempt.rows) for attempt in self.handling.running.copy())
         unreported = "; the database has yet to hear of others" if self.lease.unsent else ""
@@ -94,12 +98,12 @@ class Dispatcher(Run):
 
     def work(self) -> None:
         try:
-            for number, worker in enumerate(self.workers, 1):
+            for number, worker in enumerate(self._workers, 1):
                 self.spawn(f"worker-{number}", partial(self._serve, worker))
             while not (self.stopping.is_set() and not self._busy and self._leave()):
                 self._step()
         finally:
-            for _ in self.workers:
+            for _ in self._workers:
                 self._inbox.put(None)
             self._solitude.leave()
             self.lease.close()
@@ -145,9 +149,9 @@ class Dispatcher(Run):
         held = len(self.lease.held)
         if self.stopping.is_set() or (held and (self._solitude or self._settings.ordered)):
             return 0, 0
-        self._pace.measure(sum(w.seen for w in self.workers), sum(w.busy_time for w in self.workers))
+        self._pace.measure(sum(w.seen for w in self._workers), sum(w.busy_time for w in self._workers))
         waiting = sum(len(batch.lines) for batch in self._batches)
-        startable = self._pace.startable(len(self.workers) - len(self._busy), waiting)
+        startable = self._pace.startable(len(self._workers) - len(self._busy), waiting)
         return self._pace.want(startable, len(self._batches), held), startable
 
     def _recall(self, stale_at: float = math.inf) -> None:
@@ -202,7 +206,7 @@ class Dispatcher(Run):
         self._pace.note_claim(len(rows), len(lines))
         batch = Batch(self.lease, deque(lines.values()), now + FRESH_FOR)
         self._batches.append(batch)
-        for _ in range(min(len(lines), len(self.workers))):
+        for _ in range(min(len(lines), len(self._workers))):
             self._inbox.put(batch)
 
     def _start_afresh(self) -> None:
@@ -210,7 +214,7 @@ class Dispatcher(Run):
         self._recall()
         self.lease.close()
         self.lease = self._enrol()
-        self.leases_lost += 1
+        self._leases_lost += 1
         log.warning("the consumer of %r lost its lease, and what it had is delivered again", self._settings.queue)
         self._events.emit("consumer.lease_lost", queue=self._settings.queue)
 

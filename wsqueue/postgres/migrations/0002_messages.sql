@@ -51,7 +51,7 @@ CREATE TABLE wsqueue.dedupe (
 );
 CREATE INDEX dedupe_expires ON wsqueue.dedupe (expires);
 
--- Consumers and ingests call this at each renewal of their lease, which it must not hold up.
+-- Consumers and ingests call this as they get and renew their lease, which it must not hold up.
 CREATE FUNCTION wsqueue.forget_expired() RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '20ms' AS $$
 BEGIN

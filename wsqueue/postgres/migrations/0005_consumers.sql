@@ -106,6 +106,7 @@ CREATE FUNCTION wsqueue.enrol(
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
 BEGIN
+    PERFORM wsqueue.forget_expired();
     PERFORM wsqueue.lock_queue(of_queue);
     INSERT INTO wsqueue.queue VALUES (of_queue) ON CONFLICT DO NOTHING;
     IF EXISTS (SELECT FROM wsqueue.queue q WHERE q.name = of_queue AND q.ordered <> ordered) THEN
