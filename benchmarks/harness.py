@@ -156,7 +156,7 @@ def connected(dsn):
 
     def sql(text, params=None):
         cursor.execute(text, params)
-        return cursor.fetchall() if cursor.description else []
+        return [] if cursor.description is None else cursor.fetchall()
 
     with closing(psycopg2.connect(dsn)) as connection:
         connection.autocommit = True

@@ -103,3 +103,25 @@ def test_a_run_that_loses_a_message_has_no_result(spawn):
     *lines, consumed = child.finish(100)
     assert lines == ["True", "True", "49 of 50 messages were stored, in 50 rows"]
     assert consumed.endswith("of 50 messages never arrived")  # on a loaded machine, the second may pass before any does
+
+
+def test_a_consumer_that_acknowledges_nothing_has_no_result(spawn):
+    child = spawn("""
+        from benchmarks import consume, harness, queues
+        from tests.support.cluster import Cluster
+
+        queues.load("wsqueue").consume = lambda dsn, handle: [handle({"seq": seq}) for seq in range(5)]
+        until = consume.until
+
+        def impatiently(*args):
+            harness.PATIENCE = 0
+            return until(*args)
+
+        consume.until = impatiently
+        with Cluster() as cluster:
+            try:
+                harness.measure(harness.Benchmark("x", {"a": consume.backlog("wsqueue", 5)}, [], rounds=1), cluster)
+            except harness.Failed as error:
+                print(str(error).splitlines()[-1])
+    """)
+    assert child.line().endswith("waited 0 s for the acknowledgements")
