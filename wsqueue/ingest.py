@@ -28,7 +28,7 @@ from wsqueue.websocket.source import WebSocketSource
 log = logging.getLogger(__name__)
 
 # A batch is whole parcels, so that it ends where a frame does. It takes no more of them once it has this many bytes.
-_BATCH_BYTES = 256 * 1024
+_BATCH_BYTES = 2**20
 _SOURCE_STOP = 5.0  # for a source whose items are of no more use
 
 
