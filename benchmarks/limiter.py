@@ -2,15 +2,15 @@
 
 import gc
 import statistics
+import sys
 import threading
 import time
-import tracemalloc
 from bisect import bisect_left
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise, repeat
 
-from benchmarks.harness import Benchmark, Child, Trial
+from benchmarks.harness import Benchmark, Child, Trial, peak_memory
 from benchmarks.rows import LEVEL, MEBIBYTES, MICROSECONDS, MILLISECONDS, NUMBER, SHARE, Row
 from wsqueue import Broker, CallQueue, Limit, RateLimiter, RatePool
 
@@ -199,19 +199,16 @@ def shared_grant(trial, count=500):
 
 
 def memory_of_keys(trial, per=0.5):
-    """The bytes held at the worst moment while each key is used once, and after the window has passed."""
+    """The peak while each key is used once, and how many more objects there are after the window has passed."""
     limiter = make(Limit(10, per=per))
-    tracemalloc.start()
-    try:
-        for key in range(trial.count):
-            limiter.run(nothing, "q", key=key)
-        time.sleep(per * 1.25)
-        limiter.run(nothing, "q")
-        gc.collect()
-        after, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    return {"peak": peak, "after": after}
+    gc.collect()
+    before = sys.getallocatedblocks()
+    for key in range(trial.count):
+        limiter.run(nothing, "q", key=key)
+    time.sleep(per * 1.25)
+    limiter.run(nothing, "q")
+    gc.collect()
+    return {"peak": peak_memory(), "left": sys.getallocatedblocks() - before}
 
 
 _OURS = tuple(label for label in FREE if label.startswith("wsqueue"))
@@ -269,7 +266,7 @@ BENCHMARKS = [
         {"wsqueue": Trial(memory_of_keys, 1_000_000)},
         [
             Row("A million keys used once: peak memory", figure="peak", unit=MEBIBYTES),
-            Row("A million keys used once: memory afterwards", figure="after", unit=MEBIBYTES),
+            Row("A million keys used once: objects left", figure="left", unit=NUMBER),
         ],
         rounds=1,
     ),
