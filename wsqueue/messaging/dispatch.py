@@ -63,6 +63,7 @@ class Dispatcher(Run):
         self._pace = Pace(settings.concurrency, settings.batch_size, settings.poll_interval)
         self._inbox: queue.Queue[Batch | None] = queue.Queue()
         self._batches: list[Batch] = []
+        self._unfed: list[Batch] = []  # those that the workers have not been told of
         self._busy: set[Worker] = set()
         self._news = threading.Event()  # ends the claiming thread's wait
         self._called = False  # something says that there may be messages
@@ -142,6 +143,7 @@ class Dispatcher(Run):
         if wait <= 0:
             self._try(lambda: self._exchange(want, startable))
         else:
+            self._feed_workers()
             self._news.wait(min(wait, TICK) if self.lease.held or self._busy else wait)
 
     def _appetite(self) -> tuple[int, int]:
@@ -186,7 +188,7 @@ class Dispatcher(Run):
         if self.lease.lost:
             self._start_afresh()
         alone = self._solitude.inside and bool(self.lease.held)
-        rows, outcome, next_due = self.lease.exchange(want, startable, alone=alone)
+        rows, outcome, next_due = self.lease.exchange(want, startable, alone=alone, sent=self._feed_workers)
         now = time.monotonic()
         self._pace.note_answer(now, len(rows), more=len(rows) >= want or outcome == "again", next_due=next_due)
         if not alone:
@@ -196,9 +198,9 @@ class Dispatcher(Run):
         elif outcome == "alone":
             self._solitude.waiting = rows
         elif rows := self._solitude.pop() if alone else rows:
-            self._hand_out(rows, now)
+            self._line_up(rows, now)
 
-    def _hand_out(self, rows: list[Row], now: float) -> None:
+    def _line_up(self, rows: list[Row], now: float) -> None:
         lines: dict[object, list[Row]] = {}
         line_of = self.handling.line_of
         for row in rows:
@@ -206,8 +208,17 @@ class Dispatcher(Run):
         self._pace.note_claim(len(rows), len(lines))
         batch = Batch(self.lease, deque(lines.values()), now + FRESH_FOR)
         self._batches.append(batch)
-        for _ in range(min(len(lines), len(self._workers))):
-            self._inbox.put(batch)
+        self._unfed.append(batch)
+
+    def _feed_workers(self) -> None:
+        """Done only once the next exchange is on its way, if one follows at once.
+
+        Busy workers keep the GIL for milliseconds at a time, and the server would sit idle until they had finished.
+        """
+        for batch in self._unfed:
+            for _ in range(min(len(batch.lines), len(self._workers))):
+                self._inbox.put(batch)
+        self._unfed.clear()
 
     def _start_afresh(self) -> None:
         """Others have taken our messages. Handlers that still run on them can no longer commit."""

@@ -15,7 +15,7 @@ from wsqueue.errors import OrderConflict
 from wsqueue.messaging.message import COLUMNS, ID, METADATA, PAYLOAD
 from wsqueue.messaging.settings import Settings
 from wsqueue.postgres import leases
-from wsqueue.postgres.connections import TIMEOUT, Link, Row
+from wsqueue.postgres.connections import TIMEOUT, Link, Params, Row
 from wsqueue.postgres.database import Database
 
 T = TypeVar("T")
@@ -128,7 +128,14 @@ class Lease:
         return bool(self._unsent_done or self._unsent_failures)
 
     def exchange(
-        self, want: int = 0, idle: int = 0, *, alone: bool = False, leaving: bool = False, timeout: float = TIMEOUT
+        self,
+        want: int = 0,
+        idle: int = 0,
+        *,
+        alone: bool = False,
+        leaving: bool = False,
+        timeout: float = TIMEOUT,
+        sent: Callable[[], None] | None = None,
     ) -> Answer:
         """Send the reports and claim up to ``want`` messages. After an error it is safe to call again."""
         self.gather_reports()
@@ -138,7 +145,7 @@ class Lease:
             self._query("SELECT wsqueue.end_transactions(%(tag)s, %(tag)s)", {"tag": self.abandoned_tags[0]})
             self.abandoned_tags.popleft()
         failures = [failure._asdict() for failure in self._unsent_failures]
-        [(outcome, taken, next_due)] = self._query(
+        [(outcome, taken, next_due)] = self._database.query(
             _EXCHANGE,
             (
                 *(self.id, self._settings.queue, next(self._turns), array(() if leaving else self.held)),
@@ -146,7 +153,9 @@ class Lease:
                 *(want, idle, MAX_BYTES - sum(self.held.values()), alone),
                 *(evict, leaving),
             ),
-            timeout,
+            via=self._link,
+            timeout=timeout,
+            sent=sent,
         )
         self._unsent_done, self._unsent_failures = [], []
         if outcome == "lost":
@@ -155,8 +164,8 @@ class Lease:
         self.has_reports = False
         return Answer(rows, outcome, next_due)
 
-    def _query(self, sql: str, params: tuple[object, ...] | dict[str, int], timeout: float = TIMEOUT) -> list[Row]:
-        return self._database.query(sql, params, via=self._link, timeout=timeout)
+    def _query(self, sql: str, params: Params) -> list[Row]:
+        return self._database.query(sql, params, via=self._link)
 
     def gather_reports(self) -> None:
         done, failures = _drain(self.done), _drain(self.failures)

@@ -11,7 +11,7 @@ import os
 import select
 import socket
 import threading
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -129,10 +129,19 @@ class Link(Connection):
 
     _cursor: Any = None  # of the statement under way
 
-    def query(self, sql: str, params: Params = None, *, timeout: float | None = TIMEOUT) -> list[Row]:
-        """Run the statements and commit. Returns the rows of the last one."""
+    def query(
+        self,
+        sql: str,
+        params: Params = None,
+        *,
+        timeout: float | None = TIMEOUT,
+        sent: Callable[[], None] | None = None,
+    ) -> list[Row]:
+        """Run the statements, commit, and return the last one's rows. ``sent`` is called while the server works."""
         deadline = Deadline(timeout)
         self.send(sql, params, deadline)
+        if sent is not None:
+            sent()
         return self.receive(deadline)
 
     def send(self, sql: str, params: Params, deadline: Deadline) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 
 from wsqueue import checks
 from wsqueue.deadline import Deadline
@@ -43,7 +44,13 @@ class Database:
         return migrations.qualify(text, self.schema)
 
     def query(
-        self, sql: str, params: Params = None, *, timeout: float | None = TIMEOUT, via: Link | None = None
+        self,
+        sql: str,
+        params: Params = None,
+        *,
+        timeout: float | None = TIMEOUT,
+        via: Link | None = None,
+        sent: Callable[[], None] | None = None,
     ) -> list[Row]:
         """Run SQL in a transaction of its own, over ``via`` or a pooled link, and return the last statement's rows.
 
@@ -54,7 +61,7 @@ class Database:
         try:
             if not self._prepared:
                 self._prepare(link, deadline, self._may_migrate)
-            return link.query(self.sql(sql), params, timeout=deadline.left())
+            return link.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
         finally:
             if via is None:
                 self._links.give(link)

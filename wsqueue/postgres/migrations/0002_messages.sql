@@ -37,6 +37,14 @@ CREATE TABLE wsqueue.message (
     vacuum_truncate = false
 );
 
+DO $$
+BEGIN
+    ALTER TABLE wsqueue.message ALTER payload SET COMPRESSION lz4;  -- much quicker than the default, for large payloads
+EXCEPTION WHEN feature_not_supported THEN
+    NULL;
+END
+$$;
+
 -- Each query can prove the condition of only one of these, so no statistics can lead the planner astray.
 CREATE INDEX message_ready ON wsqueue.message (queue, priority, seq) WHERE state = 'ready';
 CREATE INDEX message_aside ON wsqueue.message (queue, state, due, seq) WHERE due IS NOT NULL;
