@@ -168,7 +168,20 @@ def test_with_the_database_away_nothing_runs_and_every_wait_ends(make, proxy, re
     proxy.accept()
     assert limiter.run(lambda: "back", "q", timeout=20) == "back"
     assert passes(limiter, key="meanwhile") == 0
+    eventually(lambda: len(seen) == 2)
     assert seen == ["limiter.database.lost", "limiter.database.restored"]
+
+
+def test_an_alert_about_an_outage_may_itself_go_through_the_limiter(make, proxy, remote, patient):
+    limiter = make(RatePool(Limit(100, per=HOUR)), broker=remote)
+    alerts = []
+    limiter.events.subscribe(lambda event: limiter.run(lambda: alerts.append(event.name), "q"), "limiter.database.*")
+    proxy.refuse()
+    with pytest.raises(RateLimitTimeout):
+        limiter.run(pytest.fail, "q", timeout=0)
+    proxy.accept()
+    eventually(lambda: len(alerts) == 2)
+    assert alerts == ["limiter.database.lost", "limiter.database.restored"]
 
 
 def test_a_schema_that_may_not_be_installed_is_an_error_not_a_wait(make, dsn, schema):

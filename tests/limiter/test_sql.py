@@ -36,8 +36,8 @@ class Tables:
             **more,
         }
         [(answer,)] = self.query(
-            "SET LOCAL test.now = %s; UPDATE wsqueue.limiter_seat SET beat = now() + interval '1 min';"
-            " SELECT wsqueue.limiter_exchange(%s, %s)",
+            "SET LOCAL test.now = %s; UPDATE wsqueue.limiter_seat SET beat = now() + interval '1 min'"
+            " WHERE beat <= now(); SELECT wsqueue.limiter_exchange(%s, %s)",
             (now, pool, json.dumps(request)),
         )
         return answer["gates"][0]
@@ -122,26 +122,86 @@ def test_history_is_kept_for_the_longest_limit_of_any_process_and_no_longer(tabl
     assert rows() == tables.query("SELECT * FROM wsqueue.limiter_pause") == []
 
 
-def test_a_grant_reads_a_few_rows_however_many_the_window_holds(tables):
-    windows = [(20_000, 10**9)]
-    tables.exchange(1, windows, [Ask("web", 1, 0)])  # which plans the statements for empty tables
-    tables.query(
-        "INSERT INTO wsqueue.limiter_grant"
-        " SELECT n, 1, n, 'api', wsqueue.limiter_book('api', '') FROM generate_series(2, 19999) AS n"
-    )
+def rows_read(tables, table, *exchange, counter="pg_stat_get_xact_tuples_returned", **more):
+    """How many rows and index entries of the table one exchange goes through, dead ones too, and its verdict."""
     reads = (
-        "(SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relname LIKE 'limiter_grant%%'"
+        f"(SELECT sum({counter}(oid)) FROM pg_class WHERE relname LIKE 'limiter_{table}%%'"
         " AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'wsqueue.limiter_grant'::regclass))"
     )
     query, counts = tables.query, []
 
     def counting(sql, params):
-        setup, _, exchange = sql.rpartition("SELECT ")
-        [(before, answer, after)] = query(f"{setup} SELECT {reads}, {exchange}, {reads}", params)
+        setup, _, statement = sql.rpartition("SELECT ")
+        [(before, answer, after)] = query(f"{setup} SELECT {reads}, {statement}, {reads}", params)
         counts.append(after - before)
         return [(answer,)]
 
     tables.query = counting
-    verdict = tables.exchange(30_000, windows, [Ask("web", 1, 0), Ask("web", 9000, 0)])
+    try:
+        verdict = tables.exchange(*exchange, **more)
+    finally:
+        tables.query = query
+    return counts[0], verdict
+
+
+@pytest.mark.parametrize("analysed", ["never", "empty", "small"])
+def test_a_grant_reads_a_few_rows_however_many_the_tables_hold(tables, analysed):
+    windows = [(20_000, 10**9)]
+    analyse = "ANALYZE wsqueue.limiter_grant, wsqueue.limiter_pause"
+    if analysed == "empty":
+        tables.query(analyse)
+    unused = {"key": "", "queue": "web", "cost": 0, "at": 19_999}
+    # This plans the statements for tables that are all but empty.
+    tables.exchange(1, windows, [Ask("web", 1, 0)], pauses=[{"key": "k", "duration": 10**9}], refunds=[unused])
+    if analysed == "small":
+        tables.query(analyse)
+        tables.exchange(1, windows, [Ask("web", 20_000, 0)], refunds=[unused])
+    tables.query(
+        "INSERT INTO wsqueue.limiter_grant"
+        " SELECT n, 1, n, 'api', wsqueue.limiter_book('api', '') FROM generate_series(2, 19999) AS n;"
+        " INSERT INTO wsqueue.limiter_pause SELECT 'api', n, 1e9 FROM generate_series(1, 1000) AS n"
+    )
+    asks = [Ask("web", 1, 0), Ask("web", 9000, 0)]
+    count, verdict = rows_read(tables, "grant", 30_000, windows, asks)
     assert (verdict["granted"], verdict["openings"]) == ([0], {"web": 10**9 + 9000})
-    assert 0 < counts[0] < 20
+    assert 0 < count < 20
+    assert rows_read(tables, "pause", 30_001, windows, asks)[0] < 20
+    blocks = "pg_stat_get_xact_blocks_fetched"
+    assert rows_read(tables, "grant", 30_002, windows, refunds=[unused], counter=blocks)[0] < 60
+
+
+def test_history_that_an_old_transaction_keeps_from_vacuum_is_not_read_again(tables, broker):
+    windows = [(20_000, 10_000)]
+    with broker.transaction() as old, old.cursor() as cursor:
+        cursor.execute("SELECT txid_current()")
+        tables.exchange(1, windows, [Ask("web", 1, 0)])
+        tables.query(
+            "INSERT INTO wsqueue.limiter_grant"
+            " SELECT n, 1, n, 'api', wsqueue.limiter_book('api', '') FROM generate_series(2, 5000) AS n"
+        )
+        for now in range(20_000, 20_004):
+            tables.exchange(now, windows, [Ask("web", 1, 0)])
+        assert tables.query("SELECT min(at) FROM wsqueue.limiter_grant") == [(20_000,)]
+        assert rows_read(tables, "grant", 20_005, windows, [Ask("web", 1, 0)])[0] < 20
+
+
+@pytest.mark.parametrize("analysed", [False, True])
+def test_slots_that_were_given_back_under_an_old_transaction_are_not_read_again(tables, broker, analysed):
+    if analysed:
+        tables.query("ANALYZE wsqueue.limiter_seat, wsqueue.limiter_limit")
+    slot = {"windows": [(1000, 10**9)], "max_concurrency": 2}
+    with broker.transaction() as old, old.cursor() as cursor:
+        cursor.execute("SELECT txid_current()")
+        for now in range(1, 40):
+            assert tables.exchange(now, asks=[Ask("web", 1, 0)], **slot)["granted"] == [0]
+            tables.exchange(now, **slot)
+        tables.exchange(40, client=2, running=1, **slot)
+        for table in ("seat", "limit", "floor"):
+            count, verdict = rows_read(tables, table, 41, asks=[Ask("web", 1, 0)] * 2, **slot)
+            assert (count < 25, verdict["granted"]) == (True, [0]), table
+
+
+def test_history_is_still_forgotten_after_the_clock_was_set_back(tables):
+    for now in (1000, 2000, 3000, 100, 5000):
+        tables.exchange(now, [(5, 10)], gates=[{"key": str(now), "running": 0, "asks": [("web", 1, 0, 1, 0, 0)]}])
+    assert tables.query("SELECT DISTINCT at FROM wsqueue.limiter_grant") == [(5000,)]

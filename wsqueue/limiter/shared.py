@@ -11,7 +11,6 @@ import threading
 from typing import Any
 
 from wsqueue import forks
-from wsqueue.backoff import Backoff
 from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable, Throttled
 from wsqueue.events import Events
@@ -20,6 +19,7 @@ from wsqueue.limiter.desk import Call, Desk
 from wsqueue.limiter.ledger import Exchange, Ledger
 from wsqueue.limiter.settings import RatePool
 from wsqueue.limiter.store import Store, terms
+from wsqueue.postgres.connections import RECONNECT
 from wsqueue.service import start_thread
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,6 @@ ANSWER_TIME = SECOND
 OUTAGE_TIME = 15 * SECOND
 #: How long the thread stays when it has nothing to do.
 LINGER = 5 * SECOND
-
-_RECONNECT = Backoff(initial=0.05, maximum=0.5)
 
 
 class SharedDesk(Desk):
@@ -46,6 +44,7 @@ class SharedDesk(Desk):
         super()._after_fork()
         self._ledger = Ledger(self.settings.max_concurrency)
         self._thread: threading.Thread | None = None
+        self._herald: threading.Thread | None = None  # of the latest announcement
         self._alarm = self._clock.alarm(self._lock)  # the thread's
         self._progress = threading.Condition(self._lock)
         self._ended = 0  # how many exchanges
@@ -219,8 +218,7 @@ class SharedDesk(Desk):
             self._ended, self._unanswered_since = self._ledger.begun, NEVER
             self._progress.notify_all()
         if was_away:
-            log.info("the pool %r has its database back", self.name)
-            self._events.emit("limiter.database.restored", pool=self.name)
+            self._announce("restored", logging.INFO, "has its database back")
 
     def _failed(self, exchange: Exchange, error: Exception) -> None:
         with self._lock:
@@ -228,7 +226,7 @@ class SharedDesk(Desk):
             self._ledger.failed(exchange)
             self._failure = error
             self._failures += 1
-            self._retry_at = now + nanoseconds(_RECONNECT(self._failures))
+            self._retry_at = now + nanoseconds(RECONNECT(self._failures))
             if first := self._failures == 1:
                 self._away_since = now
             for seat in self._ledger.seats.values():
@@ -238,5 +236,16 @@ class SharedDesk(Desk):
                         call.ring()
             self._progress.notify_all()
         if first:
-            log.warning("the pool %r grants nothing for now: %s", self.name, error)
-            self._events.emit("limiter.database.lost", pool=self.name, reason=str(error))
+            self._announce("lost", logging.WARNING, f"grants nothing for now: {error}", reason=str(error))
+
+    def _announce(self, what: str, level: int, text: str, **data: str) -> None:
+        """On another thread: a subscriber or a log handler may send its alert through this very pool."""
+        previous = self._herald
+
+        def announce() -> None:
+            if previous is not None:
+                previous.join()
+            log.log(level, "the pool %r %s", self.name, text)
+            self._events.emit(f"limiter.database.{what}", pool=self.name, **data)
+
+        self._herald = start_thread(f"limiter-{self.name}-news", announce)

@@ -37,11 +37,14 @@ CREATE TABLE wsqueue.limiter_pause (
 );
 CREATE INDEX limiter_pause_by_end ON wsqueue.limiter_pause (until);
 
+CREATE SEQUENCE wsqueue.limiter_stamp;
+
 -- What one process has running and waiting for one key. It always sends its whole state, so that a lost answer is
--- put right by the next exchange.
+-- put right by the next exchange. Each report replaces the row with one of a higher stamp.
 CREATE TABLE wsqueue.limiter_seat (
     pool text COLLATE "C" NOT NULL,
-    key text COLLATE "C" NOT NULL,
+    book text COLLATE "C" NOT NULL,
+    stamp bigint NOT NULL,
     client bigint NOT NULL,
     exchange bigint NOT NULL,  -- the number of the latest, so that one which was held up cannot undo it
     running bigint NOT NULL,
@@ -50,8 +53,37 @@ CREATE TABLE wsqueue.limiter_seat (
     beat timestamptz NOT NULL,
     presence bigint,
     doubted timestamptz,
-    PRIMARY KEY (pool, key, client)
-) WITH (fillfactor = 50);
+    PRIMARY KEY (book, stamp)
+);
+CREATE INDEX limiter_seat_by_age ON wsqueue.limiter_seat (pool, stamp);
+
+-- An old transaction anywhere, such as a backup's, keeps deleted rows in the indexes, and each exchange would wade
+-- through more of them than the last. So scans start at a floor, below which a pool has no live row: a time for its
+-- 'grants', and a stamp for its 'seats'. A floor is replaced, not updated, so that its own past is not read either.
+CREATE TABLE wsqueue.limiter_floor (
+    pool text COLLATE "C" NOT NULL,
+    kind text COLLATE "C" NOT NULL,
+    stamp bigint NOT NULL,
+    level bigint NOT NULL,
+    PRIMARY KEY (pool, kind, stamp)
+);
+
+CREATE FUNCTION wsqueue.limiter_floor_of(_pool text, _kind text) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(
+        (SELECT level FROM wsqueue.limiter_floor WHERE pool = _pool AND kind = _kind ORDER BY stamp DESC LIMIT 1), 0);
+END
+$$;
+
+CREATE FUNCTION wsqueue.limiter_move_floor(_pool text, _kind text, _level bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM wsqueue.limiter_floor WHERE ctid = (
+        SELECT ctid FROM wsqueue.limiter_floor WHERE pool = _pool AND kind = _kind ORDER BY stamp DESC LIMIT 1);
+    INSERT INTO wsqueue.limiter_floor VALUES (_pool, _kind, nextval('wsqueue.limiter_stamp'), _level);
+END
+$$;
 
 CREATE FUNCTION wsqueue.limiter_now() RETURNS bigint
 LANGUAGE sql AS $$ SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint $$;
@@ -138,6 +170,7 @@ DECLARE
     _now bigint := wsqueue.limiter_now();
     _running bigint := (_gate->'running')::bigint;
     _slots bigint := (_request->>'max_concurrency')::bigint;  -- null if there is no such limit
+    _floor bigint := wsqueue.limiter_floor_of(_pool, 'seats');
     _seats record;
     _ask record;
     _paused_until bigint;
@@ -158,15 +191,22 @@ DECLARE
 BEGIN
     SELECT max(exchange) FILTER (WHERE client = _client) AS exchange,
            max(running) FILTER (WHERE client = _client) AS was_running,
+           max(ctid) FILTER (WHERE client = _client) AS own,
            coalesce(sum(running) FILTER (WHERE client <> _client), 0) AS running_elsewhere,
-           bool_or(asks <> '[]') FILTER (WHERE client <> _client) AS others_wait
-    INTO _seats FROM wsqueue.limiter_seat WHERE pool = _pool AND key = _key;
+           -- A process that waits asks again at least twice a second. One that has stopped loses its turn.
+           array_agg(ctid) FILTER (
+               WHERE client <> _client AND asks <> '[]' AND beat > clock_timestamp() - interval '1.25 s') AS rivals
+    INTO _seats
+    FROM (SELECT ctid, * FROM wsqueue.limiter_seat WHERE book = _book AND stamp >= _floor ORDER BY stamp) AS seat;
     IF _seats.exchange > (_request->'number')::bigint THEN
         RETURN NULL;
     END IF;
 
     IF _gate->'asks' <> '[]' THEN
-        SELECT max(until) INTO _paused_until FROM wsqueue.limiter_pause WHERE pool = _pool AND key IN ('', _key);
+        -- Not max(until), for which the planner may walk through the pauses of all keys.
+        _paused_until := greatest(
+            (SELECT until FROM wsqueue.limiter_pause WHERE pool = _pool AND key = ''),
+            (SELECT until FROM wsqueue.limiter_pause WHERE pool = _pool AND key = _key));
         _room := CASE WHEN _paused_until > _now THEN 0 ELSE wsqueue.limiter_room(_book, _windows, _now) END;
         _slots := _slots - _seats.running_elsewhere - _running;
         FOR _ask IN
@@ -180,10 +220,8 @@ BEGIN
                 FROM jsonb_array_elements(_gate->'asks') WITH ORDINALITY AS own(ask, n)
                 UNION ALL
                 SELECT client, n, ask, coalesce(_request->'shares'->(ask->>0), shares->(ask->>0)), (ask->2)::bigint
-                FROM wsqueue.limiter_seat, jsonb_array_elements(asks) WITH ORDINALITY AS other(ask, n)
-                -- A process that waits asks again at least twice a second. One that has stopped loses its turn.
-                WHERE _seats.others_wait AND pool = _pool AND key = _key AND client <> _client
-                    AND beat > clock_timestamp() - interval '1.25 s'
+                FROM wsqueue.limiter_seat AS seat, jsonb_array_elements(asks) WITH ORDINALITY AS other(ask, n)
+                WHERE seat.ctid = ANY(_seats.rivals)
             ) AS line
             ORDER BY (ask->1)::integer, since, client, n
         LOOP
@@ -216,7 +254,7 @@ BEGIN
             END IF;
             _waiting := _waiting || jsonb_set(_ask.ask, '{2}', to_jsonb(_ask.since));
             IF _ask.calls = 0 AND NOT _openings ? _queue THEN
-                _contended := _contended OR coalesce(_seats.others_wait, false) OR coalesce(_slots, 0) < 0;
+                _contended := _contended OR _seats.rivals IS NOT NULL OR coalesce(_slots, 0) < 0;
                 _openings := _openings || jsonb_build_object(_queue, greatest(
                     _paused_until,
                     wsqueue.limiter_opening(_book, _windows, _ahead - _cost + _ask.cost, _now),
@@ -236,17 +274,15 @@ BEGIN
     IF _slots IS NOT NULL THEN
         _running := _running + cardinality(_granted);
     END IF;
+    IF _seats.own IS NOT NULL THEN
+        DELETE FROM wsqueue.limiter_seat WHERE ctid = _seats.own;
+    END IF;
     IF _running > 0 OR cardinality(_waiting) > 0 THEN
         INSERT INTO wsqueue.limiter_seat
-        VALUES (_pool, _key, _client, (_request->'number')::bigint, _running, to_jsonb(_waiting), _request->'shares',
-                clock_timestamp(), (_request->>'presence')::bigint)
-        ON CONFLICT (pool, key, client) DO UPDATE
-        SET exchange = excluded.exchange, running = excluded.running, asks = excluded.asks, beat = excluded.beat,
-            presence = excluded.presence, doubted = NULL;
-    ELSIF _seats.exchange IS NOT NULL THEN
-        DELETE FROM wsqueue.limiter_seat WHERE pool = _pool AND key = _key AND client = _client;
+        VALUES (_pool, _book, nextval('wsqueue.limiter_stamp'), _client, (_request->'number')::bigint, _running,
+                to_jsonb(_waiting), _request->'shares', clock_timestamp(), (_request->>'presence')::bigint);
     END IF;
-    IF _running < _seats.was_running AND _seats.others_wait THEN
+    IF _running < _seats.was_running AND _seats.rivals IS NOT NULL THEN
         PERFORM wsqueue.notify('limiter:' || _pool);
     END IF;
     RETURN jsonb_build_object(
@@ -261,22 +297,32 @@ DECLARE
     _batch CONSTANT integer := 2000;
     _minute CONSTANT bigint := 60000000;
     _each record;
+    _floor bigint;
     _deleted bigint;
+    _latest bigint;
+    _seats tid[];
     _more boolean := false;
 BEGIN
     INSERT INTO wsqueue.limiter_limit
     SELECT DISTINCT _pool, (w->0)::bigint, (w->1)::bigint, _now FROM jsonb_array_elements(_windows) AS w
-    ON CONFLICT (pool, size, span) DO UPDATE SET seen = excluded.seen;
+    ON CONFLICT (pool, size, span) DO UPDATE SET seen = excluded.seen
+    WHERE abs(excluded.seen - limiter_limit.seen) >= 1000000;  -- one new row version a second, however many processes
 
     FOR _each IN
         SELECT pool, max(span) AS span FROM wsqueue.limiter_limit
         GROUP BY pool HAVING pool = _pool OR max(seen) < _now - _minute
     LOOP
         CONTINUE WHEN NOT pg_try_advisory_xact_lock(hashtextextended('wsqueue.limiter ' || _each.pool, 0));
-        DELETE FROM wsqueue.limiter_grant WHERE ctid = ANY(ARRAY(
-            SELECT ctid FROM wsqueue.limiter_grant WHERE pool = _each.pool AND at <= _now - _each.span
-            ORDER BY at LIMIT _batch));
-        GET DIAGNOSTICS _deleted = ROW_COUNT;
+        _floor := wsqueue.limiter_floor_of(_each.pool, 'grants');
+        WITH gone AS (
+            DELETE FROM wsqueue.limiter_grant WHERE ctid = ANY(ARRAY(
+                SELECT ctid FROM wsqueue.limiter_grant
+                WHERE pool = _each.pool AND at BETWEEN _floor AND _now - _each.span ORDER BY at LIMIT _batch))
+            RETURNING at)
+        SELECT count(*), max(at) INTO _deleted, _latest FROM gone;
+        IF _deleted > 0 OR _floor > _now THEN  -- the latter if the clock was set back
+            PERFORM wsqueue.limiter_move_floor(_each.pool, 'grants', coalesce(_latest, 0));
+        END IF;
         IF _deleted = _batch THEN
             _more := true;
         ELSE
@@ -287,16 +333,21 @@ BEGIN
     DELETE FROM wsqueue.limiter_pause WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM wsqueue.limiter_pause WHERE until <= _now ORDER BY until LIMIT _batch FOR UPDATE SKIP LOCKED));
 
+    _floor := wsqueue.limiter_floor_of(_pool, 'seats');
+    SELECT array_agg(ctid), coalesce(min(stamp), nextval('wsqueue.limiter_stamp')) INTO _seats, _floor
+    FROM (SELECT ctid, stamp FROM wsqueue.limiter_seat WHERE pool = _pool AND stamp >= _floor ORDER BY stamp) AS seat;
+    PERFORM wsqueue.limiter_move_floor(_pool, 'seats', _floor);
     -- After an outage of the database every process looks dead. So one is first doubted, and loses its slots only if
     -- it then stays silent for longer than it takes to connect again.
-    DELETE FROM wsqueue.limiter_seat WHERE pool = _pool AND doubted < clock_timestamp() - interval '1.5 s';
+    DELETE FROM wsqueue.limiter_seat WHERE ctid = ANY(_seats) AND doubted < clock_timestamp() - interval '2 s';
     UPDATE wsqueue.limiter_seat SET doubted = clock_timestamp()
-    WHERE pool = _pool AND doubted IS NULL AND wsqueue.lapsed(beat, 15, presence);
+    WHERE ctid = ANY(_seats) AND doubted IS NULL AND wsqueue.lapsed(beat, 15, presence);
     RETURN _more;
 END
 $$;
 
--- The planner settings keep each lookup on its index, also while the statistics say that the tables are empty.
+-- The planner settings keep each lookup on its index, also while the statistics say that the tables are empty. Where
+-- two indexes could serve, an ORDER BY that only one of them can give makes the choice.
 CREATE FUNCTION wsqueue.limiter_exchange(_pool text, _request jsonb) RETURNS jsonb
 LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
@@ -332,8 +383,11 @@ BEGIN
         UPDATE wsqueue.limiter_grant
         SET total = total - (_item->'cost')::bigint,
             cost = cost - CASE WHEN at = (_item->'at')::bigint THEN (_item->'cost')::bigint ELSE 0 END
-        WHERE at >= (_item->'at')::bigint AND book IN (
-            wsqueue.limiter_book(_pool, _item->>'key'), wsqueue.limiter_book(_pool, _item->>'key', _item->>'queue'));
+        WHERE ctid = ANY(ARRAY(
+            SELECT later.ctid FROM unnest(ARRAY['', _item->>'queue']) AS queue, LATERAL (
+                SELECT ctid FROM wsqueue.limiter_grant
+                WHERE book = wsqueue.limiter_book(_pool, _item->>'key', queue) AND at >= (_item->'at')::bigint
+                ORDER BY at) AS later));
     END LOOP;
 
     FOR i IN 0 .. jsonb_array_length(_request->'gates') - 1 LOOP
