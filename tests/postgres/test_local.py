@@ -83,6 +83,37 @@ def test_data_is_kept_and_only_the_owner_can_reach_it(folder):
         assert (path.stat().st_uid, stat.S_IMODE(path.stat().st_mode)) == (os.geteuid(), 0o700)
 
 
+def test_a_copy_that_lost_its_modes_is_closed_to_others_again(folder):
+    Folder(folder).path.chmod(0o755)
+    with closing(LocalServer(folder)):
+        assert stat.S_IMODE(Folder(folder).path.stat().st_mode) == 0o700
+
+
+def test_a_link_that_another_user_laid_is_not_followed(empty, monkeypatch):
+    (ours := empty / "ours").mkdir()
+    (link := Folder(empty).path).symlink_to(ours)
+    real, theirs = Path.lstat, os.stat_result((stat.S_IFLNK, 0, 0, 1, os.geteuid() + 1, 0, 0, 0, 0, 0))
+    monkeypatch.setattr(Path, "lstat", lambda path: theirs if path == link else real(path))
+    with pytest.raises(DatabaseError, match="belongs to another user"):
+        LocalServer(empty).close()
+    assert list(ours.iterdir()) == []
+
+
+def test_the_server_is_not_given_the_secrets_in_the_environment(folder, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "hunter2")
+    with closing(LocalServer(folder)) as server:
+        sql(server.dsn, "CREATE TABLE seen (line text); COPY seen FROM PROGRAM 'env | cut -d= -f1'")
+        names = {name for (name,) in sql(server.dsn, "TABLE seen")}
+    assert "PATH" in names and "API_TOKEN" not in names
+
+
+def test_a_dsn_that_leads_through_tmp_accepts_only_a_server_of_the_right_user(folder):
+    os.renames(folder, long := folder.parent / ("long/" * 40))
+    with closing(LocalServer(long)) as server:
+        assert psycopg.conninfo.conninfo_to_dict(server.dsn)["requirepeer"] == Folder(long).data.owner()
+        assert sql(server.dsn, "TABLE kept") == [("é",)]
+
+
 @pytest.mark.parametrize("name", ["short", "long/" * 40, "a b,c:'é\" $HOME"], ids=["short", "long", "odd"])
 def test_from_any_path_the_dsn_suits_every_client_and_ignores_the_environment(folder, name, monkeypatch):
     os.renames(folder, folder.parent / name)

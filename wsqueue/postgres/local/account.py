@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pwd
+import re
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,21 @@ from typing import Any
 
 from wsqueue.errors import DatabaseError
 
+# All that the programs get of the environment. PGDATA, PGPORT and the like describe some other server, and the rest
+# may hold root's secrets, which any process of the stand-in could read in /proc.
+_NEEDED = re.compile(r"PATH|TZ|TZDIR|(LD|DYLD|NSS_WRAPPER)_\w+")
+
 
 class Account:
     def __init__(self) -> None:
         self.stand_in = _stand_in() if os.geteuid() == 0 else None
+
+    @property
+    def name(self) -> str:
+        try:
+            return (self.stand_in or pwd.getpwuid(os.geteuid())).pw_name
+        except KeyError:
+            raise DatabaseError(f"PostgreSQL needs a name for the user {os.geteuid()}; add it to /etc/passwd") from None
 
     def give(self, path: Path) -> None:
         """Make the account the owner of one file or folder."""
@@ -23,8 +35,7 @@ class Account:
 
     def launch(self, program: Path, *arguments: str) -> dict[str, Any]:
         """The arguments with which ``subprocess`` runs the program under this account."""
-        # PGDATA, PGPORT and the like describe some other server.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+        environment = {name: value for name, value in os.environ.items() if _NEEDED.fullmatch(name)}
         common = {"cwd": "/", "env": {**environment, "LC_ALL": "C"}}
         if self.stand_in is None:
             return {**common, "args": [str(program), *arguments]}

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres.local import binaries
@@ -38,11 +39,14 @@ class Folder:
         if not re.fullmatch(r"[\w/.-]{1,85}", str(self.data), re.ASCII):
             self.shortcut = f"/tmp/wsqueue-{os.geteuid()}-{hashlib.sha256(bytes(self.data)).hexdigest()[:20]}"
         self.dsn = f"postgresql://postgres@/postgres?host={self.shortcut or self.data}&port={_PORT}"
+        if self.shortcut is not None:  # the name is anybody's to take once the link is gone
+            self.dsn += f"&requirepeer={quote(Account().name)}"
 
     def create(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        if self.path.stat().st_uid != os.geteuid():
+        if {self.path.lstat().st_uid, self.path.stat().st_uid} != {os.geteuid()}:  # it may be a link
             raise DatabaseError(f"{self.path} belongs to another user; run as that user, or use another folder")
+        self.path.chmod(0o700)  # a copy or an archive may have lost the mode
         self.users.touch(0o600)
         (self.path / ".gitignore").write_text("*\n")
 
