@@ -4,7 +4,7 @@ import time
 
 import click
 
-from benchmarks import consume, ingest, latency, limiter, parts, publish, receive, record, report, settings, steady
+from benchmarks import consume, ingest, latency, limiter, publish, receive, record, report, settings, status, steady
 from benchmarks.harness import Failed, measure
 from tests.support.cluster import Cluster
 
@@ -15,7 +15,7 @@ SUBJECTS = [
     consume.BENCHMARKS,
     latency.BENCHMARKS,
     limiter.BENCHMARKS,
-    parts.STATUS,
+    status.BENCHMARKS,
     steady.BENCHMARKS,
 ]
 RECORDED = [each for subject in SUBJECTS for each in subject]

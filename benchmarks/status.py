@@ -1,4 +1,4 @@
-"""How long ``wsqueue status`` and the dashboard take with a million messages waiting: ``python -m benchmarks.status``.
+"""How long ``wsqueue status`` and the dashboard take with a million messages waiting.
 
 The peer is PostgreSQL's own ``count(*)`` of the same rows. As after a burst, the table has not been vacuumed.
 """
@@ -7,11 +7,12 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 
 from werkzeug.test import Client
 
+from benchmarks.harness import Benchmark, Trial
+from benchmarks.rows import MILLISECONDS, Row
 from wsqueue import Broker
 from wsqueue.integrations.dashboard import Dashboard
 
@@ -42,7 +43,7 @@ def _seconds(call, rounds):
     return statistics.median(times)
 
 
-def _timings(broker, ready, rounds):
+def _timings(broker, situation, ready, rounds):
     def count():
         broker.database.query("SELECT count(*) FROM wsqueue.message")
 
@@ -54,20 +55,30 @@ def _timings(broker, ready, rounds):
     def dashboard():
         assert f"{ready:,}" in Client(Dashboard(broker, authorize=lambda environ: True)).get("/?queue=orders").text
 
-    return {call.__name__: _seconds(call, rounds) for call in (count, status, dashboard)}
+    return {f"{call.__name__}, {situation}": _seconds(call, rounds) for call in (count, status, dashboard)}
 
 
-def measure(count=COUNT, rounds=3):
+def answer(trial, rounds=3):
     """The median seconds of ``count``, ``status`` (a whole process) and ``dashboard``, in each situation."""
+    count = max(10, trial.count)
     values = {"count": count, "keys": min(KEYS, count // 10), "payload": json.dumps("x" * 172)}
-    with tempfile.TemporaryDirectory() as folder, Broker.local(folder) as broker:
-        broker.database.query("ALTER TABLE wsqueue.message SET UNLOGGED, SET (autovacuum_enabled = false)")
+    with Broker(trial.dsn) as broker:
+        broker.database.query("ALTER TABLE wsqueue.message SET (autovacuum_enabled = false)")
         broker.database.query(_FILL, values, timeout=None)
-        backlog = _timings(broker, count, rounds)
+        backlog = _timings(broker, "backlog", count, rounds)
         broker.database.query(_FAIL, values, timeout=None)
-        return {"backlog": backlog, "every key blocked": _timings(broker, count - values["keys"], rounds)}
+        return backlog | _timings(broker, "every key blocked", count - values["keys"], rounds)
 
 
-if __name__ == "__main__":
-    for situation, timings in measure().items():
-        print(situation, *(f"{name} {each:.2f} s ({each / timings['count']:.1f}x)" for name, each in timings.items()))
+BENCHMARKS = [
+    Benchmark(
+        "status",
+        {"wsqueue": Trial(answer, COUNT)},
+        [
+            Row(f"A million waiting: {name}, {situation}", figure=f"{name}, {situation}", unit=MILLISECONDS)
+            for situation in ("backlog", "every key blocked")
+            for name in ("status", "dashboard", "count")
+        ],
+        rounds=1,
+    )
+]

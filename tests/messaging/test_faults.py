@@ -230,7 +230,7 @@ def test_stop_returns_on_time_without_the_database(broker, server, schema, fault
 def test_a_dropped_schema_is_fatal(broker, server, schema, inbox):
     consumer = Consumer(broker, "default", inbox, poll_interval=0.05).start()
     server.sql(f"DROP FUNCTION {schema}.exchange")
-    with pytest.raises(DatabaseError, match="does not exist"):
+    with pytest.raises(DatabaseError, match="refused a statement"):
         consumer.wait(20)
 
 
