@@ -203,3 +203,16 @@ def test_memory_follows_the_grants_inside_a_window_and_used_keys_do_not_stay(mak
 def test_a_notebook_shows_the_queues_with_their_names_as_text(make):
     html = make(RatePool(Limit(1)), **{"<web>": {}})._repr_html_()
     assert "&lt;web&gt;" in html and "<web>" not in html
+
+
+def test_a_call_with_a_key_keeps_to_its_share_its_turn_and_a_close(make, clock, aside):
+    limiter = make(RatePool(Limit(4)), clock=clock, q={"timeout": 0}, half={"timeout": 0, "share": 0.5})
+    assert [burst(limiter, queue, key="a") for queue in ("half", "q")] == [2, 2]
+    limiter.run(int, "q", key="b")
+    costly = aside(limiter.run, lambda: "first", "q", key="b", cost=4, timeout=None)
+    clock.wait_for_calls(1)
+    assert burst(limiter, key="b") == 0
+    clock.advance(1)
+    assert (costly.result(10), limiter.stats()["granted"]) == ("first", 6)
+    limiter.close()
+    assert burst(limiter, key="c") == 0

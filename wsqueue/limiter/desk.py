@@ -93,6 +93,10 @@ class Desk(ABC):
         for lane in self.lanes:
             lane.waiting = 0
 
+    def admit_at_once(self, lane: Lane, cost: int, key: str) -> bool:
+        """A short cut for a call with a key, which needs no :class:`Call` if it neither waits nor holds a slot."""
+        return False
+
     @abstractmethod
     def admit(self, call: Call) -> None:
         """Wait for the call's turn and charge it, or raise."""

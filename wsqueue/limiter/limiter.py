@@ -47,6 +47,7 @@ class Default(enum.Enum):
 
 
 _QUEUES = Default.TIMEOUT
+_DIGEST = hashlib.blake2b(digest_size=16)  # quicker to copy than to make
 _ONE = 1  # tested with `is`, which is quick and leaves True and 1.0 to the full checks
 
 
@@ -117,14 +118,17 @@ class RateLimiter:
                     return fn()
         if not callable(fn):
             raise TypeError(f"fn must be callable, such as lambda: api.get(), not {type(fn).__name__}")
-        call = self._call(*self._checked(queue, cost, key, timeout))
-        if call.lane.settings.total_timeout is not None:
-            return self._run_within(call.lane.settings.total_timeout, fn, call)
+        lane, cost, hashed, patience = self._checked(queue, cost, key, timeout)
+        if lane.settings.total_timeout is not None:
+            return self._run_within(lane.settings.total_timeout, fn, self._call(lane, cost, hashed, patience))
+        if key is not None and not self._subscribers and lane.desk.admit_at_once(lane, cost, hashed):
+            return fn()
+        call = self._call(lane, cost, hashed, patience)
         try:
             self._admit(call)
             return fn()
         finally:
-            call.lane.desk.finish(call)
+            lane.desk.finish(call)
 
     def slot(
         self, queue: str, *, cost: int = _ONE, key: Key = None, timeout: float | Default | None = _QUEUES
@@ -310,4 +314,6 @@ def _hashed(key: Key) -> str:
         key = str(key).encode()
     elif not isinstance(key, bytes):
         raise TypeError(f"key must be a str, bytes, int or UUID, not {type(key).__name__}")
-    return hashlib.blake2b(key, digest_size=16).hexdigest()
+    digest = _DIGEST.copy()
+    digest.update(key)
+    return digest.hexdigest()

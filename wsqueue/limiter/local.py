@@ -9,7 +9,7 @@ from __future__ import annotations
 from wsqueue import forks
 from wsqueue.limiter import passes
 from wsqueue.limiter.clock import NEVER, Clock
-from wsqueue.limiter.desk import Call, Desk
+from wsqueue.limiter.desk import Call, Desk, Lane
 from wsqueue.limiter.gates import NO_KEY, Gate, Gates
 from wsqueue.limiter.settings import RatePool
 
@@ -28,6 +28,19 @@ class LocalDesk(Desk):
         for gate in self._gates:
             if gate.lines or gate.running:
                 gate.lines, gate.running = {}, 0
+
+    def admit_at_once(self, lane: Lane, cost: int, key: str) -> bool:
+        if lane.share or self.settings.max_concurrency:
+            return False
+        forks.notice()
+        with self._lock:
+            now = self._clock.now()
+            gate = self._gates.gate(key, now)
+            if self._closed or gate.lines or gate.room(now) < cost:
+                return False
+            gate.log.add(now, cost)
+            lane.granted += 1
+            return True
 
     def admit(self, call: Call) -> None:
         plain, own = call.cost == 1 and call.key == NO_KEY, call.lane.passes
