@@ -166,6 +166,76 @@ def test_what_a_late_stop_leaves_is_handled_after_the_next_start(caplog):
     assert handled == [*range(5), *range(5)]
 
 
+def test_a_restart_waits_for_the_call_that_outlasted_the_stop():
+    release, begun = threading.Event(), []
+
+    def handler(number):
+        begun.append(number)
+        release.wait(PATIENCE)
+
+    with numbers(3) as source, Processor(source, handler) as processor:
+        until(lambda: begun)
+        assert not processor.stop(0.02)
+        processor.start()
+        until(lambda: source.stats()["items"] == 6 and not source.stats()["buffered"])
+        begun_meanwhile = begun.copy()
+        release.set()
+        finished(processor, 6)
+    assert (begun_meanwhile, begun) == ([0], [0, 1, 2, 0, 1, 2])
+
+
+def test_a_restart_waits_for_the_key_that_outlasted_the_stop():
+    entered, release, handled = threading.Event(), threading.Event(), []
+
+    def key(number):
+        if not entered.is_set():
+            entered.set()
+            release.wait(PATIENCE)
+        return "one"
+
+    with numbers(3) as source, Processor(source, handled.append, concurrency=2, key=key) as processor:
+        assert entered.wait(PATIENCE)
+        assert not processor.stop(0.02)
+        processor.start()
+        until(lambda: source.stats()["items"] == 6)
+        time.sleep(0.1)  # for the new items to overtake, if they can
+        handled_meanwhile = handled.copy()
+        release.set()
+        finished(processor, 6)
+    assert (handled_meanwhile, handled) == ([], [0, 1, 2, 0, 1, 2])
+
+
+def test_a_second_stop_does_not_wait_for_workers_that_the_first_sent_away():
+    entered, release = threading.Event(), threading.Event()
+
+    def key(number):
+        entered.set()
+        release.wait(PATIENCE)
+
+    with numbers(3) as source, Processor(source, print, concurrency=2, key=key) as processor:
+        assert entered.wait(PATIENCE)
+        processor.stop(0)
+        until(lambda: len(processor._run._threads) == 1)
+        threading.Timer(0.05, release.set).start()
+        began = time.monotonic()
+        assert not processor.stop(PATIENCE)
+        assert time.monotonic() - began < PATIENCE / 2
+        assert processor.stats()["waiting"] == 3
+
+
+@pytest.mark.parametrize("culprit", ["on_error", "key"])
+def test_an_exit_in_a_callback_ends_the_processor_and_costs_no_other_item(culprit):
+    def leave(*_):
+        raise SystemExit
+
+    options = {"on_error": leave, "key": lambda number: leave() if culprit == "key" and not number else "one"}
+    with numbers(4) as source:
+        processor = Processor(source, lambda number: 1 / number, concurrency=2, **options).start()
+        with pytest.raises(SystemExit):
+            processor.wait(PATIENCE)
+        assert processor.stats() == {"handled": 0, "failed": 1, "running": 0, "waiting": 3}
+
+
 def test_errors_go_to_on_error_or_the_log_and_the_work_goes_on(caplog):
     errors = []
 

@@ -104,6 +104,8 @@ class _Shared:
         self.for_feeder = threading.Condition(lock)
         self.backlog = Backlog()
         self.handled = self.failed = self.running = 0
+        self.calls = 0  # of the handler, an earlier run's included
+        self.feeding = threading.Lock()  # keeps a run's items behind those that an earlier one is still lining up
 
 
 class _Pool(Run):
@@ -118,7 +120,7 @@ class _Pool(Run):
         # What is read ahead can no longer be dropped, and a live view wants the newest.
         self._ahead = self._enough if processor.source.overflow == "drop_oldest" else max(self._enough, _AHEAD)
         self._fed = False  # the source has ended and everything is in the backlog
-        self._halted = False  # by a handler's Fatal
+        self._halted = False  # by a handler's Fatal, or by a stop's deadline
         self._reader = processor.source._reader(settle_before_connect=False)
         self._source_run = processor.source.start()._run
 
@@ -137,14 +139,16 @@ class _Pool(Run):
         return f"{stats['running']} items are being handled and {stats['waiting']} are waiting"
 
     def _given_up(self) -> bool:
-        return self._halted or (self.stopping.is_set() and (self.deadline.passed or self._processor._run is not self))
+        if self.stopping.is_set() and (self.deadline.passed or self._processor._run is not self):
+            self._halted = True  # for good: a later stop's deadline brings no worker back
+        return self._halted
 
     def work(self) -> None:
         shared = self._shared
         try:
             for number in range(self._processor._concurrency):
                 self.spawn(f"worker-{number + 1}", self._work_off)
-            with suppress(SourceClosed):
+            with shared.feeding, suppress(SourceClosed):
                 self._feed()
         finally:  # the source's fatal error, too, waits until its items are handled
             self._fed = True
@@ -185,7 +189,7 @@ class _Pool(Run):
             for item in parcel.items:
                 try:
                     hash(line := key(item) if key else None)
-                except Exception as error:
+                except BaseException as error:
                     with self._shared.for_workers:
                         self._shared.failed += 1
                     self._report("key", error, item)
@@ -205,13 +209,12 @@ class _Pool(Run):
             try:
                 processor._handler(argument)
                 succeeded = True
-            except Exception as error:
-                self._report("the handler", error, argument)
             except BaseException as error:
-                self._halt(error)
+                self._report("the handler", error, argument)
             with shared.for_workers:
                 shared.backlog.finish(job)
                 shared.running -= count
+                shared.calls -= 1
                 if succeeded:
                     shared.handled += count
                 else:
@@ -224,9 +227,11 @@ class _Pool(Run):
         with shared.for_workers:
             while not self._given_up() and (backlog.count or not self._fed):
                 wait = self.deadline.left()
-                if backlog.available and (wait := min(wait, self._batch_wait())) <= 0:
+                free = shared.calls < self._processor._concurrency
+                if free and backlog.available and (wait := min(wait, self._batch_wait())) <= 0:
                     job = backlog.take(self._job_size)
                     shared.running += len(job.items)
+                    shared.calls += 1
                     if backlog.available:
                         shared.for_workers.notify()
                     if self._hungry():
@@ -243,11 +248,11 @@ class _Pool(Run):
             return 0
         return backlog.oldest() + self._processor._batch_timeout - time.monotonic()
 
-    def _report(self, culprit: str, error: Exception, item: object) -> None:
+    def _report(self, culprit: str, error: BaseException, item: object) -> None:
         processor = self._processor
         processor.events.emit(f"{self.name}.failed", error=type(error).__name__)
         try:
-            if isinstance(error, Fatal):
+            if isinstance(error, Fatal) or not isinstance(error, Exception):
                 self._halt(error)
             elif processor._on_error is None:
                 log.error("%s: %s raised %s", self.name, culprit, type(error).__name__, exc_info=error)
@@ -257,6 +262,8 @@ class _Pool(Run):
             self._halt(fatal)
         except Exception:
             log.exception("%s: on_error failed", self.name)
+        except BaseException as fatal:  # such as sys.exit()
+            self._halt(fatal)
 
     def _halt(self, error: BaseException) -> None:
         self._halted = True
