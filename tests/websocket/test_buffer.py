@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.feeds import PATIENCE, PING, TEXT, Scripted, feed, frame, sending
+from tests.support.feeds import PATIENCE, PING, PONG, TEXT, Scripted, feed, frame, sending
 from tests.websocket.watching import Watched, until
-from wsqueue import Fatal, SourceClosed, WSQueueError
+from wsqueue import Fatal, RetriesExhausted, SourceClosed, WSQueueError
 from wsqueue.deadline import Deadline
 
 MIB = 1 << 20
@@ -124,6 +124,62 @@ def test_a_stalled_reader_loses_nothing_meets_no_timeout_and_stays_alive(net):
     assert heard.count(PING) > 1
 
 
+def test_a_server_that_hangs_up_on_a_stalled_reader_loses_nothing_that_it_had_sent(net):
+    sent = [text.ljust(200) for text in numbers(5000)]  # more than our socket holds, so some wait in the server's
+    beats = []
+
+    def script(peer):
+        peer.upgrade()
+        peer.send(*sent)
+        for _ in range(3):  # a server that closes with pings unread resets the connection itself
+            peer.read_frame()
+
+    options = {"ping_interval": 0.3, "heartbeat": lambda: beats.append(1), "heartbeat_interval": 0.3, "max_retries": 0}
+    with net.scripted(script) as server:
+        source = net.source(server.url, buffer_size=5, **options).start()
+        until(lambda: server.peers and server.peers[0].sock.fileno() < 0)
+        beats.clear()
+        until(lambda: len(beats) > 1)  # so a ping has met the closed socket
+        assert source.stats()["buffered"] == 5
+        items = []
+        with pytest.raises(RetriesExhausted):
+            items.extend(source)
+    assert items == sent
+
+
+def test_the_servers_pings_are_answered_during_a_long_stall_and_a_stop_keeps_what_was_read():
+    answered = threading.Event()
+
+    def script(peer):
+        peer.upgrade(then=b"".join(map(frame, numbers(100))) + frame(b"there?", PING))
+        while peer.read_frame() != (PONG, b"there?"):
+            pass
+        answered.set()
+        peer.stay()
+
+    with Scripted(script) as server, Watched(server.url, buffer_size=5, ping_interval=0.05) as source:
+        assert answered.wait(PATIENCE)
+    assert list(source) == numbers(100)
+
+
+@pytest.mark.parametrize(("buffer_bytes", "most"), [(MIB, MIB), (64 * MIB, 8 * MIB)])
+def test_a_long_stall_still_slows_a_server_that_floods(buffer_bytes, most):
+    beats = []
+
+    def script(peer):
+        peer.upgrade()
+        for _ in range(400):
+            peer.send(bytes(100_000))
+        peer.hang()
+
+    options = {"ping_interval": 0.02, "heartbeat": lambda: beats.append(1), "heartbeat_interval": 0.01}
+    with Scripted(script) as server, Watched(server.url, buffer_size=1, buffer_bytes=buffer_bytes, **options) as source:
+        until(lambda: source.stats()["buffered_bytes"] and source._run.connection._link._ahead_size > most - 200_000)
+        beats.clear()
+        until(lambda: len(beats) > 20)
+    assert sum(map(len, source)) < most + MIB // 2
+
+
 def test_on_frame_that_multiplies_items_overfills_by_one_frame_at_most():
     with serving(numbers(50)) as server, Watched(server.url, buffer_size=10, on_frame=lambda t, _: [t] * 4) as source:
         holds(source, 12)
@@ -209,6 +265,21 @@ def test_a_settling_source_asks_for_its_url_only_when_the_reader_is_done():
             asked.get(timeout=PATIENCE)
             source.event("disconnected")
             assert source.stop(PATIENCE)
+
+
+def test_a_settling_reader_gets_no_part_of_a_frame_whose_on_frame_failed():
+    def on_frame(text, ws):
+        yield f"{text}a"
+        if text == "1":
+            raise RuntimeError
+        yield f"{text}b"
+
+    with serving(numbers(2)) as server:
+        source = Watched(server.url, on_frame=on_frame)
+        reader = source._reader(settle_before_connect=True)
+        with source:
+            source.event("disconnected")
+            assert [item for parcel in reader.get(99, MIB, 0) for item in parcel.items] == ["0a", "0b"]
 
 
 def test_a_stopping_source_still_sends_until_its_reader_is_done():

@@ -150,7 +150,7 @@ def test_stop_is_prompt_with_a_full_buffer_and_a_server_that_floods_on(net):
         assert source.stop(PROMPT)
 
 
-def test_a_stop_that_a_callback_outlasts_says_so_and_a_restart_is_undisturbed(caplog):
+def test_a_stop_that_on_frame_outlasts_says_so_and_a_restart_keeps_the_order(caplog):
     entered, release = threading.Event(), threading.Event()
 
     def on_frame(text, ws):
@@ -161,15 +161,71 @@ def test_a_stop_that_a_callback_outlasts_says_so_and_a_restart_is_undisturbed(ca
 
     with feed(sending("a")) as url, Watched(url, on_frame=on_frame) as source:
         assert entered.wait(PATIENCE)
-        old = source._run
         assert not source.stop(0.02)
         assert "did not stop in time" in caplog.text
-        assert source.start().get(PATIENCE) == 2
+        assert source.start().stop(PROMPT)
+        with pytest.raises(queue.Empty):
+            source.start().get(0.2)
+        release.set()
+        assert source.take(2, PATIENCE) == [1, 2]
+
+
+def test_a_url_callable_that_hangs_does_not_hold_up_a_restart():
+    entered, release = threading.Event(), threading.Event()
+
+    def ask():
+        if not entered.is_set():
+            entered.set()
+            release.wait(2 * PATIENCE)
+        return url
+
+    with feed(sending("a")) as url, Watched(ask) as source:
+        assert entered.wait(PATIENCE)
+        old = source._run
+        assert not source.stop(0)
+        assert source.start().get(PATIENCE) == "a"
         release.set()
         assert old.ended.wait(PATIENCE)
-        assert source.get(0) == 1
-        with pytest.raises(queue.Empty):
-            source.get(0)
+        assert source.stats()["connections"] == 1
+
+
+def test_stop_is_prompt_while_a_callback_sends_to_a_server_that_does_not_read(net):
+    links = []
+
+    def script(peer):
+        peer.upgrade(then=frame("a") + frame("b"))
+        peer.hang()
+
+    def on_frame(text, ws):
+        links.append(ws._link)
+        for _ in range(16):
+            ws.send(bytes(1 << 20), timeout=PATIENCE)
+        return [text]
+
+    with net.scripted(script) as server, net.source(server.url, on_frame=on_frame) as source:
+        until(lambda: links and links[0].congested)
+        assert source.stop(PROMPT)
+        assert list(source) == ["a", "b"]
+
+
+@pytest.mark.parametrize("lock", ["source._buffer.mutex", "source._run.connection._link._room"])
+def test_a_signal_handler_may_stop_the_source_in_the_middle_of_a_read_or_a_send(spawn, lock):
+    with feed(sending("a")) as url:
+        child = spawn(
+            f"""
+            import signal, sys, time
+            from wsqueue import WebSocketSource
+
+            source = WebSocketSource(sys.argv[1]).start()
+            signal.signal(signal.SIGTERM, lambda *_: source.stop(None))
+            source.get()
+            with {lock}:
+                signal.raise_signal(signal.SIGTERM)
+            print(list(source), source.wait())
+            """,
+            url,
+        )
+        assert child.line(PATIENCE) == "[] True"
 
 
 def test_a_callback_may_stop_its_own_source():

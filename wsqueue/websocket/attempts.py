@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from contextlib import closing
+from typing import Any
 
 from wsqueue.deadline import Deadline
 from wsqueue.errors import ConnectError, Fatal, HandshakeError, RetriesExhausted
@@ -31,6 +32,7 @@ class Attempts(Run):
     def __init__(self, settings: Settings, buffer: Buffer, counters: Counters, events: Events):
         super().__init__(settings.name)
         self.connection: Connection | None = None  # from the upgrade until the close
+        self._link: Link | None = None  # from the upgrade until after the close
         self._settings = settings
         self._buffer = buffer
         self._counters = counters
@@ -46,6 +48,8 @@ class Attempts(Run):
         return f"a callback or a reader is still at work, and {self._buffer.fill()[0]} items are unread"
 
     def join(self, deadline: Deadline) -> bool:
+        if _holding(self._buffer.mutex) or (self._link is not None and _holding(self._link._room)):
+            return False  # a signal handler has interrupted a read or a send, and the run needs that lock to end
         reader = self._buffer.reader
         mine = reader is not None and threading.current_thread() in reader.threads
         if mine and self.connection is not None and not self._buffer.settled(self):
@@ -54,7 +58,7 @@ class Attempts(Run):
 
     def work(self) -> None:
         try:
-            while self._await_reader():
+            while self._await_turn():
                 with closing(Wire(self._alarm, self.stopping)) as wire:
                     error = self._attempt(wire)
                 if self.stopping.is_set():
@@ -70,11 +74,12 @@ class Attempts(Run):
             self._buffer.end(self)
             self._alarm.close()
 
-    def _await_reader(self) -> bool:
-        """Let a reader that asked for it catch up first. Returns False on a stop."""
+    def _await_turn(self) -> bool:
+        """Let an earlier run add its last items, and a reader that asked for it catch up. Returns False on a stop."""
         while not self.stopping.is_set():
             reader = self._buffer.reader
-            if reader is None or not reader.settle_before_connect or self._buffer.settled(self):
+            settle = reader is not None and reader.settle_before_connect
+            if self._buffer.vacant(self) and (not settle or self._buffer.settled(self)):
                 return True
             self._alarm.wait(threading.TIMEOUT_MAX)
         return False
@@ -99,6 +104,9 @@ class Attempts(Run):
         try:
             target, headers, proxy = self._prepare()
             link = Link(wire, open_connection(wire, target, headers, proxy, self._settings), self._settings)
+            if not self._buffer.occupy(self):
+                raise Stopped
+            self._link = link
             self._counters.upgrades += 1
             ws = Connection(link, self._counters.upgrades, self.stopping, self._settings.connect_timeout)
             self.connection = ws
@@ -161,9 +169,15 @@ class Attempts(Run):
         if ws is not None:
             # Half of what a stop has left, so that a slow goodbye does not make it late.
             ws._link.close(code, Deadline(self.deadline.left(2 * _CLOSE_LIMIT) / 2))
+        self._link = None
 
     def _emit(self, event: str, **data: object) -> None:
         self._events.emit(f"{self.name}.connection.{event}", **data)
+
+
+def _holding(lock: Any) -> bool:
+    """Whether this thread holds the reentrant lock, or the condition's."""
+    return bool(lock._is_owned())
 
 
 def _close_code(ending: BaseException) -> int:

@@ -44,6 +44,9 @@ class _Entry(NamedTuple):
 class Buffer(queue.Queue[_Entry]):
     def __init__(self, name: str, max_items: int, max_bytes: int, *, drop_oldest: bool):
         super().__init__()
+        # Reentrant, for a signal handler that stops the source while its thread is in the middle of a read.
+        self.mutex = threading.RLock()  # type: ignore[assignment]
+        self.not_empty = threading.Condition(self.mutex)
         self.name = name
         self.max_items = max_items
         self.max_bytes = max_bytes
@@ -55,6 +58,7 @@ class Buffer(queue.Queue[_Entry]):
         self._added_bytes = 0
         self._run: Run | None = None  # the latest to fill the buffer
         self._ended = False
+        self._filler: Run | None = None  # has had a connection and may still add, even if a later run has begun
         self._wanted: dict[object, int] = {}  # what each take() waits for, which may be more than the limits
         self._sleeper: Run | None = None  # waits for the buffer to empty or to have room
 
@@ -64,9 +68,27 @@ class Buffer(queue.Queue[_Entry]):
         with self.mutex:
             self._run, self._ended = run, False
 
+    def vacant(self, run: Run) -> bool:
+        """Whether no earlier run may still add items. After False, the run is woken when that has changed."""
+        with self.mutex:
+            if self._filler in (None, run):
+                return True
+            self._sleep(run)
+            return False
+
+    def occupy(self, run: Run) -> bool:
+        """Become the one that adds items, unless a later run has begun."""
+        with self.mutex:
+            if self._run is run:
+                self._filler = run
+            return self._run is run
+
     def end(self, run: Run) -> None:
         """Say that the run will add nothing more."""
         with self.mutex:
+            if self._filler is run:
+                self._filler = None
+                self._wake()
             if self._run is run:
                 self._ended = True
                 self.not_empty.notify_all()

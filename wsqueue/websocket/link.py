@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 
 from wsqueue import forks
@@ -48,6 +49,8 @@ class Link:
         self._parser = frames.Parser(settings.max_message_size, deflate=upgrade.deflate)
         self._parser.feed(upgrade.rest)
         self._progress = 0
+        self._ahead: deque[frames.Data] = deque()  # parsed during a stall, and not handed out yet
+        self._ahead_size = 0
         self._liveness = Liveness(settings.ping_interval, settings.ping_timeout, settings.idle_timeout)
         self._next_ping = Deadline(settings.ping_interval)  # for the times when we are not listening
         self._ending: Disconnected | None = None
@@ -72,7 +75,10 @@ class Link:
             # A callback's reply to a server that has gone must not cost the messages that are still to be read.
             while self.congested:
                 self._refuse_after(deadline)
-                self.hold(deadline.left())
+                if self._wire.stopping.is_set() or self.abandoned:
+                    self._flush_or_give_up()
+                else:
+                    self.hold(deadline.left())
             self.write(frame)
             return
         with self._room:
@@ -85,6 +91,14 @@ class Link:
             self._outbox += frame
             if was_empty:  # otherwise the link's thread is waiting to write already
                 self._wire.alarm.ring()
+
+    def _flush_or_give_up(self) -> None:
+        """A connection that is ending waits no longer for a server that does not read than its close would."""
+        patience = Deadline(CLOSE_TIMEOUT)
+        while self._outbox and not self._flush():
+            if patience.passed:
+                self._stop_writing()
+            self._wire.wait(patience.left(), read=False, write=True)
 
     def _refuse_after(self, deadline: Deadline) -> None:
         if deadline.passed:
@@ -137,6 +151,17 @@ class Link:
 
     def parsed(self, most: int, budget: int) -> Batch | None:
         """The next messages among the bytes that have been read already."""
+        if not self._ahead:
+            return self._parse(most, budget)
+        messages: list[frames.Data] = []
+        size = 0
+        while self._ahead and len(messages) < most and size < budget:
+            messages.append(self._ahead.popleft())
+            size += messages[-1].__sizeof__()
+        self._ahead_size -= size
+        return Batch(messages, size)
+
+    def _parse(self, most: int, budget: int) -> Batch | None:
         while self._ending is None:
             try:
                 found = self._parser.parse(most, budget)
@@ -189,12 +214,27 @@ class Link:
             self._ending = Disconnected(f"the connection was lost: {error}")
             raise self._ending from None
 
-    def hold(self, timeout: float) -> None:
+    def read_ahead(self, budget: int, timeout: float) -> None:
+        """As :meth:`hold`, but take one step in setting aside ``budget`` bytes of messages, answering pings."""
+        if self._ending is not None or self._ahead_size >= budget:
+            self.hold(timeout)
+        elif batch := self._parse(BLOCK, budget - self._ahead_size):
+            self._ahead += batch.messages
+            self._ahead_size += batch.size
+        elif self._ending is None:
+            with suppress(Disconnected):  # raised again after the last message
+                if block := self._read():
+                    self._liveness.heard()
+                    self._parser.feed(block)
+                else:
+                    self.hold(timeout, until_readable=True)
+
+    def hold(self, timeout: float, *, until_readable: bool = False) -> None:
         """Wait without reading, until the alarm at the latest. Frames and pings still go out."""
         if self._next_ping.passed:
             self._ping()
         if not self._flush():
-            self._wire.wait(self._next_ping.left(timeout), read=False, write=bool(self._outbox))
+            self._wire.wait(self._next_ping.left(timeout), read=until_readable, write=bool(self._outbox))
 
     def close(self, code: int, deadline: Deadline) -> None:
         """Write what is queued, say goodbye, and give the server a moment to hang up.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import uuid
@@ -23,6 +24,10 @@ T = TypeVar("T")
 # However slow on_frame is, its items and the heartbeats wait no longer than this and one more call.
 _TURN = 0.02
 _UNLIMITED = sys.maxsize
+# A server whose pings go unanswered hangs up, and our next frame then makes its kernel destroy all that it still holds
+# for us. So a stall that lasts this long, or half of ping_interval, reads on a little.
+_LONG_STALL = 10.0
+_READ_AHEAD = 8 * 1024 * 1024
 
 
 def call(name: str, callback: Callable[..., T], *arguments: object) -> T:
@@ -82,10 +87,15 @@ class Pump:
 
     def _await_room(self) -> tuple[int, int]:
         """Wait for room in the buffer. A stop waits for nothing: what has been read goes in regardless."""
+        patience = Deadline(min(_LONG_STALL, (self._settings.ping_interval or math.inf) / 2))
         while not self._run.stopping.is_set() and not self._link.abandoned:
             if room := self._buffer.room(self._run):
                 return room
-            self._link.hold(self._beat())
+            if patience.passed:
+                spare = self._buffer.max_bytes - self._buffer.fill()[1]
+                self._link.read_ahead(min(spare, _READ_AHEAD), self._beat())
+            else:
+                self._link.hold(patience.left(self._beat()))
         return _UNLIMITED, _UNLIMITED
 
     def _linger(self) -> None:
@@ -129,6 +139,8 @@ class Pump:
         ws, link, clock = self._ws, self._link, time.monotonic
         items: list[Any] = []
         size = 0
+        # A reader that saves a cursor would resume after a frame of which a failed generator gave it only a part.
+        whole_frames = (reader := self._buffer.reader) is not None and reader.settle_before_connect
         until = clock() + _TURN
         try:
             for message in messages:
@@ -140,7 +152,7 @@ class Pump:
                         wrong = f"on_frame must yield items, or return a list or None, not a {type(made).__name__}"
                         raise Disconnected(f"TypeError: {wrong}", frames.INTERNAL_ERROR) from TypeError(wrong)
                     size += message.__sizeof__()
-                    items += made
+                    items += list(made) if whole_frames else made
                 if len(items) >= room or clock() > until:
                     return True
             return False

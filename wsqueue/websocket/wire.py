@@ -67,7 +67,7 @@ class Wire:
 
     def __init__(self, alarm: Alarm, stopping: threading.Event):
         self.alarm = alarm
-        self._stopping = stopping
+        self.stopping = stopping
         self._open = False
         self._failure: OSError | None = None  # met after some bytes were read, and raised by the next read
         forks.watch(self)
@@ -139,7 +139,7 @@ class Wire:
 
     def _await(self, events: int, deadline: Deadline) -> bool:
         """One wait while opening, which a stop or the deadline ends with an exception."""
-        if self._stopping.is_set():
+        if self.stopping.is_set():
             raise Stopped
         if deadline.passed:
             raise TimeoutError
