@@ -35,10 +35,20 @@ both_modes = pytest.mark.parametrize("shared", [False, True], ids=["local", "sha
 
 
 def test_four_processes_keep_one_limit_together(start, broker):
-    broker.migrate()
-    # A long limit that nobody reaches makes the database keep the whole history.
+    # The table forgets grants, and moves those that started late. This keeps each as it was given.
+    broker.database.query("""
+        CREATE TABLE wsqueue.given (LIKE wsqueue.limiter_grant);
+        CREATE FUNCTION wsqueue.note() RETURNS trigger LANGUAGE plpgsql AS $$
+        DECLARE callers text;
+        BEGIN
+            GET DIAGNOSTICS callers = PG_CONTEXT;
+            INSERT INTO wsqueue.given SELECT NEW.* WHERE callers ~ 'limiter_decide';
+            RETURN NEW;
+        END $$;
+        CREATE TRIGGER note BEFORE INSERT ON wsqueue.limiter_grant FOR EACH ROW EXECUTE FUNCTION wsqueue.note()
+    """)
     code = """
-        limiter = make(RatePool(Limit(20, per=0.2), Limit(10**6, per=3600)))
+        limiter = make(RatePool(Limit(20, per=0.2)))
         times = []
         def work():
             for _ in range(10):
@@ -54,7 +64,7 @@ def test_four_processes_keep_one_limit_together(start, broker):
         child.tell()
     calls = sorted(at for child in children for at in json.loads(child.line()))
     rows = broker.database.query(
-        "SELECT at, cost FROM wsqueue.limiter_grant WHERE book = wsqueue.limiter_book('api', '') ORDER BY at"
+        "SELECT at, cost FROM wsqueue.given WHERE book = wsqueue.limiter_book('api', '') ORDER BY at"
     )
     grants = [at for at, cost in rows for _ in range(cost)]
     assert len(calls) == len(grants) == 160

@@ -1,5 +1,6 @@
 """Limits on PostgreSQL, through its faults. Each limiter stands for a process: they share only the database."""
 
+import json
 import threading
 import time
 
@@ -74,11 +75,31 @@ def test_a_grant_counts_a_little_longer_for_the_time_that_its_call_needs_to_star
     assert broker.database.query("SELECT min(at) FROM wsqueue.limiter_grant")[0][0] >= before + 50_000
 
 
+def test_a_grant_counts_from_the_start_of_its_call_if_the_answer_was_slow(make, broker, patient, monkeypatch):
+    limiter = make(RatePool(Limit(10, per=HOUR)), broker=broker, q={"share": 0.5})
+    query, released = broker.database.query, []
+
+    def slow(*args, **kwargs):
+        rows = query(*args, **kwargs)
+        if not released:
+            released.append(query("SELECT pg_sleep(0.2), wsqueue.limiter_now()")[0][1])
+        return rows
+
+    monkeypatch.setattr(broker.database, "query", slow)
+    limiter.run(int, "q", cost=3)
+    since = "SELECT sum(cost) FROM wsqueue.limiter_grant WHERE at >= %s GROUP BY book"
+    eventually(lambda: query(since, released) == [(3,), (3,)])
+    assert passes(limiter) == 2
+
+
 def test_a_grant_is_one_round_trip(make, broker, patient, monkeypatch):
     limiter = make(RatePool(Limit(100, per=HOUR), Limit(100_000, per=86_400)), broker=broker, q={"share": 0.5})
     statements, query = [], broker.database.query
     monkeypatch.setattr(broker.database, "query", lambda *a, **k: statements.append(a) or query(*a, **k))
-    assert passes(limiter, most=20) == len(statements) == 20
+    assert passes(limiter, most=20) == 20
+    requests = [json.loads(params[1]) for _, params in statements]
+    assert sum(bool(request["gates"]) for request in requests) == 20
+    assert all(request["gates"] or request["refunds"] for request in requests)  # on a busy machine, grants are moved
 
 
 def test_a_rollback_in_the_caller_refunds_nothing_and_a_full_pool_starves_nothing(make, dsn, schema, patient):

@@ -59,6 +59,7 @@ class Call(Waiter):
     heard = False  # whether the database has refused it, or failed to say
     since: int | None = None  # its arrival, by the database's clock
     grant: int | None = None  # the database's time of a grant that it has not used yet
+    start_by = 0  # no later than that time, by this process's clock
 
     def __init__(self, lane: Lane, cost: int, key: str, start: int, patience: int | None):
         super().__init__(lane.name, lane.share, cost, (lane.settings.order, next(_arrivals)))

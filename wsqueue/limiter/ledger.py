@@ -68,7 +68,9 @@ class Ledger:
         self._max_concurrency = max_concurrency
         self._client = secrets.randbits(63)
         self._pauses: list[tuple[str, int | None]] = []  # each key, and the end of its pause or None to resume
-        self._refunds: list[dict[str, Any]] = []
+        self._refunds: dict[tuple[str, str, int], dict[str, Any]] = {}  # of unused grants
+        self._delays: dict[tuple[str, str, int], dict[str, Any]] = {}  # of grants that were used late
+        self._delays_due = NEVER
         self._tidy_at = 0
         self._untidy = False
 
@@ -93,8 +95,20 @@ class Ledger:
 
     def _refund(self, call: Call) -> None:
         if call.grant:
-            self._refunds.append({"key": call.key, "queue": call.queue, "cost": call.cost, "at": call.grant})
+            _take_back(self._refunds, call, call.grant)
         call.grant = None
+
+    def use(self, call: Call, now: int) -> bool:
+        """The call starts. Returns whether that is after its grant's time, which then has to be moved.
+
+        Else its room would come free too early. Nobody can have that room for a whole window, so there is time to tell.
+        """
+        grant, call.grant = call.grant, None
+        if not grant or now <= call.start_by:
+            return False
+        _take_back(self._delays, call, grant)["late"] = (now - call.start_by) // MICROSECOND + 1
+        self._delays_due = min(self._delays_due, now + QUICK_POLL)
+        return True
 
     def pause(self, key: str, until: int | None) -> None:
         self._pauses.append((key, until))
@@ -109,7 +123,7 @@ class Ledger:
         """When the next exchange should begin."""
         if self._pauses or self._refunds or self._untidy:
             return 0
-        return min((seat.due for seat in self.seats.values()), default=NEVER)
+        return min([self._delays_due, *(seat.due for seat in self.seats.values())])
 
     def begin(self, now: int) -> Exchange:
         seats = heapq.nsmallest(WIDTH, (s for s in self.seats.values() if s.due <= now), key=lambda seat: seat.due)
@@ -124,13 +138,13 @@ class Ledger:
                 {"key": key, "duration": None if until is None else (until - now) // MICROSECOND}
                 for key, until in self._pauses
             ],
-            "refunds": self._refunds,
+            "refunds": [*self._refunds.values(), *self._delays.values()],
             "gates": [
                 {"key": seat.key, "running": seat.running, "asks": [_ask(call, rest, now) for call, rest in asks]}
                 for seat, asks in questions
             ],
         }
-        self._refunds = []  # sent once only: a lost refund wastes room, but a repeated one would break the limit
+        self._forget_refunds()  # sent once only, because a repeated one would break the limit
         return Exchange(request, questions, now)
 
     def _question(self, seat: Seat) -> Question:
@@ -154,6 +168,7 @@ class Ledger:
             for place in verdict["granted"]:
                 call = question.asks[place][0]
                 call.grant = verdict["at"] or 0  # a pool without limits records no time
+                call.start_by = exchange.sent + (call.grant - answer["received"]) * MICROSECOND
                 if seat.leave(call):
                     call.holding = self._max_concurrency is not None
                     seat.running += call.holding
@@ -188,7 +203,17 @@ class Ledger:
         """Stop trying to report what the database puts right by itself in time: calls that left, and past pauses."""
         self.seats = {key: seat for key, seat in self.seats.items() if not seat.idle}
         self._pauses = [(key, until) for key, until in self._pauses if (until or NEVER - 1) > now]
-        self._refunds = []
+        self._forget_refunds()
+
+    def _forget_refunds(self) -> None:
+        self._refunds, self._delays, self._delays_due = {}, {}, NEVER
+
+
+def _take_back(entries: dict[tuple[str, str, int], dict[str, Any]], call: Call, at: int) -> dict[str, Any]:
+    """Calls that were granted together share an entry, as they share a row."""
+    entry = entries.setdefault((call.key, call.queue, at), {"key": call.key, "queue": call.queue, "at": at, "cost": 0})
+    entry["cost"] += call.cost
+    return entry
 
 
 def _ask(call: Call, rest: list[Call], now: int) -> tuple[object, ...]:

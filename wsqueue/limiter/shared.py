@@ -72,7 +72,8 @@ class SharedDesk(Desk):
                 raise
             finally:
                 self._count_waiting(call, False)
-            call.grant = None
+            if self._ledger.use(call, now):
+                self._wake_thread()
             call.lane.granted += 1
             call.lane.waited += now - call.start
 

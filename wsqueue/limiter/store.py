@@ -25,8 +25,8 @@ def terms(windows: Windows, shares: dict[str, Windows]) -> dict[str, Any]:
     return {
         "windows": _encoded(windows),
         "shares": {queue: _encoded(share) for queue, share in shares.items()},
-        # A call starts a commit and a reply after its grant. If one was slow at that and a later one is quick, the two
-        # are closer than their grants. So each grant counts for a little longer, at the price of 2% of the rate.
+        # A call starts a commit and a reply after its grant. So grants are dated ahead, at the price of 2% of the rate,
+        # and only those of calls that take longer still have to be moved afterwards.
         "lead": min(windows[0].span // 50, SECOND // 20) // MICROSECOND if windows else 0,
     }
 

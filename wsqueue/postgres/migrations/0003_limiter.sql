@@ -356,6 +356,7 @@ AS $$
 DECLARE
     _received bigint := wsqueue.limiter_now();
     _item jsonb;
+    _at bigint;
     _answers jsonb[] := '{}';
     _durable boolean := false;
     _untidy boolean := false;
@@ -377,7 +378,8 @@ BEGIN
         END IF;
     END LOOP;
 
-    -- For calls that had given up by the time that their grant arrived.
+    -- For calls that had given up by the time that their grant arrived, and for those that started late: these are
+    -- charged again, at the time of their start.
     FOR i IN 0 .. jsonb_array_length(_request->'refunds') - 1 LOOP
         _item := _request->'refunds'->i;
         UPDATE wsqueue.limiter_grant
@@ -388,6 +390,13 @@ BEGIN
                 SELECT ctid FROM wsqueue.limiter_grant
                 WHERE book = wsqueue.limiter_book(_pool, _item->>'key', queue) AND at >= (_item->'at')::bigint
                 ORDER BY at) AS later));
+        IF _item ? 'late' THEN
+            _at := least((_item->'at')::bigint + (_item->'late')::bigint, _received);
+            _at := wsqueue.limiter_charge(
+                _pool, wsqueue.limiter_book(_pool, _item->>'key'), (_item->'cost')::bigint, _at);
+            PERFORM wsqueue.limiter_charge(
+                _pool, wsqueue.limiter_book(_pool, _item->>'key', _item->>'queue'), (_item->'cost')::bigint, _at);
+        END IF;
     END LOOP;
 
     FOR i IN 0 .. jsonb_array_length(_request->'gates') - 1 LOOP
