@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection, Coroutine, Generator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -63,6 +63,14 @@ def function(argument: str, value: T) -> T:
         if inspect.iscoroutinefunction(called) or inspect.isasyncgenfunction(called):
             raise TypeError(f"{argument} must be an ordinary function, not `async def`: wsqueue runs it on a thread")
     return value
+
+
+def ran(argument: str, result: object) -> None:
+    """Refuse what a callback returned if it is work yet to be done, as from an ``async def`` behind a decorator."""
+    if result is not None and isinstance(result, (Coroutine, Generator, AsyncGenerator)):
+        if not isinstance(result, AsyncGenerator):
+            result.close()
+        raise TypeError(f"{argument} returned a {type(result).__name__}, and so has not run: use an ordinary function")
 
 
 def optional_function(argument: str, value: T) -> T:

@@ -222,7 +222,7 @@ class _Writer(Run):
         errors = []
         for item in batch.items:
             try:
-                on_stored(item)
+                checks.ran("on_stored", on_stored(item))
             except Exception as error:
                 errors.append(error)
         if errors:

@@ -50,6 +50,22 @@ def test_ingest_logs_in_subscribes_and_resumes_after_its_checkpoint(launch, brok
     assert {(m.type, m.key) for m in messages} == {("Trade", None), ("Trade", "ACME")}
 
 
+def test_a_decimal_cursor_keeps_all_its_digits(launch, broker, schema):
+    def script(ws):
+        subscriptions.append((ws.query["after"], ws.recv()))
+        if ws.number == 1:
+            ws.send('{"at": 1700000000.123456789}')
+            ws.close()
+
+    subscriptions = []
+    with Feed(script) as feed:
+        url = feed.url + "/?after={checkpoint}"
+        child = launch("ingest", url, "--schema", schema, "-s", "[{checkpoint}]", "--position-field", "at")
+        eventually(lambda: len(subscriptions) == 2)
+        stop(child)
+    assert subscriptions[1] == ("1700000000.123456789", "[1700000000.123456789]")
+
+
 def test_two_feeds_into_one_queue_are_both_stored(launch, broker, schema):
     with Feed(lambda ws: ws.send(ws.path)) as feed:
         children = [launch("ingest", feed.url + path, "--schema", schema) for path in ("/a", "/b")]

@@ -118,6 +118,19 @@ def test_an_item_that_cannot_become_messages_is_a_dead_letter(broker):
     assert (ingest.stats()["stored"], ingest.stats()["dead"]) == (2, 4)
 
 
+def test_a_transform_that_lacks_the_database_is_called_again(broker):
+    errors = [DatabaseUnavailable("away"), DatabaseUnavailable("still away")]
+
+    def transform(text):
+        yield Message("t", text)
+        if errors:
+            raise errors.pop()
+
+    with feed(sending("a", "b")) as url, ingest_of(broker, url, transform=transform):
+        reaches(broker, ready=2, dead=0)
+    assert payloads(stored(broker)) == ["a", "b"]
+
+
 def test_the_checkpoint_is_the_last_usable_position_even_of_items_that_store_nothing(broker):
     frames = ['{"at": 1}', '{"at": [2, "x"]}', '{"at": null}', '{"at": NaN}', "{}"]
     done = []

@@ -16,6 +16,7 @@ from wsqueue import (
     RateLimitTimeout,
     Reject,
     Retry,
+    Router,
 )
 from wsqueue.messaging import lease
 from wsqueue.messaging.pace import MAX_CLAIM
@@ -322,6 +323,16 @@ async def coroutine(message):
 
 def generator(message):
     yield
+
+
+@pytest.mark.parametrize("lazy", [coroutine, generator])
+def test_a_handler_that_only_returns_its_work_has_not_handled_the_message(broker, lazy):
+    router = Router()
+    router.on("#")(lambda message: lazy(message))
+    for handler in (router, lambda message: lazy(message)):
+        broker.publish("t", 1)
+        assert broker.process("default", handler) == 0
+    assert ["has not run" in message.error for message in broker.peek()] == [True, True]
 
 
 @pytest.mark.parametrize(

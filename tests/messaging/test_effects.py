@@ -2,6 +2,7 @@
 
 import select
 import threading
+import time
 from contextlib import nullcontext, suppress
 
 import psycopg
@@ -270,3 +271,28 @@ def test_a_handler_that_always_loses_its_connection_does_not_go_on_for_ever(brok
     broker.publish("t", 1)
     with Consumer(broker, "default", handler, max_attempts=2, backoff=0):
         reaches(broker, dead=1)
+
+
+def test_the_wait_for_a_connection_does_not_count_toward_the_timeout(dsn, schema):
+    with Broker(dsn, schema=schema, pool_size=1) as broker:
+        broker.publish("t", 1)
+        with Consumer(broker, "default", lambda message: message.conn, handler_timeout=1, max_attempts=1):
+            reaches(broker, handled=1)
+            with broker.transaction(), Broker(dsn, schema=schema) as other:
+                other.publish("t", 2)
+                reaches(broker, running=1)
+                time.sleep(1.3)
+            reaches(broker, handled=2)
+
+
+def test_a_stopped_consumer_signs_off_although_a_timed_out_thread_is_stuck(broker, caplog):
+    release = threading.Event()
+    broker.publish("t", 1)
+    consumer = Consumer(
+        broker, "default", lambda message: release.wait(60), handler_timeout=0.1, max_attempts=1
+    ).start()
+    reaches(broker, dead=1)
+    assert consumer.stop(0.1) is False and "1 messages are still being handled" in caplog.text
+    reaches(broker, consumers=0)
+    release.set()
+    assert consumer.wait(20)

@@ -227,6 +227,31 @@ def test_stop_returns_on_time_without_the_database(broker, server, schema, fault
     assert consumer.wait(20)
 
 
+def test_a_consumer_that_cannot_renew_says_so_and_claims_nothing(cluster, inbox, caplog):
+    def limit(connections):
+        cluster.sql(f"ALTER ROLE worker CONNECTION LIMIT {connections}")
+
+    cluster.sql("CREATE ROLE worker LOGIN CONNECTION LIMIT 1; GRANT CREATE ON DATABASE postgres TO worker")
+    as_worker = cluster.dsn.replace("postgres@", "worker@")
+    with Broker(as_worker, listen_dsn=cluster.dsn) as broker, Broker(cluster.dsn) as other:
+        consumer = Consumer(broker, "default", inbox, poll_interval=600)
+        with pytest.raises(DatabaseError, match="too many connections"):
+            consumer.start()
+        limit(9)
+        with consumer:
+            limit(1)
+            renewers = (
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'worker' AND query ~ 'beat'"
+            )
+            eventually(lambda: cluster.sql(renewers))
+            eventually(lambda: not consumer.stats()["connected"])
+            other.publish("t", 1)
+            time.sleep(0.2)
+            assert other.stats("default")["running"] == 0 and "cannot renew" in caplog.text
+            limit(9)
+            assert inbox.payloads(1) == [1]
+
+
 def test_a_dropped_schema_is_fatal(broker, server, schema, inbox):
     consumer = Consumer(broker, "default", inbox, poll_interval=0.05).start()
     server.sql(f"DROP FUNCTION {schema}.exchange")

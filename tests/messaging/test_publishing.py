@@ -119,6 +119,14 @@ def test_an_inner_transaction_is_a_savepoint(broker):
     assert payloads(drain(broker)) == [1, 2]
 
 
+def test_a_transaction_may_choose_its_isolation(broker):
+    with broker.transaction("serializable") as conn, conn.cursor() as cursor:
+        cursor.execute("SHOW transaction_isolation")
+        assert cursor.fetchone() == ("serializable",)
+        with pytest.raises(TransactionError, match="inside another"), broker.transaction("serializable"):
+            pass
+
+
 def test_a_transaction_with_a_swallowed_error_does_not_pass_for_committed(broker):
     with pytest.raises(TransactionError, match="caught and ignored"), broker.transaction() as conn:
         broker.publish("t", 1)
@@ -242,6 +250,7 @@ def test_a_delayed_message_is_delivered_when_due_without_a_poll(broker, inbox):
     ("options", "error", "cause"),
     [
         ({"delay": datetime(2030, 1, 1)}, ValueError, "naive"),
+        ({"delay": datetime.max.replace(tzinfo=timezone.utc)}, ValueError, "at most"),
         ({"delay": -1}, ValueError, "delay"),
         ({"delay": float("nan")}, ValueError, "delay"),
         ({"delay": "1"}, TypeError, "delay"),

@@ -236,6 +236,12 @@ def test_an_exit_in_a_callback_ends_the_processor_and_costs_no_other_item(culpri
         assert processor.stats() == {"handled": 0, "failed": 1, "running": 0, "waiting": 3}
 
 
+def test_a_handler_that_only_returns_its_work_has_failed():
+    with numbers(2) as source, Processor(source, lambda number: (each for each in [number])) as processor:
+        finished(processor, 2)
+    assert processor.stats()["failed"] == 2
+
+
 def test_errors_go_to_on_error_or_the_log_and_the_work_goes_on(caplog):
     errors = []
 

@@ -18,6 +18,7 @@ from wsqueue.messaging.intake import DEFAULT_TYPE
 from wsqueue.messaging.message import check_key
 from wsqueue.websocket import address
 
+_DECIMAL = "decimal"
 _MARK = "{checkpoint}"
 
 
@@ -72,7 +73,7 @@ def ingest(
 
     def on_connect(ws: Connection) -> None:
         for frame in frames:
-            ws.send(filled(frame, json.dumps))
+            ws.send(filled(frame, _as_json))
 
     source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
     plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
@@ -83,9 +84,7 @@ def ingest(
         queue,
         name=feed,
         transform=None if plain else lambda frame: _message(type, frame, key_field, dedupe_field),
-        position=None
-        if position_field is None
-        else lambda frame: fields.pick(_message(type, frame).payload, position_field),
+        position=None if position_field is None else lambda frame: _position(frame, position_field),
     )
     services.serve(service, level=log_level)
 
@@ -102,8 +101,20 @@ def _headers(arguments: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(name.strip(), value.strip()) for name, _, value in lines]
 
 
+def _position(frame: str | bytes, field: str) -> Any:
+    """A number with a fraction is kept as its text, because a float would round it."""
+    position = fields.pick(_message(DEFAULT_TYPE, frame).payload, field)
+    if isinstance(position, float):
+        return {_DECIMAL: fields.pick(json.loads(frame, parse_float=str), field)}
+    return position
+
+
+def _as_json(position: Any) -> str:
+    return str(position[_DECIMAL]) if isinstance(position, dict) and _DECIMAL in position else json.dumps(position)
+
+
 def _in_url(position: Any) -> str:
-    return quote(position if isinstance(position, str) else json.dumps(position), safe="")
+    return quote(position if isinstance(position, str) else _as_json(position), safe="")
 
 
 def _message(type: str, frame: str | bytes, key_field: str | None = None, dedupe_field: str | None = None) -> Message:

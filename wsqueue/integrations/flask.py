@@ -161,7 +161,7 @@ class _App:
 
         def handle(message: Any) -> None:
             with self._app.app_context():
-                handler(message)
+                checks.ran("handler", handler(message))
                 if self._db is not None:
                     self._db.session.commit()
 

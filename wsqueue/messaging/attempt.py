@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import deque
 from typing import Any
 
+from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.lease import Lease, array
@@ -19,7 +22,7 @@ _REMAINS = "SET LOCAL enable_seqscan = off; SELECT 1 FROM wsqueue.message WHERE 
 class Attempt:
     """``rows`` go to the handler, and ``rest`` are the groups that the same worker has in hand for later."""
 
-    __slots__ = ("_database", "lease", "over", "rest", "rows", "started", "tag", "transaction")
+    __slots__ = ("_database", "excused", "lease", "over", "rest", "rows", "started", "tag", "transaction")
 
     def __init__(self, database: Database, lease: Lease, rows: list[Row], rest: deque[list[Row]], started: float):
         self._database = database
@@ -27,6 +30,7 @@ class Attempt:
         self.rows = rows
         self.rest = rest
         self.started = started
+        self.excused = 0.0  # seconds that do not count toward handler_timeout
         self.over = False
         self.tag: int | None = None
         self.transaction: PooledTransaction | ForeignTransaction | None = None
@@ -45,8 +49,13 @@ class Attempt:
         if foreign is not None:
             self.transaction = ForeignTransaction(self._database, opening, foreign)
         else:
-            # Other handlers hold the connections, and give them back when they finish: that takes what it takes.
-            self.transaction = PooledTransaction(self._database, opening, timeout=None)
+            # Other handlers have the connections. Waiting for them takes what it takes, and is not this one's fault.
+            asked, self.excused = time.monotonic(), math.inf
+            try:
+                session = self._database.sessions.take(Deadline(None))
+            finally:
+                self.excused = time.monotonic() - asked
+            self.transaction = PooledTransaction(self._database, session, opening)
 
     def commit(self, earlier: list[int]) -> None:
         """Commit the open transaction, with the removal of the messages and of the ``earlier`` ones of their lines."""

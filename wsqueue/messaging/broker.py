@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from wsqueue import cells, checks, display, forks
-from wsqueue.errors import DatabaseUnavailable
+from wsqueue.deadline import Deadline
+from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.events import Events
 from wsqueue.messaging import drivers, payloads
 from wsqueue.messaging.handling import Handling, Worker
@@ -143,19 +144,26 @@ class Broker:
         return self._publisher.publish(messages, queue, conn, delay)[0]
 
     @contextmanager
-    def transaction(self) -> Iterator[Any]:
+    def transaction(self, isolation: str | None = None) -> Iterator[Any]:
         """Yield a psycopg2 connection whose transaction this thread's publishes join, and commit at the block's end.
 
         Inside another one, or inside a handler, the block is a savepoint of that transaction.
+
+        :param isolation: ``"read committed"``, ``"repeatable read"`` or ``"serializable"``, if not the default.
         """
+        checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
         forks.notice()
         ambient = self._publisher.ambient
         if ambient.scope is not None:
+            if isolation is not None:
+                raise TransactionError("isolation cannot be chosen inside another transaction or a handler")
             with savepoint(drivers.unwrap(ambient.scope.conn)):
                 yield ambient.scope.conn
             return
         self.database.prepare()
-        transaction = ambient.scope = PooledTransaction(self.database, "", TIMEOUT)
+        opening = f"SET TRANSACTION ISOLATION LEVEL {isolation}" if isolation else ""
+        session = self.database.sessions.take(Deadline(TIMEOUT))
+        transaction = ambient.scope = PooledTransaction(self.database, session, opening)
         try:
             yield transaction.conn
             transaction.commit()

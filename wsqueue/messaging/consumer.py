@@ -92,7 +92,7 @@ class Consumer(Service):
             **{name: counts[name] for name in ("handled", "retried", "dead", "timeouts", "leases_lost")},
             "running": len(run.handling.running) if run else 0,
             "held": len(run.lease.held) if run else 0,
-            "connected": bool(run and run.connected),
+            "connected": bool(run and run.connected and not run.lease.unsure),
         }
 
     def __repr__(self) -> str:

@@ -78,7 +78,7 @@ class Dispatcher(Run):
 
     def _enrol(self) -> Lease:
         lease = Lease(self._database, self._settings, self.poll_now)
-        lease.enrol()
+        lease.enrol(prove=True)
         return lease
 
     def poll_now(self) -> None:
@@ -93,7 +93,7 @@ class Dispatcher(Run):
         return Counter(handled=handled, leases_lost=self._leases_lost, **self.handling.counts)
 
     def left(self) -> str:
-        running = sum(len(attempt.rows) for attempt in self.handling.running.copy())
+        running = sum(len(attempt.rows) for attempt in [*self.handling.running, *self.handling.timed_out])
         unreported = "; the database has yet to hear of others" if self.lease.unsent else ""
         return f"{running} messages are still being handled{unreported}. What is not acknowledged will come again"
 
@@ -101,7 +101,7 @@ class Dispatcher(Run):
         try:
             for number, worker in enumerate(self._workers, 1):
                 self.spawn(f"worker-{number}", partial(self._serve, worker))
-            while not (self.stopping.is_set() and not self._busy and self._leave()):
+            while not (self.stopping.is_set() and len(self._busy) <= len(self.handling.timed_out) and self._leave()):
                 self._step()
         finally:
             for _ in self._workers:
@@ -149,7 +149,7 @@ class Dispatcher(Run):
     def _appetite(self) -> tuple[int, int]:
         """How many messages to claim, and how many of those could start at once."""
         held = len(self.lease.held)
-        if self.stopping.is_set() or (held and (self._solitude or self._settings.ordered)):
+        if self.stopping.is_set() or self.lease.unsure or (held and (self._solitude or self._settings.ordered)):
             return 0, 0
         self._pace.measure(sum(w.seen for w in self._workers), sum(w.busy_time for w in self._workers))
         waiting = sum(len(batch.lines) for batch in self._batches)

@@ -65,6 +65,7 @@ class Handling:
         self.counts: Counter[str] = Counter()
         # Whoever removes an attempt from here reports on its messages: its worker, or the one who times it out.
         self.running: dict[Attempt, bool] = {}
+        self.timed_out: set[Attempt] = set()  # those whose threads have not come back
 
     def line_of(self, row: Row) -> object:
         """Something that is equal for the messages that must keep their order, and for no others."""
@@ -84,6 +85,7 @@ class Handling:
             error = self._call(attempt, earlier)
             now = time.monotonic()
             if not self.running.pop(attempt, False):
+                self.timed_out.discard(attempt)
                 return
             worker.seen += len(attempt.rows)
             worker.busy_time += now - attempt.started
@@ -129,9 +131,11 @@ class Handling:
                 except Exception as error:
                     raise _NotStarted(f"transaction= failed with {type(error).__name__}") from error
             if settings.batch_size is None:
-                settings.handler(Delivery(attempt.rows[0], settings.queue, self._loads, attempt))
+                result = settings.handler(Delivery(attempt.rows[0], settings.queue, self._loads, attempt))
             else:
-                settings.handler([Delivery(row, settings.queue, self._loads, attempt) for row in attempt.rows])
+                result = settings.handler([Delivery(row, settings.queue, self._loads, attempt) for row in attempt.rows])
+            if result is not None:
+                checks.ran("handler", result)
             if attempt.transaction is not None:
                 attempt.commit(earlier)
         except BaseException as error:
@@ -149,14 +153,19 @@ class Handling:
         """Fail the attempts that have run for longer than ``handler_timeout``."""
         timeout = self._settings.handler_timeout
         for attempt in self.running.copy():
-            if timeout is not None and now - attempt.started > timeout and self.running.pop(attempt, False):
-                attempt.abandon()
-                attempt.lease.give_back(chain.from_iterable(attempt.rest))
-                attempt.rest.clear()
-                self._count("timeouts")
-                for row in attempt.rows:
-                    self._emit("message.timeout", row)
-                self._fail(attempt, TimeoutError(f"the handler ran for more than handler_timeout, {timeout:g} s"))
+            if timeout is None or now - attempt.started - attempt.excused <= timeout:
+                continue
+            self.timed_out.add(attempt)  # first, for its worker may come back at any moment
+            if not self.running.pop(attempt, False):
+                self.timed_out.discard(attempt)
+                continue
+            attempt.abandon()
+            attempt.lease.give_back(chain.from_iterable(attempt.rest))
+            attempt.rest.clear()
+            self._count("timeouts")
+            for row in attempt.rows:
+                self._emit("message.timeout", row)
+            self._fail(attempt, TimeoutError(f"the handler ran for more than handler_timeout, {timeout:g} s"))
 
     @staticmethod
     def _counts(error: BaseException) -> bool:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from types import GeneratorType
 from typing import Any
 
 from wsqueue import checks
-from wsqueue.errors import SerializationError
+from wsqueue.errors import DatabaseUnavailable, QueueFull, RateLimitTimeout, SerializationError
 from wsqueue.messaging import payloads
 from wsqueue.messaging.message import Key, Message, check_key, describe
 from wsqueue.messaging.publishing import CHUNK_BYTES, Publisher, Record, make_record
+from wsqueue.postgres.connections import RECONNECT
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +42,9 @@ class Batcher:
     ):
         self._name = name
         self._publisher = publisher
-        self._transform = checks.optional_function("transform", transform)
-        self._key = checks.optional_function("key", key)
-        self.position = checks.optional_function("position", position)
+        self._transform = _patient(checks.optional_function("transform", transform))
+        self._key = _patient(checks.optional_function("key", key))
+        self.position = _patient(checks.optional_function("position", position))
 
     def batches(self, parcels: Iterable[tuple[list[Any], str, float]]) -> Iterator[Batch]:
         """Each parcel is the items of whole frames, the id of their connection, and the time of their arrival."""
@@ -115,6 +118,26 @@ class Batcher:
                 except SerializationError as error:
                     log.error("the ingest %r passes over a position: %s", self._name, error)
         return batch
+
+
+def _patient(callback: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    """The callback, called again for as long as it lacks the database or a limiter's slot. That is no item's fault."""
+    if callback is None:
+        return None
+
+    def call(item: Any) -> Any:
+        failures = 0
+        while True:
+            try:
+                result = callback(item)
+                return list(result) if isinstance(result, GeneratorType) else result
+            except (DatabaseUnavailable, RateLimitTimeout, QueueFull) as error:
+                failures += 1
+                if failures == 1:
+                    log.warning("an ingest holds its items, and will call its callback again: %s", error)
+                time.sleep(RECONNECT(failures))
+
+    return call
 
 
 def _as_json(text: str) -> str:

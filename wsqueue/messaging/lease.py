@@ -80,10 +80,13 @@ class Lease:
         self._renewed = threading.Condition()
         self._renewer = leases.Renewer(f"consumer-{settings.queue}", database.link(), settings.lease, self._renew)
 
-    def enrol(self) -> None:
+    def enrol(self, *, prove: bool = False) -> None:
+        """With ``prove``, first open the connection for renewing, so that a lack of those shows at once."""
         s = self._settings
-        sent = time.monotonic()
         try:
+            if prove:
+                self._database.query("SELECT 1", via=self._renewer.link)
+            sent = time.monotonic()
             [(agreed,)] = self._database.query(
                 "SELECT wsqueue.enrol(%s, %s, %s, %s, %s, %s, %s, %s, %s)",
                 (
@@ -97,7 +100,7 @@ class Lease:
                     f"a living consumer of the queue {s.queue!r} has ordered={not s.ordered}; stop it, or agree with it"
                 )
         except BaseException:
-            self._link.close()
+            self.close()
             raise
         self._sure_until = sent + leases.certain_for(s.lease)
         self._renewer.start()
@@ -113,6 +116,11 @@ class Lease:
         with self._renewed:
             self._renewed.wait_for(lambda: self.lost or time.monotonic() < self._sure_until, timeout=1)
         return time.monotonic() < self._sure_until
+
+    @property
+    def unsure(self) -> bool:
+        """Whether renewals are failing, so that nothing claimed could be started."""
+        return self._renewer.failing and not self.lost and time.monotonic() >= self._sure_until
 
     def give_back(self, rows: Iterable[Row]) -> None:
         self._given_back.extend(row[ID] for row in rows)
@@ -204,10 +212,12 @@ class Lease:
         if others_lapsed is None:
             self._lose()
             return
+        was_unsure = self.unsure
         with self._renewed:
             if not self.lost:
                 self._sure_until = sent + leases.certain_for(self._settings.lease)
             self._renewed.notify_all()
         if others_lapsed and self._renewer.steady:
             self._others_lapsed = True
+        if self._others_lapsed or was_unsure:
             self._news()

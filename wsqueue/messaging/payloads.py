@@ -101,7 +101,9 @@ def dumps(value: object, what: str = "the payload") -> str:
     except (TypeError, ValueError) as error:
         raise SerializationError(f"{what} cannot be stored: {error}") from None
     if parse(text, what) != value:
-        raise SerializationError(f"{what} would not come back equal: JSON has lists but no tuples, and only str keys")
+        raise SerializationError(
+            f"{what} would not come back equal: JSON has no tuples, only str keys, and joins surrogate pairs"
+        )
     return text
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
@@ -54,6 +55,8 @@ def _due(delay: Delay) -> Statement:
     if isinstance(delay, datetime):
         if delay.utcoffset() is None:
             raise ValueError("delay is a naive datetime; give it a time zone, as in datetime.now(timezone.utc)")
+        if (ahead := delay.timestamp() - time.time()) > 0:
+            checks.seconds("delay", ahead)
         return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
     seconds = checks.seconds("delay", delay.total_seconds() if isinstance(delay, timedelta) else delay, zero=True)
     if not seconds:

@@ -51,7 +51,7 @@ class Router:
             calls = [(self._handlers(given), given)]
         for handlers, argument in calls:
             for handler in handlers:
-                handler(argument)
+                checks.ran("handler", handler(argument))
 
     def _handlers(self, message: Delivery) -> list[Handler]:
         known, type_ = self._by_type, message.type

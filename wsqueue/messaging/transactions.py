@@ -13,7 +13,6 @@ import psycopg2
 from psycopg2 import extensions
 
 from wsqueue import forks
-from wsqueue.deadline import Deadline
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.message import Scope
@@ -121,11 +120,11 @@ class GuardedConnection:
 
 
 class PooledTransaction:
-    """A transaction on one of the broker's connections. ``opening`` is SQL to run at its start."""
+    """A transaction on a pooled session, which it gives back. ``opening`` is SQL to run at its start."""
 
-    def __init__(self, database: Database, opening: str, timeout: float | None):
+    def __init__(self, database: Database, session: Session, opening: str):
         self._database = database
-        self._session: Session = database.sessions.take(Deadline(timeout))
+        self._session = session
         self._lock = threading.Lock()  # guards _ours: the session goes back to the pool or is written off, not both
         self._ours = True
         try:

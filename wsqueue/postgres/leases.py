@@ -35,9 +35,10 @@ class Renewer:
 
     def __init__(self, name: str, link: Link, lease: float, renew: Callable[[Link], object]):
         self._name = name
-        self._link = link
+        self.link = link
         self._interval = certain_for(lease) / 4
         self._renew = renew
+        self.failing = False
         self._steady_from = 0.0
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -53,15 +54,21 @@ class Renewer:
     def stop(self) -> None:
         self._stopping.set()
         if self._thread is not None:
-            self._link.cut_until_ended(self._thread)
+            self.link.cut_until_ended(self._thread)
+        else:
+            self.link.close()
 
     def _work(self) -> None:
         try:
             while not self._stopping.wait(self._interval):
                 try:
-                    self._renew(self._link)
+                    self._renew(self.link)
                 except DatabaseError as error:
                     self._steady_from = time.monotonic() + BEAT_TIMEOUT + GRACE
-                    log.debug("%s did not renew its lease: %s", self._name, error)
+                    if not self.failing and not self._stopping.is_set():
+                        log.warning("%s cannot renew its lease: %s", self._name, error)
+                    self.failing = True
+                else:
+                    self.failing = False
         finally:
-            self._link.close()
+            self.link.close()

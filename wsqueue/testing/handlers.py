@@ -80,7 +80,7 @@ def _process(consumer: Consumer, limit: int) -> int:
 
     def handle(given: Delivery | list[Delivery]) -> None:
         try:
-            settings.handler(given)
+            checks.ran("handler", settings.handler(given))
         except BaseException as error:
             raised.append(error)
             raise
@@ -141,7 +141,7 @@ def deliver(
         row = (number, key, failed, payload, is_bytes, type_, priority, schema_version, dedupe_id, metadata)
         deliveries.append(Delivery(row, queue, broker._codec.loads, _Given(conn)))
     for given in [deliveries] if batch else deliveries:
-        handler(given)
+        checks.ran("handler", handler(given))
 
 
 class _Given:

@@ -207,7 +207,7 @@ class _Pool(Run):
             argument = job.items if processor._batch_size else job.items[0]
             count, succeeded = len(job.items), False
             try:
-                processor._handler(argument)
+                checks.ran("handler", processor._handler(argument))
                 succeeded = True
             except BaseException as error:
                 self._report("the handler", error, argument)

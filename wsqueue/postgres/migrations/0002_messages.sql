@@ -177,6 +177,7 @@ BEGIN
         WHEN length(key) NOT BETWEEN 1 AND 512 THEN 'key must have 1 to 512 characters'
         WHEN length(dedupe_id) NOT BETWEEN 1 AND 512 THEN 'dedupe_id must have 1 to 512 characters'
         WHEN jsonb_typeof(metadata) <> 'object' THEN 'metadata must be a JSON object'
+        WHEN delay > '1000000000 seconds' THEN 'delay must be at most 1,000,000,000 seconds'
         WHEN body IS NULL THEN 'payload is NULL; the JSON null is written ''null'''
         WHEN octet_length(body) > CASE WHEN is_bytes THEN 2 + 2 * 67108864 ELSE 67108864 END
             THEN 'payload is larger than 64 MiB'
