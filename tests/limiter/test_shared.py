@@ -40,6 +40,15 @@ def test_limits_shares_slots_and_pauses_are_one_for_all(make, broker, patient):
     assert (passes(one, most=1), passes(two)) == (1, 2)
 
 
+def test_closing_the_broker_closes_the_limiters_connections_too(make, server, schema):
+    def connections():
+        return server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = %s", [schema])
+
+    with Broker(f"{server.dsn}?application_name={schema}", schema=schema) as broker:
+        assert make(RatePool(Limit(5, per=HOUR)), broker=broker).run(connections, "q")
+    eventually(lambda: not connections())
+
+
 def test_each_process_checks_the_shared_history_against_its_own_limits(make, broker, patient):
     old, new = (make(RatePool(Limit(count, per=HOUR)), broker=broker) for count in (5, 3))
     assert [passes(old, most=2), passes(new), passes(old)] == [2, 1, 2]

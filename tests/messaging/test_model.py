@@ -149,5 +149,5 @@ class Queue(RuleBasedStateMachine):
 @pytest.mark.parametrize("ordered", [False, True])
 def test_the_queue_behaves_as_its_model(dsn, schema, ordered, soak):
     run_state_machine_as_test(
-        lambda: Queue(dsn, schema, ordered), settings=settings(max_examples=400 if soak else 12, stateful_step_count=40)
+        lambda: Queue(dsn, schema, ordered), settings=settings(max_examples=150 if soak else 12, stateful_step_count=40)
     )

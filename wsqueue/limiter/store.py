@@ -11,7 +11,6 @@ from wsqueue.limiter.clock import SECOND
 from wsqueue.limiter.windows import Windows
 from wsqueue.postgres.connections import TIMEOUT
 from wsqueue.postgres.database import Database
-from wsqueue.postgres.pool import Pool
 
 #: The database counts in microseconds, and the limiter in nanoseconds.
 MICROSECOND = 1000
@@ -41,7 +40,7 @@ class Store:
     def __init__(self, database: Database):
         self.listener = database.listener
         self._database = database
-        self._links = Pool(database.link, CONNECTIONS)
+        self._links = database.links(CONNECTIONS)
 
     def exchange(self, pool: str, request: dict[str, Any]) -> dict[str, Any]:
         """One round trip and one transaction."""

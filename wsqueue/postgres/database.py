@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Callable
+from functools import partial
 
 from wsqueue import checks
 from wsqueue.deadline import Deadline
@@ -18,7 +20,7 @@ class Database:
     """Connects on first use, and prepares the schema then.
 
     Users' transactions draw on ``sessions``, and single statements on a pool of their own. Whatever must not wait
-    for either brings its own :meth:`link` or pool of links.
+    for either brings its own :meth:`link` or :meth:`links`.
     """
 
     def __init__(self, dsn: Dsn, *, schema: str, pool_size: int, migrate: bool, listen_dsn: Dsn | None = None):
@@ -31,13 +33,20 @@ class Database:
         self.schema = schema
         self.sessions = Pool(lambda: Session(dsn), checks.integer("pool_size", pool_size))
         self.listener = Listener(listen_dsn or dsn, schema)
-        self._links = Pool(lambda: Link(dsn), pool_size)
+        self._link_pools: weakref.WeakSet[Pool[Link]] = weakref.WeakSet()
+        self._links = self.links(pool_size)
         self._may_migrate = migrate
         self._prepared = False
 
     def link(self) -> Link:
         """A connection outside the pools, not yet open. The caller closes it."""
         return Link(self.dsn)
+
+    def links(self, size: int) -> Pool[Link]:
+        """A pool for one user alone, whose connections close with the others."""
+        pool = Pool(partial(Link, self.dsn), size)
+        self._link_pools.add(pool)
+        return pool
 
     def sql(self, text: str) -> str:
         """SQL that names ``wsqueue.``, for this handle's schema."""
@@ -85,4 +94,5 @@ class Database:
 
     def close(self) -> None:
         self.sessions.close()
-        self._links.close()
+        for pool in list(self._link_pools):
+            pool.close()
