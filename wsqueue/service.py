@@ -214,7 +214,7 @@ def run(*services: Service) -> None:
         if not isinstance(service, Service):
             raise TypeError(f"run() takes services such as Consumer and Ingest, not {type(service).__name__}")
     runs: list[Run] = []
-    news: queue.SimpleQueue[None] = queue.SimpleQueue()
+    news: queue.Queue[None] = queue.Queue()
     failed: list[Run] = []
     try:
         with suppress(KeyboardInterrupt), ExitStack() as handlers:

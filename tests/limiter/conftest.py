@@ -15,8 +15,11 @@ def clock():
 
 
 @pytest.fixture
-def make():
+def make(request):
     """Makes a limiter with the pool ``api``. Each further keyword is a queue's options, and ``q`` is the default."""
+    # Fixtures end in reverse order, and a limiter's thread must be done with the schema before that is dropped.
+    if "schema" in request.fixturenames:
+        request.getfixturevalue("schema")
     made = []
 
     def make(pool, *, broker=None, clock=None, **queues):

@@ -13,8 +13,9 @@ HOUR = 3600
 
 
 @pytest.fixture(params=["local", "shared"])
-def make(request, make, patient):
+def make(request, patient):
     broker = request.getfixturevalue("broker") if request.param == "shared" else None
+    make = request.getfixturevalue("make")  # after the broker, so that it ends before it
     return lambda pool, **queues: make(pool, broker=broker, **queues)
 
 

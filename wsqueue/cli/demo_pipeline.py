@@ -58,7 +58,7 @@ class Pipeline:
             proxy=None,
         )
         #: The source's events, for the main thread to show.
-        self.news: queue.SimpleQueue[wsqueue.Event] = queue.SimpleQueue()
+        self.news: queue.Queue[wsqueue.Event] = queue.Queue()
         source.events.subscribe(self.news.put)
         self._ingest = wsqueue.Ingest(
             broker,

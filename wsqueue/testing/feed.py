@@ -84,7 +84,8 @@ class FeedConnection:
         self._sock = sock
         self._stream = sock.makefile("rb")
         self._sending = threading.Lock()  # keeps frames whole
-        self._received: queue.SimpleQueue[str | bytes | None] = queue.SimpleQueue()
+        # Not a SimpleQueue, whose get() can miss a short timeout and block for good in Python 3.10.
+        self._received: queue.Queue[str | bytes | None] = queue.Queue()
         self._ended = threading.Event()
 
     def send(self, *frames: Any) -> None:
