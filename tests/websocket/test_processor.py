@@ -111,7 +111,11 @@ def test_a_batch_may_be_larger_than_the_buffer_and_a_stop_sends_the_last():
         with Processor(source, batches.append, batch_size=2000, batch_timeout=100) as processor:
             finished(processor, 2000)
             until(lambda: source.stats()["items"] == 2500)
-        assert batches == [list(range(2000)), list(range(2000, 2500))]
+        # A stop waits for no batch to fill, so what was still in the source's buffer may come as one more.
+        assert (batches[0], [number for rest in batches[1:] for number in rest]) == (
+            list(range(2000)),
+            list(range(2000, 2500)),
+        )
 
 
 def test_busy_workers_slow_the_source_and_a_stop_drains_it():
