@@ -152,7 +152,7 @@ ORDER BY behind DESC, (writer = behind) IS TRUE DESC, age DESC NULLS LAST LIMIT 
 # Errors often quote an id, which would give each its own group. Short numbers, such as a status, tell errors apart.
 _IDS = "[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}|[0-9]{4,}"
 _DEAD_GROUPS = """
-SET LOCAL jit = off;
+SET LOCAL jit = off; SET LOCAL enable_seqscan = off;
 SELECT summary, n, ids, due, type, key, error, substr(payload, 1, 1000) FROM (
     SELECT summary, count(*) AS n, (array_agg(id ORDER BY due DESC, seq DESC))[:%(ids)s] AS ids FROM (
         SELECT *, regexp_replace(line, %(pattern)s, '#', 'g') AS summary FROM (
@@ -162,7 +162,7 @@ SELECT summary, n, ids, due, type, key, error, substr(payload, 1, 1000) FROM (
     ) letters
     WHERE strpos(line, %(containing)s) > 0 OR strpos(summary, %(containing)s) > 0
     GROUP BY summary ORDER BY n DESC, summary LIMIT %(limit)s
-) groups JOIN wsqueue.message ON id = ids[1] ORDER BY n DESC, summary
+) groups, LATERAL (SELECT * FROM wsqueue.message WHERE id = ids[1] OFFSET 0) newest ORDER BY n DESC, summary
 """
 
 
