@@ -1,6 +1,8 @@
 import json
 import uuid
+from collections import OrderedDict
 from decimal import Decimal
+from http import HTTPStatus
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.messaging.conftest import drain, payloads
 from wsqueue import Broker, Message, SerializationError
-from wsqueue.messaging.payloads import MAX_BYTES, MAX_DEPTH, _depth
+from wsqueue.messaging.payloads import MAX_BYTES, MAX_DEPTH, _depth, dumps
 
 TEXT = st.text(st.characters(max_codepoint=0xDBFF, exclude_categories=()) | st.sampled_from("\"\\[{\0\x1e%'😀"))
 JSON = st.recursive(
@@ -37,6 +39,7 @@ def nested(depth):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.lists(MESSAGES, max_size=5))
 @example([Message("a", b"")])
+@example([Message("a", 1), Message("a", 2, metadata={"\x1e": "\x1e"}), Message("a", 3)])
 @example([Message("a", b""), Message("a", b""), Message("a", "")])
 @example([Message("a", "\ud800\0"), Message("a", 2**200), Message("a", -0.0)])
 def test_whatever_is_published_comes_back_equal(broker, messages):
@@ -55,6 +58,25 @@ def test_depth_is_measured_without_parsing(value):
         return 1 + max(map(depth, value.values() if isinstance(value, dict) else value), default=0)
 
     assert _depth(json.dumps(value)) == depth(value)
+
+
+class FirstValues(dict):
+    """Like a web framework's form, which shows one value of each key and holds more."""
+
+    def items(self):
+        return [(key, values[0]) for key, values in super().items()]
+
+
+ODDITIES = st.sampled_from([(1,), {1: 2}, {None: 2}, FirstValues(a=[1, 2]), OrderedDict(a=1), HTTPStatus.OK])
+
+
+@given(st.recursive(JSON | ODDITIES, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=4))
+def test_a_value_is_refused_exactly_when_it_would_not_come_back_equal(value):
+    if json.loads(json.dumps(value)) == value:
+        assert json.loads(dumps(value)) == value
+    else:
+        with pytest.raises(SerializationError, match="come back equal"):
+            dumps(value)
 
 
 def test_json_text_is_stored_untouched(broker):

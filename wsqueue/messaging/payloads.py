@@ -6,7 +6,7 @@ import base64
 import json
 from array import array
 from collections.abc import Callable, Iterable
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, NoReturn
 
 from wsqueue import checks
@@ -14,9 +14,11 @@ from wsqueue.errors import SerializationError
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 256
+_PLAIN_DEPTH = 32  # a walk takes more of the caller's stack than the parser does
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -88,14 +90,29 @@ def parse(text: str, what: str = "the payload") -> Any:
     raise SerializationError(f"{what} is not valid JSON: {problem}")
 
 
+def _is_plain(value: object, levels: int) -> bool:
+    """Whether the value has exactly JSON's own types, and no more than ``levels`` of nesting."""
+    if type(value) is dict and levels:
+        for key, item in value.items():
+            if type(key) is not str or not (type(item) in _SCALARS or _is_plain(item, levels - 1)):
+                return False
+        return True
+    if type(value) is list and levels:
+        return _SCALARS.issuperset(map(type, value)) or all(map(_is_plain, value, repeat(levels - 1)))
+    return type(value) in _SCALARS
+
+
 def dumps(value: object, what: str = "the payload") -> str:
-    """JSON text from which an equal value comes back."""
+    """JSON text from which an equal value comes back. Unless the value is plain, that is shown by parsing it."""
     if isinstance(value, str):
         _check_size(what, len(value))
     try:
         text = "".join(_to_unicode(value, 0))
-        if not text.isascii() and size(text) is None:
+        length = len(text) if text.isascii() else size(text)
+        if length is None:
             text = "".join(_to_ascii(value, 0))
+        elif length <= MAX_BYTES and _is_plain(value, _PLAIN_DEPTH):
+            return text
     except RecursionError:
         raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
     except (TypeError, ValueError) as error:
