@@ -62,7 +62,7 @@ class Attempt:
         assert self.transaction is not None
         if self.over:
             raise TransactionError("the handler timed out")
-        handled = array(row[ID] for row in self.rows)
+        handled = array([row[ID] for row in self.rows])
         try:
             self.transaction.commit(f"SELECT wsqueue.finish({self.lease.id}, '{array(earlier)}', '{handled}')")
         except DatabaseUnavailable as error:

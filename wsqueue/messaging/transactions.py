@@ -34,11 +34,10 @@ class Ambient(threading.local):
     scope: Scope | None = None
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    """Say why the statements just before COMMIT were refused."""
+def _end(run: Callable[[str], object], sql: str) -> None:
+    """Run the last statements of a transaction, and say why if they are refused."""
     try:
-        yield
+        run(sql)
     except Exception as error:
         match drivers.sqlstate(error):
             case "25P02":
@@ -58,8 +57,7 @@ def savepoint(raw: Any) -> Iterator[None]:
     drivers.execute(raw, "SAVEPOINT wsqueue")
     try:
         yield
-        with _explained():
-            drivers.execute(raw, "RELEASE wsqueue")
+        _end(functools.partial(drivers.execute, raw), "RELEASE wsqueue")
     except BaseException:
         with suppress(Exception):  # the block's error is the one to show
             drivers.execute(raw, "ROLLBACK TO wsqueue; RELEASE wsqueue")
@@ -87,7 +85,7 @@ class GuardedConnection:
 
     def __init__(self, raw: Any):
         self._raw = raw
-        self._cursors: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._cursors: set[weakref.ref[Any]] = set()  # much cheaper than a WeakSet
 
     def __getattr__(self, name: str) -> Any:
         if self._raw is None and not name.startswith("__"):
@@ -95,9 +93,9 @@ class GuardedConnection:
         return getattr(self._raw, name)
 
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
-        kind = _watchful(cursor_factory or self.cursor_factory or extensions.cursor)
-        cursor = self.__getattr__("cursor")(name, kind, **options)
-        self._cursors.add(cursor)
+        make = self.__getattr__("cursor")
+        cursor = make(name, _watchful(cursor_factory or self._raw.cursor_factory or extensions.cursor), **options)
+        self._cursors.add(weakref.ref(cursor, self._cursors.discard))
         return cursor
 
     @property
@@ -114,9 +112,10 @@ class GuardedConnection:
 
     def _die(self) -> None:
         self._raw = None
-        for cursor in list(self._cursors):
-            with suppress(psycopg2.Error):
-                cursor.close()
+        for reference in self._cursors.copy():
+            if (cursor := reference()) is not None:
+                with suppress(psycopg2.Error):
+                    cursor.close()
 
 
 class PooledTransaction:
@@ -142,8 +141,7 @@ class PooledTransaction:
         if self._session.raw is not self._raw:
             raise TransactionError("a transaction cannot be carried into a forked child")
         self.conn._die()
-        with _explained():
-            self._session.commit(self._database.sql(f"{_UNGUARD}; {closing}"))
+        _end(self._session.commit, self._database.sql(f"{_UNGUARD}; {closing}"))
         self._give_back()
 
     def rollback(self, error: BaseException) -> None:
@@ -191,8 +189,8 @@ class ForeignTransaction:
 
     def commit(self, closing: str = "") -> None:
         # Unwrapped anew, because a session whose handler ended its transaction has let go of the first connection.
-        with _explained():
-            drivers.execute(drivers.unwrap(self.conn), self._database.sql(f"{_UNGUARD}; {closing}"))
+        raw = drivers.unwrap(self.conn)
+        _end(functools.partial(drivers.execute, raw), self._database.sql(f"{_UNGUARD}; {closing}"))
         self._exit(None)
 
     def rollback(self, error: BaseException) -> None:
