@@ -187,9 +187,10 @@ class _Writer(Run):
             self.pending += sum(len(parcel.items) for parcel in parcels)
             self.last_item_at = parcels[-1].arrived
             for batch in self._ingest._batcher.batches(parcel[:3] for parcel in parcels):
+                statement = term.prepare(batch.records, batch.checkpoint)
                 if sent:
                     self._settle(term, sent)
-                term.stage(batch.records, batch.checkpoint)
+                term.stage(statement)
                 sent = batch
         raise Deposed
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import eventually
 from wsqueue import DatabaseUnavailable
+from wsqueue.deadline import Deadline
 from wsqueue.postgres.connections import Link, Session, SqlError
 from wsqueue.postgres.dsn import Dsn
 
@@ -87,6 +88,27 @@ def test_a_connection_that_died_while_idle_is_replaced_unnoticed(dsn, server):
         [pid] = link.query(PID)
         server.sql("SELECT pg_terminate_backend(%s, 10000)", pid)
         assert link.query(PID) != [pid]
+
+
+def test_a_session_that_died_while_idle_is_replaced_unnoticed(dsn, server):
+    with closing(Session(Dsn(dsn))) as session:
+        session.begin("")
+        session.commit("")
+        first = session.raw.get_backend_pid()
+        server.sql("SELECT pg_terminate_backend(%s, 10000)", [first])
+        session.begin("")
+        assert session.raw.get_backend_pid() != first
+        assert session.raw.get_transaction_status() == psycopg2.extensions.TRANSACTION_STATUS_INTRANS
+
+
+def test_a_bound_statement_is_quoted_again_for_a_connection_that_reads_backslashes_otherwise(link, monkeypatch):
+    text = r"C:\new \' --"
+    link.query("SET standard_conforming_strings = on")
+    statement = link.bind("SELECT %s, current_setting('standard_conforming_strings')", [text])
+    link.close()
+    monkeypatch.setenv("PGOPTIONS", "-c standard_conforming_strings=off")
+    link.send(statement, Deadline(10))
+    assert link.receive(Deadline(10)) == [(text, "off")]
 
 
 def test_a_query_whose_answer_is_lost_is_not_repeated(link, proxy, server, schema):

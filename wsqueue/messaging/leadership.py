@@ -12,7 +12,7 @@ from wsqueue.deadline import Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.messaging.publishing import Publisher, Record
 from wsqueue.postgres import leases
-from wsqueue.postgres.connections import TIMEOUT, Link
+from wsqueue.postgres.connections import TIMEOUT, Link, Statement
 from wsqueue.postgres.database import Database
 
 #: For how many seconds a frozen leader keeps the lead.
@@ -51,7 +51,7 @@ class Term:
         self._link = database.link()
         self._batches = 0
         self._under_way = False
-        self._statement: tuple[str, dict[str, Any]] = ("", {})
+        self._staged = Statement("")
         self._asking = threading.Lock()  # so that a request for the lead is never under way once we have it
         self._renewer = leases.Renewer(f"ingest-{feed}", database.link(), LEASE, self._renew)
         self._renewer.start()
@@ -76,14 +76,18 @@ class Term:
         values.update(self._identity, presence=self._database.listener.presence)
         return self._database.query(sql, values, via=link, timeout=leases.BEAT_TIMEOUT)
 
-    def stage(self, records: list[Record], checkpoint: str | None) -> None:
-        """Make this the next batch, and start storing it."""
+    def prepare(self, records: list[Record], checkpoint: str | None) -> Statement:
+        """The next batch, ready for :meth:`stage`. The one before may still be under way."""
         self._batches += 1
         arguments, values = self._publisher.arguments(self._queue, records, brief=True)
         sql = f"SELECT wsqueue.ingest_batch(%(feed)s, %(me)s, {self._batches}, %(checkpoint)s, {arguments})"
-        self._statement = self._database.sql(sql), {**values, **self._identity, "checkpoint": checkpoint}
+        return self._link.bind(self._database.sql(sql), {**values, **self._identity, "checkpoint": checkpoint})
+
+    def stage(self, batch: Statement) -> None:
+        """Start storing the batch, once the one before is confirmed."""
+        self._staged = batch
         with suppress(DatabaseUnavailable):
-            self._link.send(*self._statement, Deadline(TIMEOUT))
+            self._link.send(batch, Deadline(TIMEOUT))
             self._under_way = True
 
     def confirm(self) -> int:
@@ -92,10 +96,13 @@ class Term:
         After an error, call this again: the batch may be sent any number of times, and is stored once.
         """
         under_way, self._under_way = self._under_way, False
-        [(stored,)] = self._link.receive(Deadline(TIMEOUT)) if under_way else self._link.query(*self._statement)
+        deadline = Deadline(TIMEOUT)
+        if not under_way:
+            self._link.send(self._staged, deadline)
+        [(stored,)] = self._link.receive(deadline)
         if stored is None:
             raise Deposed
-        self._statement = ("", {})
+        self._staged = Statement("")
         return int(stored)
 
     def end(self) -> None:

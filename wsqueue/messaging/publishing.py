@@ -17,7 +17,7 @@ from wsqueue.events import Events
 from wsqueue.messaging import drivers, payloads
 from wsqueue.messaging.message import Message
 from wsqueue.messaging.transactions import Ambient, savepoint
-from wsqueue.postgres.connections import TIMEOUT, SingleUseLink
+from wsqueue.postgres.connections import TIMEOUT, SingleUseLink, Statement
 from wsqueue.postgres.database import Database
 
 Delay = float | timedelta | datetime | None
@@ -28,9 +28,9 @@ FIELDS = ("is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schem
 _METADATA, _DEDUPE_ID = 4, 5
 
 CHUNK_MESSAGES = 2000
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 2 * 2**20
 
-Statement = tuple[str, dict[str, Any]]
+Sql = tuple[str, dict[str, Any]]  # and its values
 
 
 def make_record(
@@ -48,7 +48,7 @@ def make_record(
     return payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
 
 
-def _due(delay: Delay) -> Statement:
+def _due(delay: Delay) -> Sql:
     """SQL for the moment at which the messages are due."""
     if delay is None:
         return "NULL", {}
@@ -82,6 +82,12 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def _look_ahead(chunks: Iterator[list[Record]]) -> tuple[Iterator[list[Record]], bool]:
+    """The same chunks, and whether there are several."""
+    first = list(islice(chunks, 2))
+    return chain(iter(first), chunks), len(first) > 1  # a spent iterator lets go of its list
 
 
 class Publisher:
@@ -126,7 +132,7 @@ class Publisher:
             message.dedupe_id, message.priority, message.schema_version,
         )  # fmt: skip
 
-    def arguments(self, queue: str, records: list[Record], *, brief: bool) -> Statement:
+    def arguments(self, queue: str, records: list[Record], *, brief: bool) -> Sql:
         """The named arguments of ``wsqueue.store`` for these records. ``brief`` says that it commits at once."""
         columns = list(zip(*records, strict=True)) or [()] * (1 + len(FIELDS))
         if any(columns[_DEDUPE_ID]):
@@ -137,6 +143,8 @@ class Publisher:
         for field, column in zip(FIELDS, columns[1:], strict=True):
             if column and column.count(column[0]) == len(column):
                 common[field] = column[0]
+            elif field == "metadata":  # long and full of quotes, so a JSON array of it is slow on both sides
+                values[field] = "\x1e".join([text or "" for text in column])
             else:
                 values[field] = json.dumps(column, ensure_ascii=False)
         values["common"] = json.dumps(common, ensure_ascii=False)
@@ -146,17 +154,15 @@ class Publisher:
         """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those."""
         checks.name("queue", queue)
         due, due_values = _due(delay)
-        chunks = _chunks(map(self.record, messages))
-        first = list(islice(chunks, 2))
-        several = len(first) > 1
+        chunks, several = _look_ahead(_chunks(map(self.record, messages)))
         raw = self._joined(conn)
         brief = not several and (raw is None or not drivers.in_transaction(raw))
 
-        def statement(chunk: list[Record]) -> Statement:
+        def statement(chunk: list[Record]) -> Sql:
             arguments, values = self.arguments(queue, chunk, brief=brief)
             return f"SELECT * FROM wsqueue.store({arguments}, due_at => {due})", values | due_values
 
-        statements = map(statement, chain(first, chunks))
+        statements = map(statement, chunks)
         if raw is not None:
             results = self._in_their_transaction(raw, statements, several)
         elif several:
@@ -182,22 +188,23 @@ class Publisher:
             )
         return raw
 
-    def _in_their_transaction(self, raw: Any, statements: Iterable[Statement], several: bool) -> list[Any]:
+    def _in_their_transaction(self, raw: Any, statements: Iterable[Sql], several: bool) -> list[Any]:
         self._database.prepare()
         atomic = savepoint if drivers.in_transaction(raw) else _transaction
         with atomic(raw) if several else nullcontext():
             return [drivers.execute(raw, self._database.sql(sql), values) for sql, values in statements]
 
-    def _in_own_transaction(self, statements: Iterator[Statement]) -> list[Any]:
+    def _in_own_transaction(self, statements: Iterator[Sql]) -> list[Any]:
         """Each chunk is encoded while the server stores the one before. Closing the link without COMMIT undoes all."""
         self._database.prepare()
         link = SingleUseLink(self._database.dsn)
         try:
             results = []
-            link.send("BEGIN", None, Deadline(TIMEOUT))
+            link.send(Statement("BEGIN"), Deadline(TIMEOUT))
             for sql, values in statements:
+                statement = link.bind(self._database.sql(sql), values)
                 results += link.receive(Deadline(TIMEOUT))
-                link.send(self._database.sql(sql), values, Deadline(TIMEOUT))
+                link.send(statement, Deadline(TIMEOUT))
             results += link.receive(Deadline(TIMEOUT))
             link.query("COMMIT")
             return results

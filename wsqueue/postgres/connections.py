@@ -62,6 +62,20 @@ def ready(descriptor: int, event: int, timeout: float) -> bool:
     return bool(poll.poll(timeout * 1000))
 
 
+class Statement:
+    """SQL and its values. How they are quoted depends on the connection, so that is done again for a new one."""
+
+    def __init__(self, sql: str, params: Params = None):
+        self._parts = sql, params
+        self._text = b""
+        self._quoted_for: Any = None
+
+    def text(self, raw: Any) -> bytes:
+        if raw is not self._quoted_for:
+            self._text, self._quoted_for = raw.cursor().mogrify(*self._parts), raw
+        return self._text
+
+
 class Connection:
     """A connection that opens when it is needed, and again after it broke. For one thread at a time."""
 
@@ -98,13 +112,6 @@ class Connection:
             if not user.is_alive():
                 return
 
-    def _usable(self) -> bool:
-        """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
-        forks.notice()
-        if self.raw is not None and (self.raw.closed or ready(self.raw.fileno(), select.POLLIN, 0)):
-            self.close()
-        return self.raw is not None
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
         """Translate the driver's errors, and drop the connection unless it is known to be in good order."""
@@ -139,12 +146,19 @@ class Link(Connection):
     ) -> list[Row]:
         """Run the statements, commit, and return the last one's rows. ``sent`` is called while the server works."""
         deadline = Deadline(timeout)
-        self.send(sql, params, deadline)
+        self.send(Statement(sql, params), deadline)
         if sent is not None:
             sent()
         return self.receive(deadline)
 
-    def send(self, sql: str, params: Params, deadline: Deadline) -> None:
+    def bind(self, sql: str, params: Params) -> Statement:
+        """Get a large statement ready for :meth:`send`, while the server may still be busy with the one before."""
+        statement = Statement(sql, params)
+        if self.raw is not None:
+            statement.text(self.raw)
+        return statement
+
+    def send(self, statement: Statement, deadline: Deadline) -> None:
         """The first half of :meth:`query`. The caller may do other work while the server does this."""
         with self._explained():
             if not self._usable():
@@ -154,8 +168,8 @@ class Link(Connection):
             # that waits for a lock does not notice that we have given up, so it gets the deadline too.
             milliseconds = int(deadline.left(_LONGEST_STATEMENT) * 1000) + 1000
             self._cursor.execute(
-                f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = {milliseconds}; {sql}",
-                params,
+                b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = %d; %b"
+                % (milliseconds, statement.text(self.raw))
             )
             self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
 
@@ -165,6 +179,13 @@ class Link(Connection):
             cursor, self._cursor = self._cursor, None
             rows: list[Row] = [] if cursor.description is None else cursor.fetchall()
             return rows
+
+    def _usable(self) -> bool:
+        """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
+        forks.notice()
+        if self.raw is not None and (self.raw.closed or ready(self.raw.fileno(), select.POLLIN, 0)):
+            self.close()
+        return self.raw is not None
 
     def _connect(self, deadline: Deadline) -> None:
         for hosts_left in reversed(range(self.dsn.host_count)):
@@ -219,13 +240,19 @@ class Session(Connection):
     """
 
     def begin(self, sql: str) -> None:
+        forks.notice()
+        if self.raw is not None:
+            try:
+                self.raw.cursor().execute("BEGIN; " + sql)
+                return
+            except psycopg2.Error:
+                self.close()  # it may have died while idle, and nothing is lost by beginning again
         with self._explained():
-            if not self._usable():
-                try:
-                    self.raw = psycopg2.connect(self.dsn.conninfo)
-                except psycopg2.Error as error:
-                    raise self._unreachable(error) from None
-                self.raw.cursor().execute("COMMIT")
+            try:
+                self.raw = psycopg2.connect(self.dsn.conninfo)
+            except psycopg2.Error as error:
+                raise self._unreachable(error) from None
+            self.raw.cursor().execute("COMMIT")
             self.raw.cursor().execute("BEGIN; " + sql)
 
     def commit(self, sql: str) -> None:

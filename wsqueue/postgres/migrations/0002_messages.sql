@@ -95,12 +95,12 @@ END
 $$;
 
 -- Stores messages in the order given. `payloads` are joined by U+001E, which neither JSON nor base64 can hold. A field
--- that is the same in all of them is in `common`, and each other one comes as a JSON array. No dedupe_id may repeat.
--- A message with an `error` is stored as a dead letter.
+-- that is the same in all of them is in `common`. Each other one comes as a JSON array, except that `metadata` is joined
+-- like the payloads. No dedupe_id may repeat. A message with an `error` is stored as a dead letter.
 CREATE FUNCTION wsqueue.store(
     into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
     due_at timestamptz DEFAULT NULL, type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL,
-    priority json DEFAULT NULL, schema_version json DEFAULT NULL, metadata json DEFAULT NULL,
+    priority json DEFAULT NULL, schema_version json DEFAULT NULL, metadata text DEFAULT NULL,
     is_bytes json DEFAULT NULL, error json DEFAULT NULL,
     OUT stored bigint, OUT last_id bigint
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
@@ -143,7 +143,8 @@ BEGIN
             generate_series(1, 1),  -- one empty payload splits into no rows at all
             json_array_elements_text(type), json_array_elements_text(key), json_array_elements_text(dedupe_id),
             json_array_elements_text(priority), json_array_elements_text(schema_version),
-            json_array_elements_text(metadata), json_array_elements_text(is_bytes), json_array_elements_text(error)
+            string_to_table(metadata COLLATE "C", chr(30), ''),
+            json_array_elements_text(is_bytes), json_array_elements_text(error)
         ) g (payload, first, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error)
         WHERE coalesce(g.dedupe_id, same.dedupe_id) IS NULL
            OR coalesce(g.dedupe_id, same.dedupe_id) IN (SELECT unnest(unseen))

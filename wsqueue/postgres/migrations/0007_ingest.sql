@@ -35,7 +35,7 @@ CREATE FUNCTION wsqueue.ingest_batch(
     feed text, me bigint, number bigint, new_checkpoint text,
     into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
     type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL, priority json DEFAULT NULL,
-    schema_version json DEFAULT NULL, metadata json DEFAULT NULL, is_bytes json DEFAULT NULL, error json DEFAULT NULL
+    schema_version json DEFAULT NULL, metadata text DEFAULT NULL, is_bytes json DEFAULT NULL, error json DEFAULT NULL
 ) RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     before wsqueue.ingest;
