@@ -20,6 +20,7 @@ from wsqueue import (
     WebSocketSource,
 )
 from wsqueue.messaging.payloads import MAX_BYTES
+from wsqueue.messaging.publishing import CHUNK_BYTES
 
 
 def ingest_of(broker, url, source=None, **options):
@@ -94,6 +95,18 @@ def test_a_transform_gives_one_message_or_several_or_none(broker):
         ("B", "2.0", "two"),
     ]
     assert messages[0].metadata.keys() == {"own", "received_at", "connection"} and messages[0].priority == 1
+
+
+def test_the_metadata_that_a_transform_adds_counts_toward_a_batchs_size(broker):
+    def transform(item):
+        return Message("t", item, metadata={"padding": "x" * CHUNK_BYTES})
+
+    with (
+        feed(sending("[1, 2, 3]")) as url,
+        ingest_of(broker, url, {"on_frame": lambda text, ws: json.loads(text)}, transform=transform) as ingest,
+    ):
+        eventually(lambda: ingest.stats()["stored"] == 3)
+    assert ingest.stats()["batches"] == 3
 
 
 def test_an_item_that_cannot_become_messages_is_a_dead_letter(broker):

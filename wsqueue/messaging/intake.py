@@ -13,7 +13,7 @@ from wsqueue import checks
 from wsqueue.errors import DatabaseUnavailable, QueueFull, RateLimitTimeout, SerializationError
 from wsqueue.messaging import payloads
 from wsqueue.messaging.message import Key, Message, check_key, describe
-from wsqueue.messaging.publishing import CHUNK_BYTES, Publisher, Record, make_record
+from wsqueue.messaging.publishing import CHUNK_BYTES, Publisher, Record, make_record, size_of
 from wsqueue.postgres.connections import RECONNECT
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class Batcher:
                 batch.items.append(item)
                 batch.records += records
                 for record in records:
-                    size += len(record[0])
+                    size += size_of(record)
         yield self._finish(batch, positions)
 
     def _position_of(self, item: object, position: Callable[[Any], Any]) -> Any:

@@ -48,6 +48,10 @@ def make_record(
     return payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
 
 
+def size_of(record: Record) -> int:
+    return len(record[0]) + len(record[_METADATA] or "")
+
+
 def _due(delay: Delay) -> Sql:
     """SQL for the moment at which the messages are due."""
     if delay is None:
@@ -76,7 +80,7 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         chunk.append(record)
-        size += len(record[0]) + len(record[_METADATA] or "")
+        size += size_of(record)
         if size >= CHUNK_BYTES or len(chunk) == CHUNK_MESSAGES:
             yield chunk
             chunk, size = [], 0
