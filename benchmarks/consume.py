@@ -113,6 +113,7 @@ BENCHMARKS = [
             "pgmq, 4 connections": backlog("pgmq", 5000, insert=True, batch=50, connections=4),
         },
         [Row("Consume, one INSERT a message", against=("pgmq",), beside=("pgmq, 4 connections",), floor=1, goal=2)],
+        rounds=9,  # the two are close
     ),
     _variants(
         "consume-ordered",
