@@ -191,6 +191,7 @@ class _Writer(Run):
                 if sent:
                     self._settle(term, sent)
                 term.stage(statement)
+                del statement  # or a quiet feed would keep it
                 sent = batch
         raise Deposed
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import queue
 import signal
@@ -21,6 +22,7 @@ from wsqueue import (
 )
 from wsqueue.messaging.payloads import MAX_BYTES
 from wsqueue.messaging.publishing import CHUNK_BYTES
+from wsqueue.postgres.connections import Statement
 
 
 def ingest_of(broker, url, source=None, **options):
@@ -107,6 +109,16 @@ def test_the_metadata_that_a_transform_adds_counts_toward_a_batchs_size(broker):
     ):
         eventually(lambda: ingest.stats()["stored"] == 3)
     assert ingest.stats()["batches"] == 3
+
+
+def test_an_idle_ingest_lets_go_of_its_last_statement(broker, schema):
+    def kept():
+        statements = [each for each in gc.get_objects() if type(each) is Statement]
+        return [each for each in statements if f'"{schema}".ingest_batch'.encode() in getattr(each, "_text", b"")]
+
+    with feed(sending("1")) as url, ingest_of(broker, url) as ingest:
+        eventually(lambda: ingest.stats()["stored"])
+        eventually(lambda: not kept())
 
 
 def test_an_item_that_cannot_become_messages_is_a_dead_letter(broker):

@@ -1,4 +1,5 @@
 import json
+import sys
 import uuid
 from collections import OrderedDict
 from decimal import Decimal
@@ -77,6 +78,20 @@ def test_a_value_is_refused_exactly_when_it_would_not_come_back_equal(value):
     else:
         with pytest.raises(SerializationError, match="come back equal"):
             dumps(value)
+
+
+def test_a_dict_that_another_thread_changes_meanwhile_raises_nothing_foreign():
+    value = {"a": [], "b": 2}
+
+    def meddle(frame, event, arg):  # a thread may take over at any call
+        value[str(len(value))] = 0
+
+    sys.setprofile(meddle)
+    try:
+        text = dumps(value)
+    finally:
+        sys.setprofile(None)
+    assert json.loads(text).items() <= value.items()
 
 
 def test_json_text_is_stored_untouched(broker):

@@ -6,6 +6,7 @@ import psycopg2
 import pytest
 
 from tests.support import eventually
+from tests.support.pgbouncer import PgBouncer
 from wsqueue import DatabaseUnavailable
 from wsqueue.deadline import Deadline
 from wsqueue.postgres.connections import Link, Session, SqlError
@@ -99,6 +100,29 @@ def test_a_session_that_died_while_idle_is_replaced_unnoticed(dsn, server):
         session.begin("")
         assert session.raw.get_backend_pid() != first
         assert session.raw.get_transaction_status() == psycopg2.extensions.TRANSACTION_STATUS_INTRANS
+
+
+def test_a_session_that_waited_for_a_pooler_in_vain_does_not_wait_again(server):
+    with (
+        PgBouncer(server, default_pool_size=1, query_wait_timeout=1.2) as bouncer,
+        closing(Session(Dsn(bouncer.dsn))) as session,
+        closing(Session(Dsn(bouncer.dsn))) as other,
+    ):
+        session.begin("")
+        session.commit("")
+        other.begin("")
+        session.dsn = Dsn(server.dsn)  # where a second try would succeed
+        with pytest.raises(DatabaseUnavailable):
+            session.begin("")
+
+
+def test_a_session_that_a_user_left_listening_does_not_collect_notifications(dsn, schema):
+    with closing(Session(Dsn(dsn))) as session:
+        session.begin(f"LISTEN {schema}")
+        session.commit(f"NOTIFY {schema}")
+        assert session.raw.notifies
+        session.begin("")
+        assert not session.raw.notifies
 
 
 def test_a_bound_statement_is_quoted_again_for_a_connection_that_reads_backslashes_otherwise(link, monkeypatch):

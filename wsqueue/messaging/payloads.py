@@ -93,7 +93,7 @@ def parse(text: str, what: str = "the payload") -> Any:
 def _is_plain(value: object, levels: int) -> bool:
     """Whether the value has exactly JSON's own types, and no more than ``levels`` of nesting."""
     if type(value) is dict and levels:
-        for key, item in value.items():
+        for key, item in value.copy().items():  # another thread may be changing it
             if type(key) is not str or not (type(item) in _SCALARS or _is_plain(item, levels - 1)):
                 return False
         return True

@@ -242,11 +242,15 @@ class Session(Connection):
     def begin(self, sql: str) -> None:
         forks.notice()
         if self.raw is not None:
+            self.raw.notifies.clear()  # an earlier user may have said LISTEN
+            promptly = Deadline(1)
             try:
                 self.raw.cursor().execute("BEGIN; " + sql)
                 return
-            except psycopg2.Error:
-                self.close()  # it may have died while idle, and nothing is lost by beginning again
+            except psycopg2.Error as error:
+                self.close()
+                if promptly.passed:  # one that died while idle fails at once, and is worth replacing
+                    raise explain(error, self.dsn) from None
         with self._explained():
             try:
                 self.raw = psycopg2.connect(self.dsn.conninfo)
