@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from wsqueue import cells, checks, display, forks
-from wsqueue.deadline import Deadline
+from wsqueue.deadline import LONGEST_WAIT, Deadline
 from wsqueue.events import Events
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Run(ABC):
 
     def join(self, deadline: Deadline) -> bool:
         """Wait for the end. One of the run's own threads would wait for itself, and gets False at once."""
-        if threading.current_thread() in self._threads or not self.ended.wait(deadline.left()):
+        if threading.current_thread() in self._threads or not deadline.wait(self.ended):
             return False
         for thread in self._finished:
             thread.join(1)  # all that it still has to do is return
@@ -227,9 +227,8 @@ def run(*services: Service) -> None:
                     runs.append(started)
                     started.watchers.append(lambda: news.put(None))
             while not (failed := [r for r in runs if r.error]) and not all(r.ended.is_set() for r in runs):
-                # A signal that the kernel gave to another thread is handled only once this one wakes.
                 with suppress(queue.Empty):
-                    news.get(timeout=0.5)
+                    news.get(timeout=LONGEST_WAIT)
     finally:
         _stop(runs, Deadline(STOP_TIMEOUT))
     for each in failed + runs:

@@ -8,6 +8,8 @@ from __future__ import annotations
 import threading
 import time
 
+from wsqueue.deadline import LONGEST_WAIT
+
 SECOND = 10**9
 NEVER = 2**63 - 1
 
@@ -27,8 +29,7 @@ class Alarm:
 
     def sleep(self, until: int) -> None:
         """Let go of the lock until that time or a ring. May return early."""
-        # A signal that the kernel gave to another thread is handled only once the main one wakes.
-        longest = 0.5 if threading.current_thread() is threading.main_thread() else 3600
+        longest = LONGEST_WAIT if threading.current_thread() is threading.main_thread() else 3600
         self._condition.wait(min((until - time.monotonic_ns()) / SECOND, longest))
 
     def ring(self) -> None:

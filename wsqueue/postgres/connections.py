@@ -20,7 +20,7 @@ from psycopg2 import extensions
 
 from wsqueue import forks
 from wsqueue.backoff import Backoff
-from wsqueue.deadline import Deadline
+from wsqueue.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.postgres.dsn import Dsn
 
@@ -205,7 +205,7 @@ class Link(Connection):
     def _wait(self, deadline: Deadline, until: Container[int] = (extensions.POLL_OK,)) -> None:
         while (state := self.raw.poll()) not in until:
             event = select.POLLIN if state == extensions.POLL_READ else select.POLLOUT
-            while not ready(self.raw.fileno(), event, deadline.left(1)):
+            while not ready(self.raw.fileno(), event, deadline.left(LONGEST_WAIT)):
                 if deadline.passed:
                     raise DatabaseUnavailable(f"{self.dsn} did not answer in time")
 

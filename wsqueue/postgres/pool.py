@@ -46,7 +46,7 @@ class Pool(Generic[C]):
             waiter: _Waiter[C] = _Waiter()
             self._waiters.append(waiter)
         try:
-            waiter.served.wait(deadline.left())
+            deadline.wait(waiter.served)
             if waiter.connection is None:
                 raise DatabaseUnavailable(f"all {self._size} pooled connections stayed in use; raise pool_size")
             return waiter.connection

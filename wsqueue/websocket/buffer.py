@@ -15,12 +15,10 @@ from itertools import chain, islice
 from operator import length_hint
 from typing import Any, NamedTuple
 
-from wsqueue.deadline import Deadline
+from wsqueue.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import SourceClosed, WSQueueError
 from wsqueue.service import Run
 
-# A signal that the kernel gave to another thread is handled only once the main one wakes.
-_LONGEST_WAIT = 0.5
 # Reading resumes at this fill, not at the first free place, or parcels would shrink to single items.
 _RESUME_AT = 7 / 8
 
@@ -227,7 +225,7 @@ class Buffer(queue.Queue[_Entry]):
                 raise SourceClosed(f"{self.name} has ended")
             if deadline.passed:
                 raise queue.Empty
-            self.not_empty.wait(deadline.left(_LONGEST_WAIT))
+            self.not_empty.wait(deadline.left(LONGEST_WAIT))
 
     def _sleep(self, run: Run) -> None:
         if run is self._run:  # an older run that is still ending goes by its deadline

@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 
 from wsqueue import forks
-from wsqueue.deadline import Deadline
+from wsqueue.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import ConnectError
 from wsqueue.websocket import frames
 from wsqueue.websocket.frames import Batch
@@ -84,7 +84,7 @@ class Link:
         with self._room:
             while self.congested:
                 self._refuse_after(deadline)
-                self._room.wait(deadline.left(0.5))
+                self._room.wait(deadline.left(LONGEST_WAIT))
             if not self._writable:
                 raise ConnectError(f"{self._settings.name} cannot send: the connection has ended")
             was_empty = not self._outbox
