@@ -122,6 +122,19 @@ def test_drain_does_not_pass_over_messages_that_it_cannot_handle(broker):
         drain(broker, "default", reject)
 
 
+def test_a_message_that_arrives_after_the_last_look_is_not_taken_for_blocked(broker, monkeypatch):
+    looks = []
+
+    def look(consumer, limit, process=handlers._process):
+        looks.append(process(consumer, limit))
+        if looks == [0, 0]:
+            broker.publish("t", "late")
+        return looks[-1]
+
+    monkeypatch.setattr(handlers, "_process", look)
+    assert [drain(broker, "default", print) for _ in range(2)] == [0, 1]
+
+
 def test_a_wrong_drain_is_refused(broker):
     consumer = Consumer(broker, "default", print)
     for arguments, options in [((), {}), ((broker, "default"), {}), ((consumer,), {"batch_size": 2})]:

@@ -41,18 +41,20 @@ def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
     while limit is not None or rounds < _ROUNDS:
         rounds += 1
         before = handled
+        waiting: dict[Consumer, dict[str, Any]] = {}  # counted before the last look, which a newcomer may miss
         # Time moves on only when nothing else is left to do.
         for skip_ahead in (False, True):
             for consumer in consumers:
                 if skip_ahead:
                     consumer.broker.database.query(_SKIP_AHEAD, (consumer.queue,))
+                    waiting[consumer] = consumer.broker.stats(consumer.queue)
                 handled += _process(consumer, _ROUND_SIZE if limit is None else limit - handled)
                 if handled == limit:
                     return handled
             if handled > before:
                 break
         else:
-            _check_empty(consumers)
+            _check_empty(waiting)
             return handled
     raise WSQueueError(
         f"messages still come after {handled:,} were handled: if a handler keeps publishing, pass limit="
@@ -103,9 +105,8 @@ def _process(consumer: Consumer, limit: int) -> int:
     raise TransactionError(f"the transaction of message {message_id} failed: {cause}")
 
 
-def _check_empty(consumers: list[Consumer]) -> None:
-    for consumer in consumers:
-        stats = consumer.broker.stats(consumer.queue)
+def _check_empty(waiting: dict[Consumer, dict[str, Any]]) -> None:
+    for consumer, stats in waiting.items():
         if stats["ready"]:
             why = "it is paused" if stats["paused"] else "a dead letter or another consumer holds their lines"
             raise WSQueueError(f"{stats['ready']} messages of the queue {consumer.queue!r} cannot be handled: {why}")
