@@ -18,6 +18,7 @@ test = [
     "flask-sqlalchemy",
     "gunicorn",
     "hypothesis",
+    "ipykernel!=7.0.*,!=7.1.*,!=7.2.*,!=7.3.*",  # these can miss a request that comes while they reply, and hang
     "matplotlib",
     "mypy",
     "nbclient",

@@ -13,6 +13,7 @@ from jupyter_client.manager import KernelManager
 from tests.support import eventually
 from tests.support.docs import EXAMPLES, blocks
 from tests.support.processes import ROOT
+from wsqueue.deadline import Deadline
 from wsqueue.testing import Disconnected, Feed
 
 
@@ -35,8 +36,10 @@ class Kernel:
         return request["msg_id"]
 
     def until(self, wanted):
+        deadline = Deadline(30)
         while True:
-            self.messages.append(message := self.client.get_iopub_msg(timeout=30))
+            assert not deadline.passed, "the kernel keeps saying other things"
+            self.messages.append(message := self.client.get_iopub_msg(timeout=deadline.left()))
             if found := wanted(message):
                 return found
 
