@@ -108,7 +108,7 @@ def dumps(value: object, what: str = "the payload") -> str:
         _check_size(what, len(value))
     try:
         text = "".join(_to_unicode(value, 0))
-        length = len(text) if text.isascii() else size(text)
+        length = size(text)
         if length is None:
             text = "".join(_to_ascii(value, 0))
         elif length <= MAX_BYTES and _is_plain(value, _PLAIN_DEPTH):
