@@ -11,8 +11,8 @@ from tests.support import eventually
 from tests.support.cluster import Cluster
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
-from wsqueue import Broker, Consumer, DatabaseError, Limit, RateLimitTimeout, RatePool
-from wsqueue.limiter import ledger, quotas, shared
+from wsqueue import Broker, Consumer, DatabaseError, Limit, RateLimitTimeout, RatePool, Throttled
+from wsqueue.limiter import ledger, quotas, shared, store
 from wsqueue.limiter.clock import SECOND
 
 
@@ -52,6 +52,28 @@ def test_closing_the_broker_closes_the_limiters_connections_too(make, server, sc
 def test_each_process_checks_the_shared_history_against_its_own_limits(make, broker, patient):
     old, new = (make(RatePool(Limit(count, per=HOUR)), broker=broker) for count in (5, 3))
     assert [passes(old, most=2), passes(new), passes(old)] == [2, 1, 2]
+
+
+@pytest.mark.parametrize("queue", [{"timeout": 0}, {"max_waiting": 0}], ids=["timeout", "max_waiting"])
+def test_a_call_that_was_turned_away_keeps_no_room_while_its_process_has_yet_to_say_so(
+    make, broker, patient, monkeypatch, queue
+):
+    pool = RatePool(Limit(3, per=HOUR))
+    slow, other = make(pool, broker=broker, q=queue), make(pool, broker=broker)
+    assert passes(other, most=1) == 1
+    exchange, checked = store.Store.exchange, threading.Event()
+
+    def held_up(self, name, request):
+        if not any(gate["asks"] for gate in request["gates"]) and self is slow._desks["api"]._store:
+            checked.wait(20)
+        return exchange(self, name, request)
+
+    monkeypatch.setattr(store.Store, "exchange", held_up)
+    with pytest.raises(Throttled):
+        slow.run(pytest.fail, "q", cost=3)
+    passed = passes(other)
+    checked.set()
+    assert passed == 2
 
 
 def test_room_is_left_for_the_whole_of_a_long_urgent_line_elsewhere(make, broker, aside, patient):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.limiter import model
 
-Ask = namedtuple("Ask", "queue cost since")
+Ask = namedtuple("Ask", "queue cost since stay", defaults=[10**12])
 
 
 class Tables:
@@ -22,8 +22,8 @@ class Tables:
             " LANGUAGE sql AS $$ SELECT current_setting('test.now')::bigint $$"
         )
 
-    def exchange(self, now, windows, asks=(), *, pool="api", client=1, running=0, **more):
-        asks = [(ask.queue, model.ORDERS[ask.queue], ask.since, ask.cost, 0, 0) for ask in asks]
+    def exchange(self, now, windows, asks=(), *, pool="api", client=1, key="", running=0, **more):
+        asks = [(ask.queue, model.ORDERS[ask.queue], ask.since, ask.cost, 0, 0, ask.stay) for ask in asks]
         request = {
             "client": client,
             "number": next(self.numbers),
@@ -32,7 +32,7 @@ class Tables:
             "tidy": True,
             "pauses": [],
             "refunds": [],
-            "gates": [{"key": "", "running": running, "asks": asks}],
+            "gates": [{"key": key, "running": running, "asks": asks}],
             **more,
         }
         [(answer,)] = self.query(
@@ -84,6 +84,19 @@ def test_a_refusal_gives_the_exact_opening(tables):
         assert tables.exchange(now, windows, [Ask("web", 1, 0)])["granted"] == [0]
     openings = [tables.exchange(5, windows, [Ask("web", cost, 0)])["openings"]["web"] for cost in (1, 2, 3, 4)]
     assert openings == [11, 12, 101, 102]
+
+
+def test_room_is_left_for_a_call_elsewhere_until_its_timeout_and_no_longer(tables):
+    windows = [(3, 1000)]
+    assert tables.exchange(1, windows, [Ask("web", 1, 0), Ask("web", 3, 1, stay=50)])["granted"] == [0]
+    granted = [tables.exchange(now, windows, [Ask("web", 1, now)], client=2)["granted"] for now in (50, 51)]
+    assert granted == [[], [0]]
+
+
+@pytest.mark.parametrize("queue", ["web", "mail"], ids=["limit", "share"])
+def test_a_call_that_cannot_wait_holds_up_nobody_in_its_own_exchange(tables, queue):
+    asks = [Ask(queue, 2, 0), Ask(queue, 9, 1, stay=0), Ask(queue, 2, 2, stay=0), Ask(queue, 9, 3), Ask(queue, 1, 4)]
+    assert tables.exchange(1, [(10, 1000)], asks, max_concurrency=2)["granted"] == [0, 2]
 
 
 def test_a_refund_frees_its_own_cost_and_keeps_later_grants_whole(tables):
@@ -203,5 +216,5 @@ def test_slots_that_were_given_back_under_an_old_transaction_are_not_read_again(
 
 def test_history_is_still_forgotten_after_the_clock_was_set_back(tables):
     for now in (1000, 2000, 3000, 100, 5000):
-        tables.exchange(now, [(5, 10)], gates=[{"key": str(now), "running": 0, "asks": [("web", 1, 0, 1, 0, 0)]}])
+        tables.exchange(now, [(5, 10)], [Ask("web", 1, 0)], key=str(now))
     assert tables.query("SELECT DISTINCT at FROM wsqueue.limiter_grant") == [(5000,)]

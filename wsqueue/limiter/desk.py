@@ -68,6 +68,11 @@ class Call(Waiter):
         self.start = start
         self.deadline = NEVER if patience is None else start + patience
 
+    def must_leave(self, now: int) -> bool:
+        """Whether it may not wait, if it cannot go now."""
+        most = self.lane.settings.max_waiting
+        return now >= self.deadline or (not self.waiting and most is not None and self.lane.waiting >= most)
+
     def ring(self) -> None:
         self.wakes = 0
         if self.alarm is not None:
@@ -127,11 +132,6 @@ class Desk(ABC):
     def _check_open(self, call: Call) -> None:
         if self._closed:
             raise Throttled(f"{call.lane} takes no calls, because its limiter is closed", RETRY_UNKNOWN)
-
-    def _must_leave(self, call: Call, now: int) -> bool:
-        """Whether a call that cannot go now may not wait either."""
-        most = call.lane.settings.max_waiting
-        return now >= call.deadline or (not call.waiting and most is not None and call.lane.waiting >= most)
 
     def _count_waiting(self, call: Call, waiting: bool) -> None:
         call.lane.waiting += waiting - call.waiting

@@ -218,4 +218,5 @@ def _take_back(entries: dict[tuple[str, str, int], dict[str, Any]], call: Call, 
 
 def _ask(call: Call, rest: list[Call], now: int) -> tuple[object, ...]:
     cost = sum(each.cost for each in rest) or call.cost
-    return call.queue, call.rank[0], call.since, cost, len(rest), (now - call.start) // MICROSECOND
+    stay = max(0 if each.must_leave(now) else each.deadline - now for each in rest or (call,))
+    return call.queue, call.rank[0], call.since, cost, len(rest), (now - call.start) // MICROSECOND, stay // MICROSECOND

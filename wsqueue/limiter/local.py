@@ -69,7 +69,7 @@ class LocalDesk(Desk):
             first, at = self._prompt(gate, now)
             if first is call and at <= now:
                 break
-            if self._must_leave(call, now):
+            if call.must_leave(now):
                 if gate.admits(call, now):  # only threads that have yet to wake are ahead
                     break
                 raise self._refusal(call, now, gate.estimate(call, now))

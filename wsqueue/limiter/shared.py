@@ -91,7 +91,7 @@ class SharedDesk(Desk):
                 deadline = max(call.start, self._away_since) + OUTAGE_TIME
                 if now >= deadline:
                     call.deadline = deadline
-        if self._must_leave(call, now):
+        if call.must_leave(now):
             raise self._turn_away(call, now)
         self._count_waiting(call, True)
         return deadline

@@ -158,7 +158,9 @@ $$;
 -- Decides one key's calls, by the rules of the in-process gate. The calls that wait in other processes stand in the
 -- same line, and room is left for those that are ahead.
 --
--- An ask is [queue, order, since, cost, calls, age]. `since` is null until the process has learnt it from an answer.
+-- An ask is [queue, order, since, cost, calls, age, stay]. `since` is null until the process has learnt it from an
+-- answer. `stay` is how much longer the call may wait, and a seat keeps the end of that in its place. So no room is
+-- left for a call that has given up, even before its process says so.
 -- An ask with calls > 0 sums up the end of a long line: it keeps room for those calls, and is never granted itself.
 CREATE FUNCTION wsqueue.limiter_decide(_pool text, _request jsonb, _gate jsonb, _received bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
@@ -180,6 +182,7 @@ DECLARE
     _share_room jsonb := '{}';     -- by queue: what its share had left at first
     _share_ahead jsonb := '{}';    -- by queue: the cost that stands in line so far
     _in_share bigint;
+    _before record;                -- the line without the ask at hand
     _charges jsonb := '{}';        -- by queue: the cost granted
     _charge bigint := 0;
     _granted bigint[] := '{}';
@@ -211,7 +214,7 @@ BEGIN
         _slots := _slots - _seats.running_elsewhere - _running;
         FOR _ask IN
             SELECT client = _client AS own, n - 1 AS place, ask, ask->>0 AS queue, since,
-                   (ask->3)::bigint AS cost, (ask->4)::bigint AS calls, share
+                   (ask->3)::bigint AS cost, (ask->4)::bigint AS calls, (ask->6)::bigint AS stay, share
             FROM (
                 SELECT _client AS client, n, ask, _request->'shares'->(ask->>0) AS share,
                        -- Never before the calls ahead in this process, whose exchange may have taken longer to arrive.
@@ -221,10 +224,11 @@ BEGIN
                 UNION ALL
                 SELECT client, n, ask, coalesce(_request->'shares'->(ask->>0), shares->(ask->>0)), (ask->2)::bigint
                 FROM wsqueue.limiter_seat AS seat, jsonb_array_elements(asks) WITH ORDINALITY AS other(ask, n)
-                WHERE seat.ctid = ANY(_seats.rivals)
+                WHERE seat.ctid = ANY(_seats.rivals) AND (ask->6)::bigint > _now
             ) AS line
             ORDER BY (ask->1)::integer, since, client, n
         LOOP
+            _before := (_ahead, _slots, _share_ahead);
             _queue := _ask.queue;
             _cost := _ask.cost;
             IF _ask.share <> '[]' THEN
@@ -252,7 +256,6 @@ BEGIN
                 _charges := _charges || jsonb_build_object(_queue, coalesce((_charges->_queue)::bigint, 0) + _cost);
                 CONTINUE;
             END IF;
-            _waiting := _waiting || jsonb_set(_ask.ask, '{2}', to_jsonb(_ask.since));
             IF _ask.calls = 0 AND NOT _openings ? _queue THEN
                 _contended := _contended OR _seats.rivals IS NOT NULL OR coalesce(_slots, 0) < 0;
                 _openings := _openings || jsonb_build_object(_queue, greatest(
@@ -260,6 +263,12 @@ BEGIN
                     wsqueue.limiter_opening(_book, _windows, _ahead - _cost + _ask.cost, _now),
                     wsqueue.limiter_opening(
                         wsqueue.limiter_book(_pool, _key, _queue), _ask.share, (_share_ahead->_queue)::bigint, _now)));
+            END IF;
+            IF _ask.stay > 0 THEN
+                _waiting := _waiting || jsonb_build_array(
+                    _queue, _ask.ask->1, _ask.since, _ask.cost, _ask.calls, 0, _received + _ask.stay);
+            ELSE
+                SELECT _before.f1, _before.f2, _before.f3 INTO _ahead, _slots, _share_ahead;
             END IF;
         END LOOP;
     END IF;
