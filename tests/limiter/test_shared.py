@@ -266,9 +266,13 @@ def test_a_holder_that_an_outage_silenced_has_time_to_speak_up(make, proxy, remo
         proxy.cut()
         eventually(lambda: holder.stats()["unreachable"])
         broker.database.query("UPDATE wsqueue.limiter_seat SET beat = beat - interval '1 hour'")
-        assert passes(rival) == 0
         seat = "SELECT doubted IS NOT NULL FROM wsqueue.limiter_seat WHERE running = 1"
-        assert broker.database.query(seat) == [(True,)]
+
+        def doubted():
+            assert passes(rival) == 0
+            return broker.database.query(seat) == [(True,)]
+
+        eventually(doubted)  # not at once on a server that has just started, where no silence is long yet
         proxy.accept()
         eventually(lambda: broker.database.query(seat) == [(False,)])
 
