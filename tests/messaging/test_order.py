@@ -201,6 +201,13 @@ def test_the_floor_rises_but_never_past_a_message_that_is_yet_to_commit(broker, 
     assert payloads(seen).index("late") == 10_000
 
 
+def test_the_floor_rises_although_the_exchange_that_made_it_due_claimed_nothing(broker, server, schema):
+    broker.publish_many(Message("t", n) for n in range(2100))
+    for limit in (2048, 1):  # the last exchange of each only reports
+        assert broker.process("default", lambda message: None, limit=limit) == limit
+    assert server.sql(f"SELECT floor FROM {schema}.queue")[0][0] > 2048
+
+
 def test_what_comes_back_from_under_the_floor_is_delivered(broker):
     release, attempts = threading.Event(), []
 

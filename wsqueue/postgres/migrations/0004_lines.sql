@@ -16,6 +16,7 @@ CREATE TABLE wsqueue.queue (
     ordered boolean NOT NULL DEFAULT false,  -- as its latest consumer asked
     handled bigint NOT NULL DEFAULT 0,
     floor bigint NOT NULL DEFAULT 0,
+    raised bigint NOT NULL DEFAULT 0,        -- what `handled` was when the floor was last raised
     settled bigint NOT NULL DEFAULT 0,       -- no message that is yet to commit has a place up to here
     settling bigint NOT NULL DEFAULT 0,      -- the next value of `settled`, once these transactions have ended:
     publishers text[] NOT NULL DEFAULT '{}'
@@ -121,7 +122,8 @@ BEGIN
         q.settling := drawn;
         q.publishers := drawers;
     END IF;
-    UPDATE wsqueue.queue SET settled = q.settled, settling = q.settling, publishers = q.publishers, floor = least(
+    UPDATE wsqueue.queue
+    SET raised = handled, settled = q.settled, settling = q.settling, publishers = q.publishers, floor = least(
         q.settled + 1,
         (SELECT seq FROM wsqueue.message
          WHERE queue = q.name AND state = 'ready' AND priority = 0 AND seq >= q.floor

@@ -260,7 +260,7 @@ BEGIN
             outcome := CASE WHEN wsqueue.park(q, claimed, busy, holding, idle > 0) THEN 'again' END;
         END IF;
         taken := chosen.ids[:n];
-        IF q.handled / 2048 <> (q.handled - cardinality(done)) / 2048 THEN
+        IF q.handled >= q.raised + 2048 THEN
             PERFORM wsqueue.raise_floor(q, claimed || taken);
         END IF;
     END IF;
