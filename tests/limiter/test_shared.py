@@ -14,6 +14,7 @@ from tests.support.proxy import Proxy
 from wsqueue import Broker, Consumer, DatabaseError, Limit, RateLimitTimeout, RatePool, Throttled
 from wsqueue.limiter import ledger, quotas, shared, store
 from wsqueue.limiter.clock import SECOND
+from wsqueue.limiter.desk import Call
 
 
 @pytest.fixture
@@ -74,6 +75,34 @@ def test_a_call_that_was_turned_away_keeps_no_room_while_its_process_has_yet_to_
     passed = passes(other)
     checked.set()
     assert passed == 2
+
+
+def test_a_call_that_was_reported_as_leaving_does_not_wait_without_a_place_in_line(make, broker):
+    lane = make(RatePool(Limit(1)), broker=broker, q={"max_waiting": 1})._lanes["q"]
+    book, call = ledger.Ledger(None), Call(lane, 1, "", 0, None)
+    book.join(call, 0)
+    lane.waiting = 1
+    [(*_, stay)] = book.begin(0).request["gates"][0]["asks"]
+    lane.waiting = 0  # the other one has had its turn meanwhile
+    assert (stay, call.must_leave(0)) == (0, True)
+
+
+def test_a_costly_call_that_cannot_wait_turns_away_nobody_at_the_end_of_a_long_line(
+    make, broker, aside, patient, monkeypatch
+):
+    limiter = make(RatePool(Limit(100, per=HOUR)), broker=broker, q={"timeout": 0})
+    exchange, asking, lined_up = store.Store.exchange, threading.Event(), threading.Event()
+    monkeypatch.setattr(store.Store, "exchange", lambda *a: (asking.set(), lined_up.wait(20), exchange(*a))[-1])
+    cheap = [aside(limiter.run, lambda: 1, "q")]
+    assert asking.wait(20)
+    line = limiter._desks["api"]._ledger.seats[""].lines["q"]
+    costly = aside(limiter.run, pytest.fail, "q", cost=100)
+    eventually(lambda: len(line) == 2)
+    cheap += [aside(limiter.run, lambda: 1, "q") for _ in range(ledger.DEPTH + 8)]
+    eventually(lambda: len(line) == len(cheap) + 1)
+    lined_up.set()
+    assert isinstance(costly.exception(20), RateLimitTimeout)
+    assert sum(call.result(20) for call in cheap) == len(cheap)
 
 
 def test_room_is_left_for_the_whole_of_a_long_urgent_line_elsewhere(make, broker, aside, patient):

@@ -57,6 +57,7 @@ class Call(Waiter):
     holding = False  # whether it counts against max_concurrency
     # In a shared pool only:
     heard = False  # whether the database has refused it, or failed to say
+    leaving = False  # whether the database was told that it will not wait, and so keeps no place for it
     since: int | None = None  # its arrival, by the database's clock
     grant: int | None = None  # the database's time of a grant that it has not used yet
     start_by = 0  # no later than that time, by this process's clock
@@ -71,7 +72,8 @@ class Call(Waiter):
     def must_leave(self, now: int) -> bool:
         """Whether it may not wait, if it cannot go now."""
         most = self.lane.settings.max_waiting
-        return now >= self.deadline or (not self.waiting and most is not None and self.lane.waiting >= most)
+        crowded_out = not self.waiting and most is not None and self.lane.waiting >= most
+        return self.leaving or crowded_out or now >= self.deadline
 
     def ring(self) -> None:
         self.wakes = 0

@@ -51,6 +51,12 @@ class Question(NamedTuple):
     seat: Seat
     asks: list[tuple[Call, list[Call]]]
 
+    def refused(self, granted: list[int]) -> list[Call]:
+        """The end of a line was not asked for, and counts only behind a refused call that stays."""
+        refused = [call for place, (call, rest) in enumerate(self.asks) if not rest and place not in granted]
+        held = {call.queue for call in refused if not call.leaving}
+        return refused + [call for last, rest in self.asks if last.queue in held for call in rest]
+
     def calls(self) -> list[Call]:
         return [call for last, rest in self.asks for call in rest or (last,)]
 
@@ -176,15 +182,15 @@ class Ledger:
                 else:
                     self._refund(call)
             seat.openings = {q: now + (at - answer["now"]) * MICROSECOND for q, at in verdict["openings"].items()}
+            for call in question.refused(verdict["granted"]):
+                if not call.heard:
+                    call.heard = True
+                    news.append(call)
             for call in question.calls():
                 if call.since is None:
                     call.since = answer["received"] - (exchange.sent - call.start) // MICROSECOND
-                if call.queue not in seat.openings:
-                    if call in seat.lines.get(call.queue, ()):  # all that were asked for went, so it may too
-                        seat.due = 0
-                elif not call.heard:
-                    call.heard = True
-                    news.append(call)
+                if call.queue not in seat.openings and call in seat.lines.get(call.queue, ()):
+                    seat.due = 0  # all that were asked for went, so it may too
             if seat.idle and seat.due == NEVER:
                 del self.seats[seat.key]
                 continue
@@ -217,6 +223,9 @@ def _take_back(entries: dict[tuple[str, str, int], dict[str, Any]], call: Call, 
 
 
 def _ask(call: Call, rest: list[Call], now: int) -> tuple[object, ...]:
-    cost = sum(each.cost for each in rest) or call.cost
-    stay = max(0 if each.must_leave(now) else each.deadline - now for each in rest or (call,))
+    calls = rest or [call]
+    for each in calls:
+        each.leaving = each.must_leave(now)
+    cost = sum(each.cost for each in calls)
+    stay = max(0 if each.leaving else each.deadline - now for each in calls)
     return call.queue, call.rank[0], call.since, cost, len(rest), (now - call.start) // MICROSECOND, stay // MICROSECOND

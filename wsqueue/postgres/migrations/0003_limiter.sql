@@ -160,7 +160,7 @@ $$;
 --
 -- An ask is [queue, order, since, cost, calls, age, stay]. `since` is null until the process has learnt it from an
 -- answer. `stay` is how much longer the call may wait, and a seat keeps the end of that in its place. So no room is
--- left for a call that has given up, even before its process says so.
+-- left for a call whose time is up, even before its process says that it has gone.
 -- An ask with calls > 0 sums up the end of a long line: it keeps room for those calls, and is never granted itself.
 CREATE FUNCTION wsqueue.limiter_decide(_pool text, _request jsonb, _gate jsonb, _received bigint) RETURNS jsonb
 LANGUAGE plpgsql AS $$
