@@ -232,7 +232,8 @@ def test_a_closed_port_is_tried_until_the_retries_run_out():
     assert source.kinds() == ["failure"] * 3
 
 
-def test_a_server_that_stops_reading_blocks_senders_but_not_the_feed(net):
+def test_a_server_that_stops_reading_blocks_senders_but_not_the_feed(net, monkeypatch):
+    monkeypatch.setattr("wsqueue.websocket.link.CLOSE_TIMEOUT", PATIENCE)
     blocked = threading.Event()
 
     def script(peer):
@@ -248,7 +249,7 @@ def test_a_server_that_stops_reading_blocks_senders_but_not_the_feed(net):
                 source.send(bytes(1 << 20), timeout=0.1)
         blocked.set()
         assert source.get(PATIENCE) == "still flowing"
-        assert source.stop(0.4)
+        assert source.stop(2)  # half of which goes to a goodbye that cannot be sent
 
 
 @pytest.mark.parametrize("chatty", [b"", frame(b"", PONG), frame("tick")], ids=["mute", "pongs", "data"])
