@@ -77,6 +77,14 @@ def test_a_call_that_was_turned_away_keeps_no_room_while_its_process_has_yet_to_
     assert passed == 2
 
 
+def test_an_ask_stays_for_the_rest_of_its_timeout_and_the_end_of_a_line_for_the_longest(make, broker):
+    lane, book = make(RatePool(Limit(1)), broker=broker)._lanes["q"], ledger.Ledger(None)
+    for timeout in [3] * ledger.DEPTH + [7, 5]:
+        book.join(Call(lane, 1, "", 0, timeout * SECOND), 0)
+    asks = book.begin(SECOND).request["gates"][0]["asks"]
+    assert [stay for *_, stay in asks] == [2_000_000] * ledger.DEPTH + [6_000_000]
+
+
 def test_a_call_that_was_reported_as_leaving_does_not_wait_without_a_place_in_line(make, broker):
     lane = make(RatePool(Limit(1)), broker=broker, q={"max_waiting": 1})._lanes["q"]
     book, call = ledger.Ledger(None), Call(lane, 1, "", 0, None)
