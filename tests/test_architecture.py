@@ -5,12 +5,13 @@ import graphlib
 
 from tests.support.processes import ROOT
 
-# Each part may import those of later rows. The shared files, directly in the package, come last.
+# Each part may import those of later rows. The files directly in the package come last, with core.
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"integrations", "testing"},
     {"__init__"},
+    {"integrations", "testing"},
+    {"monitoring"},
     {"ingest"},
     {"websocket", "messaging", "limiter"},
     {"postgres"},
@@ -61,12 +62,14 @@ def test_imports_go_one_way():
     ]
     assert not wrong
     shared = {module for module in FILES if layer(module) == len(LAYERS)}
-    assert all(FILES[module].parent.name == "wsqueue" for module in shared), "a new package needs its place in LAYERS"
+    assert all(FILES[module].parent.name in ("wsqueue", "core") for module in shared), (
+        "a new package needs its place in LAYERS"
+    )
 
 
 def test_the_shared_files_do_not_import_each_other_in_a_circle():
     shared = {module: names & FILES.keys() for module, names in GRAPH.items() if layer(module) == len(LAYERS)}
-    assert "wsqueue.service" in list(graphlib.TopologicalSorter(shared).static_order())
+    assert "wsqueue.core.service" in list(graphlib.TopologicalSorter(shared).static_order())
 
 
 def test_only_the_command_line_imports_click_and_rich():

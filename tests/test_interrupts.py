@@ -11,7 +11,7 @@ from tests.support import eventually
 from tests.support.feeds import feed, stay
 from tests.support.services import Toy
 from wsqueue import Broker, CallQueue, Limit, RateLimiter, RatePool, WebSocketSource
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 
 
 def interrupt(call):
@@ -58,4 +58,4 @@ def test_a_limiter():
 
 def test_the_wait_for_a_pooled_connection(dsn, schema):
     with Broker(dsn, schema=schema, pool_size=1) as broker, broker.transaction():
-        interrupt(lambda timeout: broker.database.sessions.take(Deadline(timeout)))
+        interrupt(lambda timeout: broker.database.transactions.acquire(Deadline(timeout)))

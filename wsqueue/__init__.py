@@ -1,6 +1,7 @@
 """WebSocket feeds, a durable PostgreSQL queue and rate limits for synchronous Python."""
 
 from wsqueue.backoff import Backoff
+from wsqueue.core.service import run
 from wsqueue.errors import (
     CallTimeout,
     ConnectError,
@@ -23,9 +24,9 @@ from wsqueue.errors import (
 )
 from wsqueue.events import Event
 from wsqueue.ingest import Ingest
+from wsqueue.integrations.notebook import frontend as _notebook
 from wsqueue.limiter import CallQueue, Limit, RateLimiter, RatePool
 from wsqueue.messaging import BlockedLine, Broker, Consumer, Delivery, Message, Router, StoredMessage
-from wsqueue.service import run
 from wsqueue.websocket import Connection, Processor, WebSocketSource
 
 __all__ = [
@@ -66,3 +67,5 @@ __all__ = [
     "WebSocketSource",
     "run",
 ]
+
+_notebook.install()

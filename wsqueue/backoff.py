@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from wsqueue import checks
+from wsqueue.core import checks
 
 log = logging.getLogger(__name__)
 

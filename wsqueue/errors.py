@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from wsqueue import checks
+from wsqueue.core import checks
 
 
 class WSQueueError(Exception):

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from wsqueue import checks
-from wsqueue.patterns import Pattern
+from wsqueue.core import checks
+from wsqueue.core.patterns import Pattern
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from tests.support.docs import EXAMPLES, blocks
 from tests.support.pgbouncer import PgBouncer
 from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
 from wsqueue.cli import main
-from wsqueue.integrations import figures
 from wsqueue.integrations.dashboard import Dashboard
 from wsqueue.integrations.prometheus import Collector
+from wsqueue.monitoring import snapshot
 from wsqueue.testing import Feed
 
 
@@ -103,7 +103,7 @@ def test_a_reader_sees_everything_and_changes_nothing(roles, monkeypatch):
             each.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         bury(broker, [Message("T", 1, key="k")], "no account", "r")
         fail(broker, [Message("T", 2)], Retry(3600), "r")
-        monkeypatch.setattr(figures, "OLD_TRANSACTIONS", 2)
+        monkeypatch.setattr(snapshot, "OLD_TRANSACTIONS", 2)
         with Consumer(broker, "r", print):
             eventually(lambda: broker.stats("r")["consumers"])
             assert re.search(

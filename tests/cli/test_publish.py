@@ -3,7 +3,7 @@ import json
 import pytest
 
 from wsqueue.cli import fields, publish
-from wsqueue.messaging import payloads
+from wsqueue.messaging import codec
 
 LINES = ['{"id": 1, "who": {"name": "Zoë\u2028"}, "price": 1.10}', '{"id": 2, "who": {"name": "Al"}}']
 
@@ -49,7 +49,7 @@ def test_another_encoding_is_read_only_when_it_is_named(cli, broker):
     ],
 )
 def test_a_bad_line_is_named_and_nothing_of_its_file_is_published(line, cause, cli, broker, monkeypatch):
-    monkeypatch.setattr(payloads, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(codec, "MAX_BYTES", 10_000)
     data = b'{"id": 1}\n' * 4500 + b"\n" + line + b'\n{"id": 2}\n'  # past the chunks that are sent first
     printed = cli("publish", "T", "-f", "-", "--key-field", "id", input=data, status=1)
     assert "line 4502: " in printed and cause in printed and "secret" not in printed

@@ -9,7 +9,7 @@ from tests.cli.support import bury, fail
 from tests.support import eventually
 from tests.support.cluster import Cluster
 from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
-from wsqueue.integrations import figures, health
+from wsqueue.monitoring import health, snapshot
 from wsqueue.testing import Feed
 
 
@@ -47,7 +47,7 @@ def test_the_count_of_blocked_keys_agrees_with_their_list(options, broker):
     fail(broker, [Message("T", 0, key="c")], Retry(3600))
     with Consumer(broker, "default", lambda message: None, **options):
         eventually(lambda: broker.stats()["consumers"])
-        assert figures.read(broker).queues[0].blocked == len(broker.blocked("default")) == (1 if options else 3)
+        assert snapshot.read(broker).queues[0].blocked == len(broker.blocked("default")) == (1 if options else 3)
 
 
 def test_check_fails_past_each_threshold(cli, broker):
@@ -71,11 +71,11 @@ def test_an_old_transaction_is_named_without_its_statement(cli, broker, dsn, mon
     with closing(psycopg2.connect(dsn, application_name="report")) as idler:
         idler.cursor().execute("SELECT txid_current(), 'secret'")
         assert "Vacuum" not in cli("status")
-        monkeypatch.setattr(figures, "OLD_SECONDS", 0)
+        monkeypatch.setattr(snapshot, "OLD_SECONDS", 0)
         printed = cli("status")
         assert f"process {idler.get_backend_pid()} (postgres, report, idle in transaction)" in printed
         assert "secret" not in printed
-        now = figures.read(broker)
+        now = snapshot.read(broker)
     assert not health.problems(now, health.Thresholds())
     assert "Vacuum" in health.problems(now, health.Thresholds(transaction_age=0))[0]
 
@@ -102,7 +102,7 @@ def test_a_duration_has_one_unit(seconds, text):
 
 
 def test_a_forgotten_prepared_transaction_is_named(monkeypatch):
-    monkeypatch.setattr(figures, "OLD_SECONDS", 0)
+    monkeypatch.setattr(snapshot, "OLD_SECONDS", 0)
     with Cluster(max_prepared_transactions=1) as cluster, Broker(cluster.dsn) as broker:
         cluster.sql("BEGIN; SELECT txid_current(); PREPARE TRANSACTION 'left over'")
-        assert figures.read(broker).old_transaction.holder == "the prepared transaction 'left over'"
+        assert snapshot.read(broker).old_transaction.holder == "the prepared transaction 'left over'"

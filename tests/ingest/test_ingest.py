@@ -20,8 +20,8 @@ from wsqueue import (
     Message,
     WebSocketSource,
 )
-from wsqueue.messaging.payloads import MAX_BYTES
-from wsqueue.messaging.publishing import CHUNK_BYTES
+from wsqueue.messaging.codec import MAX_BYTES
+from wsqueue.messaging.publisher import CHUNK_BYTES
 from wsqueue.postgres.connections import Statement
 
 

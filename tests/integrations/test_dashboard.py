@@ -13,9 +13,9 @@ from tests.cli.support import bury
 from tests.support import eventually, free_port
 from tests.support.docs import EXAMPLES
 from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, WebSocketSource
-from wsqueue.integrations import figures
 from wsqueue.integrations.dashboard import Dashboard, page
-from wsqueue.postgres.leases import holder_name
+from wsqueue.monitoring import snapshot
+from wsqueue.postgres.heartbeat import holder_name
 from wsqueue.testing import Feed
 
 OURS = {"Sec-Fetch-Site": "same-origin"}
@@ -41,7 +41,7 @@ def test_nobody_is_served_unless_authorize_says_true(authorize, broker):
 
 
 def test_it_shows_every_part(broker, dsn, monkeypatch):
-    monkeypatch.setattr(figures, "OLD_SECONDS", 0)
+    monkeypatch.setattr(snapshot, "OLD_SECONDS", 0)
     bury(broker, [Message("T", {"n": 7}, key="ada")], "no account")
     broker.publish("T", b"\xff", key="ada")
     with (

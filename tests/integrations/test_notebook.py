@@ -19,9 +19,9 @@ from wsqueue import (
     RatePool,
     WebSocketSource,
     WSQueueError,
-    display,
 )
 from wsqueue.integrations import notebook
+from wsqueue.integrations.notebook import display, live
 from wsqueue.testing import Feed, drain
 
 MARKUP = "<script>alert(1)</script>"
@@ -150,7 +150,7 @@ def test_watch_has_a_row_for_each_queue_with_its_total_and_backlog(broker):
 
 
 def test_a_rate_is_the_gain_over_the_time_also_after_a_restart():
-    series = notebook._Series()
+    series = live._Series()
     for total, now in [(1000, 10), (1100, 12), (1100, 13), (30, 14)]:
         series.add(total, now)
     assert list(series.rates) == [50, 0, 30]

@@ -13,7 +13,7 @@ from jupyter_client.manager import KernelManager
 from tests.support import eventually
 from tests.support.docs import EXAMPLES, blocks
 from tests.support.processes import ROOT
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 from wsqueue.testing import Disconnected, Feed
 
 

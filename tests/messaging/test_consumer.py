@@ -18,8 +18,8 @@ from wsqueue import (
     Retry,
     Router,
 )
-from wsqueue.messaging import lease
-from wsqueue.messaging.pace import MAX_CLAIM
+from wsqueue.messaging.consumer import claims
+from wsqueue.messaging.consumer.prefetch import MAX_CLAIM
 
 
 def test_a_delivery_has_the_messages_fields(broker, inbox):
@@ -230,7 +230,7 @@ def test_a_stuck_consumer_gives_back_what_it_fetched_ahead(broker):
 
 @pytest.mark.parametrize(("count", "size", "most"), [(8000, 1, 2 * MAX_CLAIM + 4), (60, 100_000, 10 + 4)])
 def test_what_is_fetched_ahead_is_bounded_in_number_and_bytes(broker, monkeypatch, count, size, most):
-    monkeypatch.setattr(lease, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(claims, "MAX_BYTES", 1_000_000)
     broker.publish_many(Message("t", "x" * size) for _ in range(count))
     held = []
     consumer = Consumer(broker, "default", lambda message: held.append(consumer.stats()["held"]))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.messaging.conftest import drain, payloads
 from wsqueue import Broker, Message, SerializationError
-from wsqueue.messaging.payloads import MAX_BYTES, MAX_DEPTH, _depth, dumps
+from wsqueue.messaging.codec import MAX_BYTES, MAX_DEPTH, _depth, dumps
 
 TEXT = st.text(st.characters(max_codepoint=0xDBFF, exclude_categories=()) | st.sampled_from("\"\\[{\0\x1e%'😀"))
 JSON = st.recursive(

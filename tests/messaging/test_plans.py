@@ -60,7 +60,9 @@ def test_statistics_from_an_empty_table_do_no_harm(server, schema, workload):
 
 @pytest.mark.parametrize("ordered", [False, True])
 def test_an_old_transaction_does_not_make_claims_wade_through_deleted_rows(server, schema, monkeypatch, ordered):
-    monkeypatch.setattr("wsqueue.messaging.pace.MAX_CLAIM", 50)  # 240 claims, each past 6,000 rows without a floor
+    monkeypatch.setattr(
+        "wsqueue.messaging.consumer.prefetch.MAX_CLAIM", 50
+    )  # 240 claims, each past 6,000 rows without a floor
     with closing(psycopg2.connect(server.dsn)) as old:
         old.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT pg_current_xact_id()")
         assert entries_read(server, schema, "plain", ordered=ordered) < 60

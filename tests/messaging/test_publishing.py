@@ -15,7 +15,7 @@ from tests.messaging.conftest import drain, payloads, reaches
 from tests.support import eventually, free_port
 from tests.support.proxy import Proxy
 from wsqueue import Broker, Consumer, DatabaseUnavailable, Message, SerializationError, TransactionError
-from wsqueue.messaging.publishing import CHUNK_MESSAGES
+from wsqueue.messaging.publisher import CHUNK_MESSAGES
 
 SEVERAL_CHUNKS = 3 * CHUNK_MESSAGES
 

@@ -8,50 +8,54 @@ import pytest
 from tests.support import eventually
 from tests.support.pgbouncer import PgBouncer
 from wsqueue import DatabaseUnavailable
-from wsqueue.deadline import Deadline
-from wsqueue.postgres.connections import Link, Session, SqlError
+from wsqueue.core.deadline import Deadline
+from wsqueue.postgres.connections import InternalConnection, SqlError, TransactionConnection
 from wsqueue.postgres.dsn import Dsn
 
 PID = "SELECT pg_backend_pid()"
 
 
 @pytest.fixture
-def link(server, proxy):
-    with closing(Link(Dsn(server.dsn_at(proxy.port)))) as link:
-        yield link
+def connection(server, proxy):
+    with closing(InternalConnection(Dsn(server.dsn_at(proxy.port)))) as connection:
+        yield connection
 
 
-def test_a_refused_query_is_undone_whole_quotes_no_row_and_keeps_the_connection(link, schema):
-    link.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x text UNIQUE)")
-    pid = link.query(PID)
+def test_a_refused_query_is_undone_whole_quotes_no_row_and_keeps_the_connection(connection, schema):
+    connection.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x text UNIQUE)")
+    pid = connection.query(PID)
     with pytest.raises(SqlError) as caught:
-        link.query(f"INSERT INTO {schema}.t VALUES (%(x)s); INSERT INTO {schema}.t VALUES (%(x)s)", {"x": "private"})
+        connection.query(
+            f"INSERT INTO {schema}.t VALUES (%(x)s); INSERT INTO {schema}.t VALUES (%(x)s)", {"x": "private"}
+        )
     assert caught.value.code == "23505" and "private" not in str(caught.value)
-    assert link.query(f"TABLE {schema}.t") == []
-    assert link.query(PID) == pid
+    assert connection.query(f"TABLE {schema}.t") == []
+    assert connection.query(PID) == pid
 
 
 def test_queries_are_read_committed_whatever_the_default(dsn):
-    with closing(Link(Dsn(dsn + "?options=-cdefault_transaction_isolation%3Dserializable"))) as link:
-        assert link.query("SHOW transaction_isolation") == [("read committed",)]
+    with closing(
+        InternalConnection(Dsn(dsn + "?options=-cdefault_transaction_isolation%3Dserializable"))
+    ) as connection:
+        assert connection.query("SHOW transaction_isolation") == [("read committed",)]
 
 
 @pytest.mark.parametrize("stage", ["connecting", "waiting", "sending"])
-def test_a_frozen_server_cannot_hold_a_query_past_its_deadline(link, proxy, stage):
+def test_a_frozen_server_cannot_hold_a_query_past_its_deadline(connection, proxy, stage):
     if stage != "connecting":
-        link.query("SELECT 1")
+        connection.query("SELECT 1")
     proxy.freeze()
     with pytest.raises(DatabaseUnavailable, match="did not answer in time"):
-        link.query("SELECT length(%s)", ["x" * (16 << 20 if stage == "sending" else 1)], timeout=0.2)
+        connection.query("SELECT length(%s)", ["x" * (16 << 20 if stage == "sending" else 1)], timeout=0.2)
     proxy.thaw()
-    assert link.query("SELECT 2") == [(2,)]
+    assert connection.query("SELECT 2") == [(2,)]
 
 
 def test_of_several_hosts_a_silent_one_is_passed_over(server, proxy):
     proxy.freeze()
     both = f"host=127.0.0.1,127.0.0.1 port={proxy.port},{server.port} user=postgres connect_timeout=1"
-    with closing(Link(Dsn(both))) as link:
-        assert link.query("SELECT 1") == [(1,)]
+    with closing(InternalConnection(Dsn(both))) as connection:
+        assert connection.query("SELECT 1") == [(1,)]
     assert proxy.connections
 
 
@@ -59,14 +63,14 @@ def test_ctrl_c_gets_through_to_a_query_on_a_frozen_server(server, proxy, spawn)
     proxy.freeze()
     code = """
         import signal, sys
-        from wsqueue.postgres.connections import Dsn, Link
+        from wsqueue.postgres.connections import Dsn, InternalConnection
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        link = Link(Dsn(sys.argv[1] + "?connect_timeout=0"))
+        connection = InternalConnection(Dsn(sys.argv[1] + "?connect_timeout=0"))
         try:
-            link.query("SELECT 1", timeout=None)
+            connection.query("SELECT 1", timeout=None)
         except KeyboardInterrupt:
             print("interrupted")
-        print(link.query("SELECT 2"))
+        print(connection.query("SELECT 2"))
     """
     child = spawn(code, server.dsn_at(proxy.port))
     eventually(lambda: proxy.connections)
@@ -76,23 +80,23 @@ def test_ctrl_c_gets_through_to_a_query_on_a_frozen_server(server, proxy, spawn)
     assert child.finish() == ["[(2,)]"]
 
 
-def test_another_thread_can_cut_a_waiting_query(link, server, schema):
+def test_another_thread_can_cut_a_waiting_query(connection, server, schema):
     with ThreadPoolExecutor(1) as threads:
-        waiting = threads.submit(link.query, f"SELECT pg_sleep(20) AS {schema}")
+        waiting = threads.submit(connection.query, f"SELECT pg_sleep(20) AS {schema}")
         eventually(lambda: server.sql("SELECT 1 FROM pg_stat_activity WHERE query ~ (%s || '$')", [schema]))
-        link.cut()
+        connection.cut()
         assert isinstance(waiting.exception(10), DatabaseUnavailable)
 
 
 def test_a_connection_that_died_while_idle_is_replaced_unnoticed(dsn, server):
-    with closing(Link(Dsn(dsn))) as link:
-        [pid] = link.query(PID)
+    with closing(InternalConnection(Dsn(dsn))) as connection:
+        [pid] = connection.query(PID)
         server.sql("SELECT pg_terminate_backend(%s, 10000)", pid)
-        assert link.query(PID) != [pid]
+        assert connection.query(PID) != [pid]
 
 
 def test_a_session_that_died_while_idle_is_replaced_unnoticed(dsn, server):
-    with closing(Session(Dsn(dsn))) as session:
+    with closing(TransactionConnection(Dsn(dsn))) as session:
         session.begin("")
         session.commit("")
         first = session.raw.get_backend_pid()
@@ -105,8 +109,8 @@ def test_a_session_that_died_while_idle_is_replaced_unnoticed(dsn, server):
 def test_a_session_that_waited_for_a_pooler_in_vain_does_not_wait_again(server):
     with (
         PgBouncer(server, default_pool_size=1, query_wait_timeout=1.2) as bouncer,
-        closing(Session(Dsn(bouncer.dsn))) as session,
-        closing(Session(Dsn(bouncer.dsn))) as other,
+        closing(TransactionConnection(Dsn(bouncer.dsn))) as session,
+        closing(TransactionConnection(Dsn(bouncer.dsn))) as other,
     ):
         session.begin("")
         session.commit("")
@@ -117,7 +121,7 @@ def test_a_session_that_waited_for_a_pooler_in_vain_does_not_wait_again(server):
 
 
 def test_a_session_that_a_user_left_listening_does_not_collect_notifications(dsn, schema):
-    with closing(Session(Dsn(dsn))) as session:
+    with closing(TransactionConnection(Dsn(dsn))) as session:
         session.begin(f"LISTEN {schema}")
         session.commit(f"NOTIFY {schema}")
         assert session.raw.notifies
@@ -125,35 +129,35 @@ def test_a_session_that_a_user_left_listening_does_not_collect_notifications(dsn
         assert not session.raw.notifies
 
 
-def test_a_bound_statement_is_quoted_again_for_a_connection_that_reads_backslashes_otherwise(link, monkeypatch):
+def test_a_bound_statement_is_quoted_again_for_a_connection_that_reads_backslashes_otherwise(connection, monkeypatch):
     text = r"C:\new \' --"
-    link.query("SET standard_conforming_strings = on")
-    statement = link.bind("SELECT %s, current_setting('standard_conforming_strings')", [text])
-    link.close()
+    connection.query("SET standard_conforming_strings = on")
+    statement = connection.bind("SELECT %s, current_setting('standard_conforming_strings')", [text])
+    connection.close()
     monkeypatch.setenv("PGOPTIONS", "-c standard_conforming_strings=off")
-    link.send(statement, Deadline(10))
-    assert link.receive(Deadline(10)) == [(text, "off")]
+    connection.send(statement, Deadline(10))
+    assert connection.receive(Deadline(10)) == [(text, "off")]
 
 
-def test_a_query_whose_answer_is_lost_is_not_repeated(link, proxy, server, schema):
-    link.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x int)")
+def test_a_query_whose_answer_is_lost_is_not_repeated(connection, proxy, server, schema):
+    connection.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x int)")
     proxy.cut_at(b"INSERT", deliver=True)
     with pytest.raises(DatabaseUnavailable):
-        link.query(f"INSERT INTO {schema}.t VALUES (1)")
+        connection.query(f"INSERT INTO {schema}.t VALUES (1)")
     assert server.sql(f"TABLE {schema}.t") == [(1,)]
 
 
-def test_a_connection_turned_read_only_is_left(link):
-    link.query("SET default_transaction_read_only = on")
+def test_a_connection_turned_read_only_is_left(connection):
+    connection.query("SET default_transaction_read_only = on")
     with pytest.raises(DatabaseUnavailable, match="read-only"):
-        link.query("CREATE TEMPORARY TABLE t ()")
-    assert link.query("CREATE TEMPORARY TABLE t ()") == []
+        connection.query("CREATE TEMPORARY TABLE t ()")
+    assert connection.query("CREATE TEMPORARY TABLE t ()") == []
 
 
 def test_a_session_commits_or_rolls_back_and_never_takes_a_failed_transaction_for_committed(dsn, server, schema):
     server.sql(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x int)")
     insert = f"INSERT INTO {schema}.t VALUES ({{}})".format
-    with closing(Session(Dsn(dsn))) as session:
+    with closing(TransactionConnection(Dsn(dsn))) as session:
         session.begin(insert(1))
         with pytest.raises(psycopg2.DataError):
             session.raw.cursor().execute("SELECT 1 / 0")
@@ -170,14 +174,14 @@ def test_a_session_commits_or_rolls_back_and_never_takes_a_failed_transaction_fo
 def test_a_forked_child_gets_its_own_connection_and_leaves_the_parents_alone(dsn, spawn, fork):
     code = f"""
         import ctypes, os, sys
-        from wsqueue.postgres.connections import Dsn, Link
-        link = Link(Dsn(sys.argv[1]))
-        first = link.query({PID!r})
+        from wsqueue.postgres.connections import Dsn, InternalConnection
+        connection = InternalConnection(Dsn(sys.argv[1]))
+        first = connection.query({PID!r})
         if {fork}() == 0:
-            print(link.query({PID!r}) == first)
-            link.close()
+            print(connection.query({PID!r}) == first)
+            connection.close()
             sys.exit()
         os.wait()
-        print(link.query({PID!r}) == first)
+        print(connection.query({PID!r}) == first)
     """
     assert spawn(code, dsn).finish() == ["False", "True"]

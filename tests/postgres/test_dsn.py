@@ -10,7 +10,7 @@ from sqlalchemy import URL
 
 from tests.support import free_port
 from wsqueue import DatabaseUnavailable
-from wsqueue.postgres.connections import Link
+from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.dsn import Dsn
 
 SECRET = "hunter2"
@@ -68,7 +68,7 @@ def test_no_part_of_an_unescaped_password_is_taken_for_the_servers_name(before, 
 
 def test_a_failed_connection_names_the_server_and_not_the_password(server):
     for where, cause in [(f"{free_port()}/shop", "refused"), (f"{server.port}/missing", '"missing" does not exist')]:
-        link = Link(Dsn(f"postgresql://postgres:{SECRET}@127.0.0.1:{where}"))
-        with closing(link), pytest.raises(DatabaseUnavailable, match=f"host=127.0.0.1 .*{cause}") as caught:
-            link.query("SELECT 1")
+        connection = InternalConnection(Dsn(f"postgresql://postgres:{SECRET}@127.0.0.1:{where}"))
+        with closing(connection), pytest.raises(DatabaseUnavailable, match=f"host=127.0.0.1 .*{cause}") as caught:
+            connection.query("SELECT 1")
         assert SECRET not in told(caught.value)

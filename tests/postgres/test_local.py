@@ -19,7 +19,7 @@ from tests.support import eventually
 from tests.support.cluster import answers, workspace
 from tests.support.docs import blocks
 from wsqueue import DatabaseError
-from wsqueue.postgres.connections import Link
+from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.local import LocalServer, binaries
 from wsqueue.postgres.local.account import Account
 from wsqueue.postgres.local.folder import Folder
@@ -214,7 +214,7 @@ def test_an_interrupted_start_leaves_no_server(folder, monkeypatch):
         eventually(lambda: answers(Folder(folder).dsn))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Link, "query", interrupt)
+    monkeypatch.setattr(InternalConnection, "query", interrupt)
     with pytest.raises(KeyboardInterrupt):
         LocalServer(folder)
     assert Folder(folder).server_pid() is None

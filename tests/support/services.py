@@ -1,6 +1,6 @@
 """The smallest service, for testing the lifecycle that all of them share."""
 
-from wsqueue.service import Run, Service
+from wsqueue.core.service import Run, Service
 
 
 def idle(run):

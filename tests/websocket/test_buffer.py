@@ -11,7 +11,7 @@ import pytest
 from tests.support.feeds import PATIENCE, PING, PONG, TEXT, Scripted, feed, frame, sending
 from tests.websocket.watching import Watched, until
 from wsqueue import Fatal, RetriesExhausted, SourceClosed, WSQueueError
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 
 MIB = 1 << 20
 
@@ -174,7 +174,9 @@ def test_a_long_stall_still_slows_a_server_that_floods(buffer_bytes, most):
 
     options = {"ping_interval": 0.02, "heartbeat": lambda: beats.append(1), "heartbeat_interval": 0.01}
     with Scripted(script) as server, Watched(server.url, buffer_size=1, buffer_bytes=buffer_bytes, **options) as source:
-        until(lambda: source.stats()["buffered_bytes"] and source._run.connection._link._ahead_size > most - 200_000)
+        until(
+            lambda: source.stats()["buffered_bytes"] and source.latest_run.connection._link._ahead_size > most - 200_000
+        )
         beats.clear()
         until(lambda: len(beats) > 20)
     assert sum(map(len, source)) < most + MIB // 2

@@ -219,7 +219,7 @@ def test_a_second_stop_does_not_wait_for_workers_that_the_first_sent_away():
     with numbers(3) as source, Processor(source, print, concurrency=2, key=key) as processor:
         assert entered.wait(PATIENCE)
         processor.stop(0)
-        until(lambda: len(processor._run._threads) == 1)
+        until(lambda: len(processor.latest_run._threads) == 1)
         threading.Timer(0.05, release.set).start()
         began = time.monotonic()
         assert not processor.stop(PATIENCE)

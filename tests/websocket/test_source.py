@@ -181,7 +181,7 @@ def test_a_url_callable_that_hangs_does_not_hold_up_a_restart():
 
     with feed(sending("a")) as url, Watched(ask) as source:
         assert entered.wait(PATIENCE)
-        old = source._run
+        old = source.latest_run
         assert not source.stop(0)
         assert source.start().get(PATIENCE) == "a"
         release.set()
@@ -208,7 +208,7 @@ def test_stop_is_prompt_while_a_callback_sends_to_a_server_that_does_not_read(ne
         assert list(source) == ["a", "b"]
 
 
-@pytest.mark.parametrize("lock", ["source._buffer.mutex", "source._run.connection._link._room"])
+@pytest.mark.parametrize("lock", ["source._buffer.mutex", "source.latest_run.connection._link._room"])
 def test_a_signal_handler_may_stop_the_source_in_the_middle_of_a_read_or_a_send(spawn, lock):
     with feed(sending("a")) as url:
         child = spawn(

@@ -2,11 +2,11 @@
 
 import click
 
-from wsqueue.cli import commands, demo, target
+from wsqueue.cli import commands, connect, demo
 from wsqueue.cli.group import Group
 
 
-@click.group("wsqueue", cls=Group, params=[*target.OPTIONS], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group("wsqueue", cls=Group, params=[*connect.OPTIONS], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="wsqueue")
 def main() -> None:
     """WebSocket feeds, a durable PostgreSQL queue and rate limits."""
@@ -14,4 +14,4 @@ def main() -> None:
 
 main.add_command(demo.demo)
 for _command in commands.COMMANDS:
-    main.add_command(target.with_options(_command))
+    main.add_command(connect.with_options(_command))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import click
 
-from wsqueue.cli import dashboard, ingest, looking, operating, publish, services, status, target
+from wsqueue.cli import admin, connect, dashboard, ingest, inspect, publish, services, status
 from wsqueue.cli.group import Group
 from wsqueue.messaging import Broker
 
@@ -16,17 +16,17 @@ COMMANDS = (
     publish.publish,
     status.status,
     dashboard.dashboard,
-    looking.peek,
-    looking.blocked,
-    looking.dead,
-    operating.redrive,
-    operating.retry_now,
-    operating.discard,
-    operating.purge,
-    operating.pause,
-    operating.resume,
-    operating.checkpoint,
-    operating.migrate,
+    inspect.peek,
+    inspect.blocked,
+    inspect.dead,
+    admin.redrive,
+    admin.retry_now,
+    admin.discard,
+    admin.purge,
+    admin.pause,
+    admin.resume,
+    admin.checkpoint,
+    admin.migrate,
 )
 
 
@@ -37,6 +37,6 @@ def hosted(get_broker: Callable[[], Broker]) -> click.Group:
     @click.pass_context
     def group(ctx: click.Context) -> None:
         """Run and operate the application's queues."""
-        ctx.meta[target.HOST] = get_broker
+        ctx.meta[connect.HOST] = get_broker
 
     return group

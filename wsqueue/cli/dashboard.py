@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import click
 
-from wsqueue.cli import services, target
+from wsqueue.cli import connect, services
 from wsqueue.cli.group import Failure
 
 
@@ -19,7 +19,7 @@ def dashboard(port: int, actions: bool) -> None:
         from wsqueue.integrations.dashboard.standalone import Server
     except ModuleNotFoundError as error:
         raise Failure(f"the dashboard needs {error.name}: pip install 'wsqueue[dashboard]'") from None
-    broker = target.existing()
+    broker = connect.existing()
     broker.database.prepare()  # so that a wrong DSN is said here, and not in the browser
     try:
         server = Server(broker, port, actions=actions)

@@ -16,7 +16,7 @@ from rich.table import Column, Table
 import wsqueue
 from wsqueue.cli.demo_pipeline import Pipeline, Tally
 from wsqueue.cli.group import Failure
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 
 TRADES = 1000
 LIMIT = 200

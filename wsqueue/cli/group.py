@@ -12,7 +12,7 @@ import psycopg2
 
 from wsqueue.cli.output import printable
 from wsqueue.errors import WSQueueError
-from wsqueue.postgres.connections import explain
+from wsqueue.postgres.connections import translate
 
 _CREDENTIALS = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)('(\\.|[^'])*'|\S+)", re.IGNORECASE)
 
@@ -50,4 +50,4 @@ def _one_line() -> Iterator[None]:
     except (WSQueueError, ValueError, OSError) as error:
         raise Failure(str(error)) from None
     except psycopg2.Error as error:  # inside a transaction, errors stay the driver's own
-        raise Failure(str(explain(error, "PostgreSQL"))) from None
+        raise Failure(str(translate(error, "PostgreSQL"))) from None

@@ -11,10 +11,11 @@ from urllib.parse import quote
 
 import click
 
-from wsqueue import Connection, Ingest, Message, SerializationError, WebSocketSource, checks
-from wsqueue.cli import fields, services, target
-from wsqueue.messaging import payloads
-from wsqueue.messaging.intake import DEFAULT_TYPE
+from wsqueue import Connection, Ingest, Message, SerializationError, WebSocketSource
+from wsqueue.cli import connect, fields, services
+from wsqueue.core import checks
+from wsqueue.ingest.batcher import DEFAULT_TYPE
+from wsqueue.messaging import codec
 from wsqueue.messaging.message import check_key
 from wsqueue.websocket import address
 
@@ -61,7 +62,7 @@ def ingest(
     if position_field is None and any(_MARK in each for each in (url, *frames)):
         raise click.UsageError(f"{_MARK} needs --position-field.")
     address.parse_url(url)
-    first = payloads.parse(start, "the value of --start")
+    first = codec.parse(start, "the value of --start")
     # Two feeds into one queue must not share a name, or the second would only stand by.
     feed = name or f"{queue[:100]}-{hashlib.sha256(json.dumps([url, frames]).encode()).hexdigest()[:8]}"
 
@@ -77,7 +78,7 @@ def ingest(
 
     source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
     plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
-    broker = target.broker()
+    broker = connect.broker()
     service = Ingest(
         broker,
         source,

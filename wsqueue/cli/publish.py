@@ -10,12 +10,12 @@ from typing import Any, BinaryIO
 import click
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-from wsqueue import checks
-from wsqueue.cli import fields, output, target
+from wsqueue.cli import connect, fields, output
 from wsqueue.cli.group import Failure
-from wsqueue.integrations.health import counted
-from wsqueue.messaging import Message, payloads
+from wsqueue.core import checks
+from wsqueue.messaging import Message, codec
 from wsqueue.messaging.message import check_key
+from wsqueue.monitoring.health import counted
 
 _PROGRESS_LINES = 100_000  # between two reports to a log
 
@@ -56,7 +56,7 @@ def publish(
         raise click.UsageError("Give either --key or --key-field, not both.")
     if options["dedupe_id"] is not None and (file is not None or dedupe_field is not None):
         raise click.UsageError("--dedupe-id is for one PAYLOAD. For a file, use --dedupe-field.")
-    options["metadata"] = payloads.parse(metadata, "the value of --metadata")
+    options["metadata"] = codec.parse(metadata, "the value of --metadata")
     if not isinstance(options["metadata"], dict):
         raise click.UsageError("--metadata must be a JSON object.")
     Message(type, None, **options)  # so that a wrong option is not blamed on the first line
@@ -70,7 +70,7 @@ def publish(
 
     lines = None if file is None else _Lines(file, encoding, make)
     messages = [make(payload or "")] if lines is None else lines
-    broker = target.broker()
+    broker = connect.broker()
     with broker.transaction():  # or a host's broker might join a session that nobody commits
         stored = broker.publish_many(messages, queue=queue, delay=delay)
     duplicates = (1 if lines is None else lines.count) - stored
@@ -109,9 +109,9 @@ class _Lines:
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             size = self._size()
             task = progress.add_task("", total=size, lines=0)
-            for number, line in enumerate(iter(lambda: self._text.readline(payloads.MAX_BYTES + 2), ""), 1):
+            for number, line in enumerate(iter(lambda: self._text.readline(codec.MAX_BYTES + 2), ""), 1):
                 if text := line.strip(" \t\n\ufeff"):
-                    yield self._message(number, text, whole=line.endswith("\n") or len(line) <= payloads.MAX_BYTES)
+                    yield self._message(number, text, whole=line.endswith("\n") or len(line) <= codec.MAX_BYTES)
                     self.count += 1
                 if number % 1000 == 0:
                     progress.update(task, lines=number, completed=self._file.tell() if size else 0)
@@ -127,8 +127,8 @@ class _Lines:
     def _message(self, number: int, text: str, whole: bool) -> Message:
         try:
             if not whole:
-                raise ValueError(f"it is longer than {payloads.MAX_BYTES >> 20} MiB")
-            if "\0" in text or payloads.size(text) is None:
+                raise ValueError(f"it is longer than {codec.MAX_BYTES >> 20} MiB")
+            if "\0" in text or codec.size(text) is None:
                 raise ValueError(f"it is not {self._encoding} text; name the file's encoding with --encoding")
             return self._make(text)
         except ValueError as error:

@@ -14,9 +14,9 @@ from typing import Any
 import click
 
 import wsqueue
-from wsqueue.cli import output, target
+from wsqueue.cli import connect, output
 from wsqueue.cli.group import Failure
-from wsqueue.service import Service
+from wsqueue.core.service import Service
 
 log_level = click.option(
     "--log-level",
@@ -57,11 +57,11 @@ def run(name: str, queue: str | None, concurrency: int | None, log_level: str) -
     OBJECT is a service, a list of services, or a function that returns either. A Broker() that the module makes
     without a DSN gets the one from --dsn or --local.
     """
-    given = target.given()
+    given = connect.given()
     if queue is None and (concurrency is not None or "schema" in given):
         raise click.UsageError("--concurrency and --schema need --queue. Other services have their own settings.")
     if given.keys() & {"dsn", "local"}:
-        os.environ["WSQUEUE_DSN"] = target.broker().dsn
+        os.environ["WSQUEUE_DSN"] = connect.broker().dsn
     if ":" not in name:
         raise click.UsageError(f"Write MODULE:OBJECT, as in worker:services, not {name!r}.")
     sys.path.insert(0, os.getcwd())
@@ -72,7 +72,7 @@ def run(name: str, queue: str | None, concurrency: int | None, log_level: str) -
     elif callable(found):
         options: dict[str, Any] = {} if concurrency is None else {"concurrency": concurrency}
         with their_code(f"cannot consume with {name}"):
-            services = [wsqueue.Consumer(target.broker(), queue, found, **options)]
+            services = [wsqueue.Consumer(connect.broker(), queue, found, **options)]
     else:
         raise Failure(f"with --queue, {name} must be a handler or a router, not {type(found).__name__}")
     with their_code("a service failed"):

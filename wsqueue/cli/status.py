@@ -13,13 +13,13 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from wsqueue import checks
-from wsqueue.cli import output, target
+from wsqueue.cli import connect, output
 from wsqueue.cli.group import Failure
+from wsqueue.core import checks
 from wsqueue.errors import DatabaseUnavailable
-from wsqueue.integrations import figures, health
-from wsqueue.integrations.figures import Figures
-from wsqueue.integrations.health import Thresholds, duration
+from wsqueue.monitoring import health, snapshot
+from wsqueue.monitoring.health import Thresholds, duration
+from wsqueue.monitoring.snapshot import Figures
 
 
 def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -50,11 +50,11 @@ def status(
     """Show the queues, ingests and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
-    broker, most = target.existing(*queues), Thresholds(max_age, max_dead, max_silence)
-    now = figures.read(broker, queues)
+    broker, most = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence)
+    now = snapshot.read(broker, queues)
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch(_readings(now, lambda: figures.read(broker, queues), interval), most, as_json)
+            _watch(_readings(now, lambda: snapshot.read(broker, queues), interval), most, as_json)
         return
     problems = health.problems(now, most)
     if as_json:

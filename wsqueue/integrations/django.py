@@ -14,11 +14,11 @@ from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.signals import connection_created
 from psycopg2.extensions import make_dsn
 
-from wsqueue import checks
+from wsqueue.core import checks
+from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError
 from wsqueue.integrations.host import Host, Site
 from wsqueue.messaging import Broker
-from wsqueue.service import Service
 
 __all__ = ["WSQueue"]
 

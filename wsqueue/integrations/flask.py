@@ -11,13 +11,13 @@ from typing import Any
 
 from flask import Flask, current_app, g, has_app_context, request_started
 
-from wsqueue import checks, forks
-from wsqueue.deadline import Deadline
+from wsqueue.core import checks, fork
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.service import Service
 from wsqueue.errors import WSQueueError
 from wsqueue.integrations.host import Host, Site
 from wsqueue.messaging import Broker
-from wsqueue.messaging.settings import Handler
-from wsqueue.service import Service
+from wsqueue.messaging.consumer.settings import Handler
 
 __all__ = ["WSQueue"]
 
@@ -72,7 +72,7 @@ class _App:
             raise ValueError("set WSQUEUE_DSN or WSQUEUE_LOCAL, not both")
         self._site: Site | None = None
         self._reset()
-        forks.watch(self)
+        fork.register(self._after_fork)
         if self._flag("start_on_request"):
             # Only a request shows that a process serves: the reloader's watcher and a preloading master get none.
             request_started.connect(self._start, app)
@@ -101,7 +101,7 @@ class _App:
 
     def site(self) -> Site:
         """Made on first use, so that the order in which the extensions are initialised does not matter."""
-        forks.notice()
+        fork.notice()
         with self._making:
             if self._site is None:
                 self._site = self._make_site()
@@ -171,7 +171,7 @@ class _App:
 
     def _start(self, app: Flask, **_: object) -> None:
         """Start each service once in this process."""
-        forks.notice()
+        fork.notice()
         if self._unstarted == [] or not self._next_start.passed or not self._starting.acquire(blocking=False):
             return
         try:

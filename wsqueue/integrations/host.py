@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from wsqueue import checks
+from wsqueue.core import checks
+from wsqueue.core.service import Service
 from wsqueue.messaging import Broker, Consumer, Message
-from wsqueue.messaging.settings import Handler
+from wsqueue.messaging.consumer.settings import Handler
 from wsqueue.messaging.transactions import Begin
-from wsqueue.service import Service
 
 H = TypeVar("H", bound=Handler)
 F = TypeVar("F", bound=Callable[[], Service])

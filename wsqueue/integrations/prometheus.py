@@ -9,10 +9,10 @@ from typing import Any
 from prometheus_client import registry
 from prometheus_client.core import Metric
 
-from wsqueue import checks
+from wsqueue.core import checks
 from wsqueue.errors import DatabaseError
-from wsqueue.integrations import figures
 from wsqueue.messaging import Broker
+from wsqueue.monitoring import snapshot
 
 log = logging.getLogger(__name__)
 
@@ -60,15 +60,15 @@ class Collector(registry.Collector):
 
     def collect(self) -> list[Metric]:
         try:
-            with figures.visitor(self._broker) as broker:
-                found = figures.read(broker)
+            with snapshot.visitor(self._broker) as broker:
+                found = snapshot.read(broker)
         except DatabaseError as error:  # raising would cost the scrape all the process's other metrics
             log.warning("no metrics for now: %s", error)
             found = None
         return list(_metrics(found))
 
 
-def _metrics(found: figures.Figures | None) -> Iterator[Metric]:
+def _metrics(found: snapshot.Figures | None) -> Iterator[Metric]:
     queues, ingests, quotas = (found.queues, found.ingests, found.quotas) if found else ([], [], [])
     old = vars(found.old_transaction) if found and found.old_transaction else {"age": 0, "behind": 0}
     yield from _families(_UP, [({}, {"up": found is not None})])

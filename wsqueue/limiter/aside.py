@@ -7,9 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from wsqueue.core.service import start_thread
 from wsqueue.limiter.clock import Clock
 from wsqueue.limiter.desk import Call
-from wsqueue.service import start_thread
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import time
 
-from wsqueue.deadline import LONGEST_WAIT
+from wsqueue.core.deadline import LONGEST_WAIT
 
 SECOND = 10**9
 NEVER = 2**63 - 1

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from typing import Any
 
-from wsqueue import forks
+from wsqueue.core import fork
 from wsqueue.errors import QueueFull, RateLimitTimeout, Throttled
 from wsqueue.limiter import passes
 from wsqueue.limiter.clock import NEVER, SECOND, Alarm, Clock, nanoseconds
@@ -94,7 +94,7 @@ class Desk(ABC):
         # Guards the desk, its lanes and its calls. Reentrant only because Ctrl-C cannot break that kind of lock
         # while a condition variable takes it back.
         self._lock = threading.RLock()
-        forks.watch(self)
+        fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

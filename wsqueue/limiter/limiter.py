@@ -13,8 +13,8 @@ from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
 
-from wsqueue import checks, display
-from wsqueue.deadline import ambient
+from wsqueue.core import checks, frontend
+from wsqueue.core.deadline import ambient
 from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
 from wsqueue.events import Events
 from wsqueue.limiter.aside import run_aside
@@ -51,7 +51,7 @@ _DIGEST = hashlib.blake2b(digest_size=16)  # quicker to copy than to make
 _ONE = 1  # tested with `is`, which is quick and leaves True and 1.0 to the full checks
 
 
-class RateLimiter:
+class RateLimiter(frontend.Displayable):
     """Keeps calls under the limits of their pools, and lets the most urgent go first.
 
     :param pools: The :class:`RatePool` of each name.
@@ -212,9 +212,6 @@ class RateLimiter:
 
     def __repr__(self) -> str:
         return f"<RateLimiter pools={list(self.pools)} queues={list(self.queues)}>"
-
-    def _repr_html_(self) -> str:
-        return display.limiter(self, self.queues, self.stats())
 
     def _desk(self, pool: str) -> Desk:
         return self._desks[checks.choice("pool", checks.instance("pool", pool, str), self._desks)]

@@ -6,7 +6,7 @@ time at which it starts, and one that gives up has nothing to pay back. Then it 
 
 from __future__ import annotations
 
-from wsqueue import forks
+from wsqueue.core import fork
 from wsqueue.limiter import passes
 from wsqueue.limiter.clock import NEVER, Clock
 from wsqueue.limiter.desk import Call, Desk, Lane
@@ -32,7 +32,7 @@ class LocalDesk(Desk):
     def admit_at_once(self, lane: Lane, cost: int, key: str) -> bool:
         if lane.share or self.settings.max_concurrency:
             return False
-        forks.notice()
+        fork.notice()
         with self._lock:
             now = self._clock.now()
             gate = self._gates.gate(key, now)
@@ -47,7 +47,7 @@ class LocalDesk(Desk):
         if plain and next(own.left, False):
             own.times.append(self._clock.now())
             return
-        forks.notice()
+        fork.notice()
         with self._lock:
             self._check_open(call)
             now = self._recall_passes() if call.key == NO_KEY else self._clock.now()
@@ -104,7 +104,7 @@ class LocalDesk(Desk):
     def finish(self, call: Call) -> None:
         if call.gate is None:
             return
-        forks.notice()
+        fork.notice()
         with self._lock:
             if call in self._holders:
                 call.gate.running -= 1
@@ -143,7 +143,7 @@ class LocalDesk(Desk):
         return now
 
     def pause(self, key: str, duration: int | None) -> None:
-        forks.notice()
+        fork.notice()
         with self._lock:
             now = self._recall_passes()
             gate = self._gates.gate(key, now)
@@ -154,7 +154,7 @@ class LocalDesk(Desk):
                         self._prompt(each, now)
 
     def close(self) -> None:
-        forks.notice()
+        fork.notice()
         with self._lock:
             self._closed = True
             self._recall_passes()
@@ -163,7 +163,7 @@ class LocalDesk(Desk):
                     call.ring()
 
     def stats(self) -> dict[str, int]:
-        forks.notice()
+        fork.notice()
         with self._lock:
             self._gates.sweep(self._recall_passes())
             return {"running": len(self._holders), "keys": len(self._gates.keyed)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
 
-from wsqueue import checks
+from wsqueue.core import checks
 
 #: Leaves room for the running totals, which are 64-bit integers.
 MAX_COUNT = 10**12

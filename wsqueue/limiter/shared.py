@@ -10,8 +10,10 @@ import logging
 import threading
 from typing import Any
 
-from wsqueue import forks
-from wsqueue.deadline import Deadline
+from wsqueue.core import fork
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.outage import RECONNECT
+from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseError, DatabaseUnavailable, Throttled
 from wsqueue.events import Events
 from wsqueue.limiter.clock import NEVER, SECOND, Clock, nanoseconds
@@ -19,8 +21,6 @@ from wsqueue.limiter.desk import Call, Desk
 from wsqueue.limiter.ledger import Exchange, Ledger
 from wsqueue.limiter.settings import RatePool
 from wsqueue.limiter.store import Store, terms
-from wsqueue.postgres.connections import RECONNECT
-from wsqueue.service import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class SharedDesk(Desk):
     # What callers do.
 
     def admit(self, call: Call) -> None:
-        forks.notice()
+        fork.notice()
         with self._lock:
             self._check_open(call)
             now = self._clock.now()
@@ -106,7 +106,7 @@ class SharedDesk(Desk):
 
     def finish(self, call: Call) -> None:
         if call.holding:
-            forks.notice()
+            fork.notice()
             with self._lock:
                 if self._settle(call):
                     self._await_exchange()
@@ -118,7 +118,7 @@ class SharedDesk(Desk):
         return changed
 
     def pause(self, key: str, duration: int | None) -> None:
-        forks.notice()
+        fork.notice()
         with self._lock:
             self._ledger.pause(key, None if duration is None else self._clock.now() + duration)
             if duration is None:
@@ -132,7 +132,7 @@ class SharedDesk(Desk):
         self._progress.wait_for(lambda: self._ended >= number or self._failure is not None, ANSWER_TIME / SECOND)
 
     def close(self) -> None:
-        forks.notice()
+        fork.notice()
         deadline = Deadline(ANSWER_TIME / SECOND)
         with self._lock:
             self._closed = True
@@ -150,7 +150,7 @@ class SharedDesk(Desk):
                 call.ring()
 
     def stats(self) -> dict[str, int]:
-        forks.notice()
+        fork.notice()
         with self._lock:
             seats = self._ledger.seats.values()
             return {

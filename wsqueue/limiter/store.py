@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.limiter.clock import SECOND
 from wsqueue.limiter.windows import Windows
@@ -40,12 +40,12 @@ class Store:
     def __init__(self, database: Database):
         self.listener = database.listener
         self._database = database
-        self._links = database.links(CONNECTIONS)
+        self._links = database.pool(CONNECTIONS)
 
     def exchange(self, pool: str, request: dict[str, Any]) -> dict[str, Any]:
         """One round trip and one transaction."""
         try:
-            link = self._links.take(Deadline(EXCHANGE_TIMEOUT))
+            link = self._links.acquire(Deadline(EXCHANGE_TIMEOUT))
         except DatabaseUnavailable:  # whose advice, a larger pool_size, would not help here
             raise DatabaseUnavailable(f"{self._database.dsn} did not answer in time") from None
         try:
@@ -54,7 +54,7 @@ class Store:
             answer: dict[str, Any] = self._database.query(sql, params, timeout=EXCHANGE_TIMEOUT, via=link)[0][0]
             return answer
         finally:
-            self._links.give(link)
+            self._links.release(link)
 
     def close(self) -> None:
         self._links.close()

@@ -1,8 +1,8 @@
 """The durable queue."""
 
+from wsqueue.messaging.admin import BlockedLine
 from wsqueue.messaging.broker import Broker
-from wsqueue.messaging.consumer import Consumer
-from wsqueue.messaging.inspection import BlockedLine
+from wsqueue.messaging.consumer.consumer import Consumer
 from wsqueue.messaging.message import Delivery, Message, StoredMessage
 from wsqueue.messaging.router import Router
 

@@ -9,27 +9,25 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from wsqueue import cells, checks, display, forks
-from wsqueue.deadline import Deadline
+from wsqueue.core import checks, fork, frontend
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.events import Events
-from wsqueue.messaging import drivers, payloads
-from wsqueue.messaging.handling import Handling, Worker
-from wsqueue.messaging.inspection import BlockedLine, Inspector
-from wsqueue.messaging.lease import Lease, array
+from wsqueue.messaging import codec, drivers
+from wsqueue.messaging.admin import Admin, BlockedLine
+from wsqueue.messaging.consumer.claims import Lease, array
+from wsqueue.messaging.consumer.executor import Handling, Worker
+from wsqueue.messaging.consumer.settings import Handler, Settings
 from wsqueue.messaging.message import Message, StoredMessage
-from wsqueue.messaging.publishing import Delay, Publisher
-from wsqueue.messaging.settings import Handler, Settings
+from wsqueue.messaging.publisher import Delay, Publisher
 from wsqueue.messaging.transactions import Begin, PooledTransaction, savepoint
 from wsqueue.postgres.connections import TIMEOUT
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
 
-_from_cells: cells.Leftovers[Database] = cells.Leftovers()
 
-
-class Broker:
+class Broker(frontend.Displayable):
     """The queues in one PostgreSQL schema. It connects on first use, and is safe to share among threads.
 
     :param dsn: a libpq string or URL, or a SQLAlchemy URL. Without it, ``WSQUEUE_DSN`` or libpq's environment.
@@ -68,11 +66,11 @@ class Broker:
             migrate=migrate,
             listen_dsn=None if listen_dsn is None else Dsn(listen_dsn, "listen_dsn"),
         )
-        self._codec = payloads.Codec(dumps, loads)
-        self._inspector = Inspector(self.database, self._codec.loads)
-        self._publisher = Publisher(
+        self.codec = codec.Codec(dumps, loads)
+        self.admin = Admin(self.database, self.codec.loads)
+        self.publisher = Publisher(
             self.database,
-            self._codec,
+            self.codec,
             self.events,
             notify=notify,
             dedupe_window=dedupe_window,
@@ -80,10 +78,7 @@ class Broker:
             require_transaction=require_transaction,
         )
         self._server: LocalServer | None = None
-        origin = cells.origin(self)
-        for earlier in _from_cells.replaced_at(origin):
-            earlier.close()  # only its idle connections go, so whatever still uses it carries on
-        _from_cells.note(self.database, origin)
+        frontend.current.broker_created(self)
 
     @classmethod
     def local(cls, folder: str | os.PathLike[str], **options: Any) -> Broker:
@@ -121,10 +116,6 @@ class Broker:
     def __repr__(self) -> str:
         return f"<Broker on {self.database.dsn}, schema {self.database.schema}>"
 
-    def _repr_html_(self) -> str:
-        columns = ("ready", "delayed", "running", "dead", "handled", "oldest_age", "consumers", "paused")
-        return display.queues(self, lambda: self._inspector.glance(display.PATIENCE), columns)
-
     # Publishing
 
     def publish(
@@ -135,13 +126,13 @@ class Broker:
         It joins the transaction of ``conn``, else this thread's :meth:`transaction` or handler, else that of the
         broker's ``connection()``, and else commits by itself. ``delay`` is seconds, a timedelta or an aware datetime.
         """
-        return self._publisher.publish([Message(type, payload, **options)], queue, conn, delay)[1]
+        return self.publisher.publish([Message(type, payload, **options)], queue, conn, delay)[1]
 
     def publish_many(
         self, messages: Iterable[Message], *, queue: str = "default", conn: Any = None, delay: Delay = None
     ) -> int:
         """Store all the messages, in order, or none. Returns how many were no duplicates. An iterator is streamed."""
-        return self._publisher.publish(messages, queue, conn, delay)[0]
+        return self.publisher.publish(messages, queue, conn, delay)[0]
 
     @contextmanager
     def transaction(self, isolation: str | None = None) -> Iterator[Any]:
@@ -152,8 +143,8 @@ class Broker:
         :param isolation: ``"read committed"``, ``"repeatable read"`` or ``"serializable"``, if not the default.
         """
         checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
-        forks.notice()
-        ambient = self._publisher.ambient
+        fork.notice()
+        ambient = self.publisher.ambient
         if ambient.scope is not None:
             if isolation is not None:
                 raise TransactionError("isolation cannot be chosen inside another transaction or a handler")
@@ -162,7 +153,7 @@ class Broker:
             return
         self.database.prepare()
         opening = f"SET TRANSACTION ISOLATION LEVEL {isolation}" if isolation else ""
-        session = self.database.sessions.take(Deadline(TIMEOUT))
+        session = self.database.transactions.acquire(Deadline(TIMEOUT))
         transaction = ambient.scope = PooledTransaction(self.database, session, opening)
         try:
             yield transaction.conn
@@ -204,17 +195,17 @@ class Broker:
         return worker.handled
 
     def _handling(self, settings: Settings, events: Events, stopping: threading.Event) -> Handling:
-        return Handling(self.database, self._publisher, self._codec.loads, settings, events, stopping)
+        return Handling(self.database, self.publisher, self.codec.loads, settings, events, stopping)
 
     # Looking
 
     def queues(self) -> list[str]:
         """The names of the queues that have messages, or have had a consumer."""
-        return self._inspector.queues()
+        return self.admin.queues()
 
     def stats(self, queue: str = "default") -> dict[str, Any]:
         """The queue's figures, over all its consumers."""
-        return self._inspector.stats(checks.name("queue", queue))
+        return self.admin.stats(checks.name("queue", queue))
 
     def peek(self, queue: str | None = None, limit: int = 10, *, preview: int | None = None) -> list[StoredMessage]:
         """The next messages of a queue or of all, without taking them: those that are due, then those that wait.
@@ -222,16 +213,16 @@ class Broker:
         With ``preview``, only about that many characters of each payload are fetched, to be read as ``raw``.
         """
         name = None if queue is None else checks.name("queue", queue)
-        return self._inspector.peek(name, checks.integer("limit", limit), checks.optional_integer("preview", preview))
+        return self.admin.peek(name, checks.integer("limit", limit), checks.optional_integer("preview", preview))
 
     def blocked(self, queue: str, limit: int = 100, *, preview: int | None = None) -> list[BlockedLine]:
         """The lines that a failed message holds, longest first. ``preview`` is as for :meth:`peek`."""
         checks.optional_integer("preview", preview)
-        return self._inspector.blocked(checks.name("queue", queue), checks.integer("limit", limit), preview)
+        return self.admin.blocked(checks.name("queue", queue), checks.integer("limit", limit), preview)
 
     def dead_letters(self, queue: str, limit: int = 100) -> list[StoredMessage]:
         """The messages that were given up, in the order in which they were."""
-        return self._inspector.dead_letters(checks.name("queue", queue), checks.integer("limit", limit))
+        return self.admin.dead_letters(checks.name("queue", queue), checks.integer("limit", limit))
 
     # Operating
 
@@ -271,14 +262,14 @@ class Broker:
         rows = self.database.query(
             "SELECT checkpoint FROM wsqueue.ingest WHERE name = %s", (checks.name("name", name),)
         )
-        return payloads.loads(rows[0][0]) if rows and rows[0][0] is not None else None
+        return codec.loads(rows[0][0]) if rows and rows[0][0] is not None else None
 
     def set_checkpoint(self, name: str, value: Any) -> None:
         """Set that position to any JSON value. The feed's next connection sees it, unless a batch comes first."""
         self.database.query(
             "INSERT INTO wsqueue.ingest (name, checkpoint) VALUES (%s, %s)"
             " ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint",
-            (checks.name("name", name), payloads.dumps(value, "the checkpoint")),
+            (checks.name("name", name), codec.dumps(value, "the checkpoint")),
         )
 
 

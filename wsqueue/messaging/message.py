@@ -10,18 +10,30 @@ from datetime import datetime
 from typing import Any, Protocol
 from uuid import UUID
 
-from wsqueue import checks
+from wsqueue.core import checks
 from wsqueue.errors import SerializationError
-from wsqueue.messaging import payloads
+from wsqueue.messaging import codec
+from wsqueue.messaging.row import (
+    ATTEMPTS,
+    DEDUPE_ID,
+    DUE,
+    ERROR,
+    ID,
+    IS_BYTES,
+    KEY,
+    METADATA,
+    PAYLOAD,
+    PRIORITY,
+    QUEUED_AT,
+    SCHEMA_VERSION,
+    STATE,
+    TYPE,
+)
 from wsqueue.postgres.connections import Row
 
 MAX_KEY = 512
 MAX_ERROR = 16_000
 _INT32 = 2**31
-
-#: What is read of a message's row, in the order in which the classes below expect it.
-COLUMNS = "id, key, attempts, payload, is_bytes, type, priority, schema_version, dedupe_id, metadata"
-ID, KEY, ATTEMPTS, PAYLOAD, IS_BYTES, TYPE, PRIORITY, SCHEMA_VERSION, DEDUPE_ID, METADATA = range(10)
 
 Key = str | int | UUID
 
@@ -36,7 +48,7 @@ def check_key(argument: str, value: object) -> str:
     text = value if isinstance(value, str) else str(value)
     if not 0 < len(text) <= MAX_KEY:
         raise ValueError(f"{argument} must have 1 to {MAX_KEY} characters, not {len(text)}")
-    if "\0" in text or payloads.size(text) is None:
+    if "\0" in text or codec.size(text) is None:
         raise SerializationError(f"{argument} holds a NUL or a lone surrogate, which PostgreSQL cannot store")
     return text
 
@@ -92,7 +104,7 @@ class Message:
     @classmethod
     def from_json(cls, type: str, text: str, **options: Any) -> Message:
         """A message whose payload is stored as exactly this JSON text."""
-        message = cls(type, payloads.parse(checks.instance("text", text, str)), **options)
+        message = cls(type, codec.parse(checks.instance("text", text, str)), **options)
         message._json = text
         return message
 
@@ -144,7 +156,7 @@ class _Read:
     @property
     def metadata(self) -> dict[str, Any]:
         """The metadata, or an empty dict."""
-        metadata: dict[str, Any] = payloads.loads(self._row[METADATA] or "{}")
+        metadata: dict[str, Any] = codec.loads(self._row[METADATA] or "{}")
         return metadata
 
     def __repr__(self) -> str:
@@ -185,7 +197,7 @@ class StoredMessage(_Read):
     __slots__ = ()
 
     attempts: int = _column(ATTEMPTS, "How many attempts have failed.")
-    state: str = _column(METADATA + 1, "``ready``, ``running``, ``delayed``, ``retry`` or ``dead``.")
-    error: str | None = _column(METADATA + 2, "The latest failure: a one-line summary, and then the traceback.")
-    queued_at: datetime = _column(METADATA + 3, "When it joined its line.")
-    due: datetime | None = _column(METADATA + 4, "When it is due if it is delayed or to be retried, or when it died.")
+    state: str = _column(STATE, "``ready``, ``running``, ``delayed``, ``retry`` or ``dead``.")
+    error: str | None = _column(ERROR, "The latest failure: a one-line summary, and then the traceback.")
+    queued_at: datetime = _column(QUEUED_AT, "When it joined its line.")
+    due: datetime | None = _column(DUE, "When it is due if it is delayed or to be retried, or when it died.")

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any, TypeVar
 
-from wsqueue import checks
+from wsqueue.core import checks
+from wsqueue.core.patterns import Pattern
 from wsqueue.errors import Unrouted
+from wsqueue.messaging.consumer.settings import Handler, check_handler
 from wsqueue.messaging.message import Delivery
-from wsqueue.messaging.settings import Handler, check_handler
-from wsqueue.patterns import Pattern
 
 H = TypeVar("H", bound=Handler)
 

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import psycopg2
 from psycopg2 import extensions
 
-from wsqueue import forks
+from wsqueue.core import fork
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.message import Scope
-from wsqueue.postgres.connections import READ_ONLY, Session
+from wsqueue.postgres.connections import READ_ONLY, TransactionConnection
 from wsqueue.postgres.database import Database
 
 Begin = Callable[[], AbstractContextManager[Any]]
@@ -121,7 +121,7 @@ class GuardedConnection:
 class PooledTransaction:
     """A transaction on a pooled session, which it gives back. ``opening`` is SQL to run at its start."""
 
-    def __init__(self, database: Database, session: Session, opening: str):
+    def __init__(self, database: Database, session: TransactionConnection, opening: str):
         self._database = database
         self._session = session
         self._lock = threading.Lock()  # guards _ours: the session goes back to the pool or is written off, not both
@@ -137,7 +137,7 @@ class PooledTransaction:
 
     def commit(self, closing: str = "") -> None:
         """Run ``closing`` and commit. After an error, call :meth:`rollback`."""
-        forks.notice()
+        fork.notice()
         if self._session.raw is not self._raw:
             raise TransactionError("a transaction cannot be carried into a forked child")
         self.conn._die()
@@ -145,7 +145,7 @@ class PooledTransaction:
         self._give_back()
 
     def rollback(self, error: BaseException) -> None:
-        forks.notice()
+        fork.notice()
         try:
             self.conn._die()
             if drivers.sqlstate(error) == READ_ONLY:
@@ -160,13 +160,13 @@ class PooledTransaction:
             if self._ours:
                 self._ours = False
                 self._session.cut()
-                self._database.sessions.write_off(self._session)
+                self._database.transactions.abandon(self._session)
 
     def _give_back(self) -> None:
         with self._lock:
             ours, self._ours = self._ours, False
         if ours:
-            self._database.sessions.give(self._session)
+            self._database.transactions.release(self._session)
         else:
             self._session.close()
 

@@ -1,14 +1,13 @@
 """The two kinds of connection, and what their failures mean.
 
-wsqueue's own statements go over a :class:`Link`, which drives libpq without blocking in it. That is what gives each
+wsqueue's own statements use an :class:`InternalConnection`, which drives libpq without blocking in it. That gives each
 statement a deadline and lets Ctrl-C through, even when the server is frozen. Users' transactions get a
-:class:`Session`: an ordinary psycopg2 connection, on which everything works as they know it.
+:class:`TransactionConnection`: an ordinary psycopg2 connection, on which everything works as they know it.
 """
 
 from __future__ import annotations
 
 import os
-import select
 import socket
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -18,9 +17,8 @@ from typing import Any
 import psycopg2
 from psycopg2 import extensions
 
-from wsqueue import forks
-from wsqueue.backoff import Backoff
-from wsqueue.deadline import LONGEST_WAIT, Deadline
+from wsqueue.core import fork, selector
+from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.postgres.dsn import Dsn
 
@@ -28,16 +26,14 @@ Params = Sequence[Any] | Mapping[str, Any] | None
 Row = tuple[Any, ...]
 
 TIMEOUT = 30.0
-#: The waits of whatever outlasts the database's absence.
-RECONNECT = Backoff(initial=0.05, maximum=1)
 #: The SQLSTATE of a write on a server that a failover has demoted. Only a new connection leads to the new primary.
 READ_ONLY = "25006"
 
 _LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
 
-# SQLSTATEs that may pass by themselves: a broken connection, a read-only server, a deadlock, exhausted resources,
+# SQLSTATEs that are worth a retry: a broken connection, a read-only server, a deadlock, exhausted resources,
 # a lock timeout, a cancelled statement or a shutdown, and an I/O error.
-_PASSING = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58")
+_TRANSIENT = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58")
 
 
 class SqlError(DatabaseError):
@@ -48,18 +44,12 @@ class SqlError(DatabaseError):
         self.code = code
 
 
-def explain(error: psycopg2.Error, where: object) -> DatabaseError:
+def translate(error: psycopg2.Error, where: object) -> DatabaseError:
     """wsqueue's error for the driver's. Only the first line is kept, because the details quote data."""
     text = error.diag.message_primary or str(error).strip().partition("\n")[0]
-    if error.pgcode is None or error.pgcode.startswith(_PASSING):
+    if error.pgcode is None or error.pgcode.startswith(_TRANSIENT):
         return DatabaseUnavailable(f"{where} is unavailable: {text}")
     return SqlError(f"{where} refused a statement: {text}", error.pgcode)
-
-
-def ready(descriptor: int, event: int, timeout: float) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, event)
-    return bool(poll.poll(timeout * 1000))
 
 
 class Statement:
@@ -76,22 +66,22 @@ class Statement:
         return self._text
 
 
-class Connection:
+class BaseConnection:
     """A connection that opens when it is needed, and again after it broke. For one thread at a time."""
 
     def __init__(self, dsn: Dsn):
         self.dsn = dsn
         self.raw: Any = None  # psycopg2's connection, while there is one
-        forks.watch(self)
+        fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
         raw, self.raw = self.raw, None
         if raw is not None:
             with suppress(psycopg2.Error, OSError):
-                forks.disown(raw.fileno())
+                fork.disown(raw.fileno())
 
     def close(self) -> None:
-        forks.notice()
+        fork.notice()
         raw, self.raw = self.raw, None
         if raw is not None:
             raw.close()
@@ -113,15 +103,15 @@ class Connection:
                 return
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         """Translate the driver's errors, and drop the connection unless it is known to be in good order."""
         try:
             yield
         except psycopg2.Error as error:
-            explained = explain(error, self.dsn)
-            if isinstance(explained, DatabaseUnavailable):
+            translated = translate(error, self.dsn)
+            if isinstance(translated, DatabaseUnavailable):
                 self.close()
-            raise explained from None
+            raise translated from None
         except BaseException:
             self.close()
             raise
@@ -131,7 +121,7 @@ class Connection:
         return DatabaseUnavailable(f"cannot connect to {self.dsn}: {reason}. Check the DSN and that the server runs")
 
 
-class Link(Connection):
+class InternalConnection(BaseConnection):
     """A connection for wsqueue's own statements. Each :meth:`query` is one transaction and one round trip."""
 
     _cursor: Any = None  # of the statement under way
@@ -160,7 +150,7 @@ class Link(Connection):
 
     def send(self, statement: Statement, deadline: Deadline) -> None:
         """The first half of :meth:`query`. The caller may do other work while the server does this."""
-        with self._explained():
+        with self._translating_errors():
             if not self._usable():
                 self._connect(deadline)
             self._cursor = self.raw.cursor()
@@ -174,7 +164,7 @@ class Link(Connection):
             self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
 
     def receive(self, deadline: Deadline) -> list[Row]:
-        with self._explained():
+        with self._translating_errors():
             self._wait(deadline)
             cursor, self._cursor = self._cursor, None
             rows: list[Row] = [] if cursor.description is None else cursor.fetchall()
@@ -182,8 +172,8 @@ class Link(Connection):
 
     def _usable(self) -> bool:
         """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
-        forks.notice()
-        if self.raw is not None and (self.raw.closed or ready(self.raw.fileno(), select.POLLIN, 0)):
+        fork.notice()
+        if self.raw is not None and (self.raw.closed or self._ready(selector.READ, 0)):
             self.close()
         return self.raw is not None
 
@@ -202,16 +192,19 @@ class Link(Connection):
                 if deadline.passed or not hosts_left:
                     raise
 
+    def _ready(self, event: int, timeout: float) -> bool:
+        return bool(selector.ready({self.raw.fileno(): event}, timeout))
+
     def _wait(self, deadline: Deadline, until: Container[int] = (extensions.POLL_OK,)) -> None:
         while (state := self.raw.poll()) not in until:
-            event = select.POLLIN if state == extensions.POLL_READ else select.POLLOUT
-            while not ready(self.raw.fileno(), event, deadline.left(LONGEST_WAIT)):
+            event = selector.READ if state == extensions.POLL_READ else selector.WRITE
+            while not self._ready(event, deadline.left(LONGEST_WAIT)):
                 if deadline.passed:
                     raise DatabaseUnavailable(f"{self.dsn} did not answer in time")
 
 
-class SingleUseLink(Link):
-    """A link that does not reconnect, for work that rests on the connection: LISTEN, or a longer transaction."""
+class PinnedConnection(InternalConnection):
+    """A connection that does not reconnect, for work that rests on the connection: LISTEN, or a longer transaction."""
 
     _opened = False
 
@@ -221,18 +214,18 @@ class SingleUseLink(Link):
         opened, self._opened = self._opened, True
         return opened
 
-    def hear(self, timeout: float) -> set[str] | None:
+    def notifications(self, timeout: float) -> set[str] | None:
         """Wait for notifications and return their payloads, or None after a silence of ``timeout``."""
-        if not self.raw.notifies and not ready(self.raw.fileno(), select.POLLIN, timeout):
+        if not self.raw.notifies and not self._ready(selector.READ, timeout):
             return None
-        with self._explained():
+        with self._translating_errors():
             self.raw.poll()
         payloads = {notification.payload for notification in self.raw.notifies}
         self.raw.notifies.clear()
         return payloads
 
 
-class Session(Connection):
+class TransactionConnection(BaseConnection):
     """A connection for a user's transaction.
 
     Transactions begin and end in SQL, so that ``BEGIN`` and ``COMMIT`` share a round trip with the statements beside
@@ -240,7 +233,7 @@ class Session(Connection):
     """
 
     def begin(self, sql: str) -> None:
-        forks.notice()
+        fork.notice()
         if self.raw is not None:
             self.raw.notifies.clear()  # an earlier user may have said LISTEN
             promptly = Deadline(1)
@@ -250,8 +243,8 @@ class Session(Connection):
             except psycopg2.Error as error:
                 self.close()
                 if promptly.passed:  # one that died while idle fails at once, and is worth replacing
-                    raise explain(error, self.dsn) from None
-        with self._explained():
+                    raise translate(error, self.dsn) from None
+        with self._translating_errors():
             try:
                 self.raw = psycopg2.connect(self.dsn.conninfo)
             except psycopg2.Error as error:
@@ -266,10 +259,10 @@ class Session(Connection):
         except psycopg2.Error as error:
             if self.raw.closed:
                 self.close()
-                raise explain(error, self.dsn) from None
+                raise translate(error, self.dsn) from None
             raise
 
     def rollback(self) -> None:
         if self.raw is not None:
-            with suppress(DatabaseError), self._explained():
+            with suppress(DatabaseError), self._translating_errors():
                 self.raw.cursor().execute("ROLLBACK")

@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from wsqueue import checks
-from wsqueue.deadline import Deadline
+from wsqueue.core import checks
+from wsqueue.core.deadline import Deadline
 from wsqueue.postgres import migrate as migrations
-from wsqueue.postgres.connections import TIMEOUT, Link, Params, Row, Session
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, TransactionConnection
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.listener import Listener
 from wsqueue.postgres.pool import Pool
@@ -19,8 +19,8 @@ from wsqueue.postgres.pool import Pool
 class Database:
     """Connects on first use, and prepares the schema then.
 
-    Users' transactions draw on ``sessions``, and single statements on a pool of their own. Whatever must not wait
-    for either brings its own :meth:`link` or :meth:`links`.
+    Users' transactions draw on ``transactions``, and single statements on a pool of their own. Whatever must not wait
+    for either brings its own :meth:`connection` or :meth:`pool`.
     """
 
     def __init__(self, dsn: Dsn, *, schema: str, pool_size: int, migrate: bool, listen_dsn: Dsn | None = None):
@@ -31,21 +31,21 @@ class Database:
             )
         self.dsn = dsn
         self.schema = schema
-        self.sessions = Pool(lambda: Session(dsn), checks.integer("pool_size", pool_size))
+        self.transactions = Pool(lambda: TransactionConnection(dsn), checks.integer("pool_size", pool_size))
         self.listener = Listener(listen_dsn or dsn, schema)
-        self._link_pools: weakref.WeakSet[Pool[Link]] = weakref.WeakSet()
-        self._links = self.links(pool_size)
+        self._pools: weakref.WeakSet[Pool[InternalConnection]] = weakref.WeakSet()
+        self._statements = self.pool(pool_size)
         self._may_migrate = migrate
         self._prepared = False
 
-    def link(self) -> Link:
+    def connection(self) -> InternalConnection:
         """A connection outside the pools, not yet open. The caller closes it."""
-        return Link(self.dsn)
+        return InternalConnection(self.dsn)
 
-    def links(self, size: int) -> Pool[Link]:
+    def pool(self, size: int) -> Pool[InternalConnection]:
         """A pool for one user alone, whose connections close with the others."""
-        pool = Pool(partial(Link, self.dsn), size)
-        self._link_pools.add(pool)
+        pool = Pool(partial(InternalConnection, self.dsn), size)
+        self._pools.add(pool)
         return pool
 
     def sql(self, text: str) -> str:
@@ -58,22 +58,22 @@ class Database:
         params: Params = None,
         *,
         timeout: float | None = TIMEOUT,
-        via: Link | None = None,
+        via: InternalConnection | None = None,
         sent: Callable[[], None] | None = None,
     ) -> list[Row]:
-        """Run SQL in a transaction of its own, over ``via`` or a pooled link, and return the last statement's rows.
+        """Run SQL in a transaction of its own, over ``via`` or a pooled connection, and return its last rows.
 
         Raises ``DatabaseUnavailable`` when trying again may help, and else another ``DatabaseError``.
         """
         deadline = Deadline(timeout)
-        link = via or self._links.take(deadline)
+        connection = via or self._statements.acquire(deadline)
         try:
             if not self._prepared:
-                self._prepare(link, deadline, self._may_migrate)
-            return link.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
+                self._prepare(connection, deadline, self._may_migrate)
+            return connection.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
         finally:
             if via is None:
-                self._links.give(link)
+                self._statements.release(connection)
 
     def prepare(self) -> None:
         """Get the schema ready for a statement that goes over someone else's connection."""
@@ -81,18 +81,18 @@ class Database:
             self.query("SELECT 1")
 
     def migrate(self) -> None:
-        link = self.link()
+        connection = self.connection()
         try:
-            self._prepare(link, Deadline(None), True)
+            self._prepare(connection, Deadline(None), True)
         finally:
-            link.close()
+            connection.close()
 
-    def _prepare(self, link: Link, deadline: Deadline, migrate: bool) -> None:
+    def _prepare(self, connection: InternalConnection, deadline: Deadline, migrate: bool) -> None:
         # Threads that get here together need no lock: the database has one.
-        migrations.prepare(link, self.schema, deadline, migrate=migrate)
+        migrations.prepare(connection, self.schema, deadline, migrate=migrate)
         self._prepared = True
 
     def close(self) -> None:
-        self.sessions.close()
-        for pool in list(self._link_pools):
+        self.transactions.close()
+        for pool in list(self._pools):
             pool.close()

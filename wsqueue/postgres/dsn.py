@@ -7,7 +7,7 @@ import re
 import psycopg2
 from psycopg2.extensions import make_dsn, parse_dsn
 
-from wsqueue import checks
+from wsqueue.core import checks
 
 # A peer that vanished is noticed within half a minute, also in the middle of a statement.
 _DEFAULTS = {

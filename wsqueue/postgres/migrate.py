@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from importlib import resources
+from pathlib import Path
 
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
-from wsqueue.postgres.connections import Link, SqlError
+from wsqueue.postgres.connections import InternalConnection, SqlError
 
 _MISSING = ("3F000", "42P01")  # no such schema, no such table
 
@@ -24,6 +26,12 @@ CREATE TABLE IF NOT EXISTS wsqueue.migration (
     applied_at timestamptz NOT NULL DEFAULT now()
 );
 {steps}
+EXECUTE $step$
+SET LOCAL check_function_bodies = off;
+{functions}
+$step$;
+DELETE FROM wsqueue.functions;
+INSERT INTO wsqueue.functions VALUES ('{digest}');
 END
 $script$;
 """
@@ -52,24 +60,37 @@ def migrations() -> dict[int, str]:
     }
 
 
+@functools.cache
+def functions() -> str:
+    return "\n".join(
+        file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parents[1].glob("**/sql/*.sql"))
+    )
+
+
+def _digest() -> str:
+    return hashlib.sha256(functions().encode()).hexdigest()
+
+
 def script(schema: str) -> str:
     """SQL that brings the schema up to date from any earlier version, and that is safe to run again."""
     steps = "".join(_STEP.format(version=version, sql=sql) for version, sql in migrations().items())
-    return qualify(_SCRIPT.format(schema=schema, steps=steps), schema)
+    return qualify(_SCRIPT.format(schema=schema, steps=steps, functions=functions(), digest=_digest()), schema)
 
 
-def prepare(link: Link, schema: str, deadline: Deadline, *, migrate: bool) -> None:
+def prepare(connection: InternalConnection, schema: str, deadline: Deadline, *, migrate: bool) -> None:
     """Make sure that the database can serve, and migrate it if that is needed and allowed."""
-    [(version, encoding)] = link.query(
+    [(version, encoding)] = connection.query(
         "SELECT current_setting('server_version_num')::int, current_setting('server_encoding')",
         timeout=deadline.left(),
     )
     if version < 140000:
-        raise DatabaseError(f"{link.dsn} has version {version // 10000}; wsqueue needs 14 or later")
+        raise DatabaseError(f"{connection.dsn} has version {version // 10000}; wsqueue needs 14 or later")
     if encoding not in ("UTF8", "SQL_ASCII"):
-        raise DatabaseError(f"{link.dsn} uses the encoding {encoding}, which cannot hold all text; use a UTF8 database")
+        raise DatabaseError(
+            f"{connection.dsn} uses the encoding {encoding}, which cannot hold all text; use a UTF8 database"
+        )
     try:
-        rows = link.query(qualify("SELECT version FROM wsqueue.migration", schema), timeout=deadline.left())
+        rows = connection.query(qualify("SELECT version FROM wsqueue.migration", schema), timeout=deadline.left())
     except SqlError as error:
         if error.code not in _MISSING:
             raise
@@ -79,7 +100,7 @@ def prepare(link: Link, schema: str, deadline: Deadline, *, migrate: bool) -> No
         return
     if not migrate:
         raise DatabaseError(
-            f"the schema {schema!r} in {link.dsn} is {'out of date' if rows else 'not installed'};"
+            f"the schema {schema!r} in {connection.dsn} is {'out of date' if rows else 'not installed'};"
             " run `wsqueue migrate` or call broker.migrate()"
         )
-    link.query(script(schema), timeout=deadline.left())
+    connection.query(script(schema), timeout=deadline.left())

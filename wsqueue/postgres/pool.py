@@ -7,15 +7,19 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from wsqueue import forks
-from wsqueue.deadline import Deadline
+from wsqueue.core import fork
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable
-from wsqueue.postgres.connections import Connection
+from wsqueue.postgres.connections import BaseConnection
 
-C = TypeVar("C", bound=Connection)
+C = TypeVar("C", bound=BaseConnection)
 
 
-class _Waiter(Generic[C]):
+class PoolTimeout(DatabaseUnavailable):
+    """No connection of a pool came free in time."""
+
+
+class _WaitingThread(Generic[C]):
     def __init__(self) -> None:
         self.served = threading.Event()
         self.connection: C | None = None
@@ -28,40 +32,40 @@ class Pool(Generic[C]):
         self._make = make
         self._size = size
         self._after_fork()
-        forks.watch(self)
+        fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()  # guards everything below
         self._idle: list[C] = []
         self._lent: dict[C, bool] = {}  # and whether each is to be closed when it comes back
-        self._waiters: deque[_Waiter[C]] = deque()
+        self._waiters: deque[_WaitingThread[C]] = deque()
 
-    def take(self, deadline: Deadline) -> C:
-        forks.notice()
+    def acquire(self, deadline: Deadline) -> C:
+        fork.notice()
         with self._lock:
             if len(self._lent) < self._size:
                 connection = self._idle.pop() if self._idle else self._make()
                 self._lent[connection] = False
                 return connection
-            waiter: _Waiter[C] = _Waiter()
+            waiter: _WaitingThread[C] = _WaitingThread()
             self._waiters.append(waiter)
         try:
             deadline.wait(waiter.served)
             if waiter.connection is None:
-                raise DatabaseUnavailable(f"all {self._size} pooled connections stayed in use; raise pool_size")
+                raise PoolTimeout(f"all {self._size} pooled connections stayed in use; raise pool_size")
             return waiter.connection
         except BaseException:
             self._withdraw(waiter)
             raise
 
-    def _withdraw(self, waiter: _Waiter[C]) -> None:
+    def _withdraw(self, waiter: _WaitingThread[C]) -> None:
         with self._lock:
             if waiter.connection is None:
                 self._waiters.remove(waiter)
                 return
-        self.give(waiter.connection)
+        self.release(waiter.connection)
 
-    def give(self, connection: C) -> None:
+    def release(self, connection: C) -> None:
         with self._lock:
             if connection not in self._lent:  # taken before a fork
                 return
@@ -75,16 +79,16 @@ class Pool(Generic[C]):
                 return
         connection.close()
 
-    def write_off(self, connection: C) -> None:
+    def abandon(self, connection: C) -> None:
         """Leave a lent connection to the thread that is stuck with it, and free its place."""
         with self._lock:
             fresh = self._make()
             self._lent[fresh] = self._lent.pop(connection)
-        self.give(fresh)
+        self.release(fresh)
 
     def close(self) -> None:
         """Close the idle connections now, and the lent ones as they come back. The pool stays usable."""
-        forks.notice()
+        fork.notice()
         with self._lock:
             idle, self._idle = self._idle, []
             self._lent = dict.fromkeys(self._lent, True)

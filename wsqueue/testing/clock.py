@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from functools import partial
 
-from wsqueue import checks
+from wsqueue.core import checks
 from wsqueue.limiter.clock import NEVER, SECOND, Alarm, Clock, nanoseconds
 
 _RUNG = -1

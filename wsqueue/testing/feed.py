@@ -17,9 +17,9 @@ from urllib.parse import parse_qsl, urlsplit
 
 from websocket import ABNF, WebSocketException, frame_buffer
 
-from wsqueue import checks
+from wsqueue.core import checks
+from wsqueue.core.service import Run, Service
 from wsqueue.errors import WSQueueError
-from wsqueue.service import Run, Service
 
 _HOST = "127.0.0.1"
 _ACCEPT_SALT = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # RFC 6455, section 1.3

@@ -30,7 +30,7 @@ def wsqueue_broker(wsqueue_dsn: str) -> Iterator[Broker]:
     """A broker with empty queues, in a schema that is dropped after the test."""
     with Broker(wsqueue_dsn, schema=f"wsqueue_test_{secrets.token_hex(6)}") as broker:
         yield broker
-        with closing(broker.database.link()) as link:
+        with closing(broker.database.connection()) as link:
             link.query(_DROP.format(schema=broker.database.schema))
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from wsqueue import checks
+from wsqueue.core import checks
+from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError, WSQueueError
 from wsqueue.events import Event
 from wsqueue.messaging import Broker, Consumer, Delivery, Message
-from wsqueue.messaging.settings import Handler, check_handler
-from wsqueue.service import Service
+from wsqueue.messaging.consumer.settings import Handler, check_handler
 
 _ROUNDS = 100
 _ROUND_SIZE = 1000
@@ -137,10 +137,8 @@ def deliver(
         raise TypeError("deliver() needs at least one Message")
     broker = Broker("", dumps=dumps, loads=loads)  # for its encoding alone: it never connects
     deliveries = []
-    for number, record in enumerate(map(broker._publisher.record, messages), 1):
-        payload, is_bytes, type_, key, metadata, dedupe_id, priority, schema_version, _ = record
-        row = (number, key, failed, payload, is_bytes, type_, priority, schema_version, dedupe_id, metadata)
-        deliveries.append(Delivery(row, queue, broker._codec.loads, _Given(conn)))
+    for number, record in enumerate(map(broker.publisher.record, messages), 1):
+        deliveries.append(Delivery((*record, number, failed), queue, broker.codec.loads, _Given(conn)))
     for given in [deliveries] if batch else deliveries:
         checks.ran("handler", handler(given))
 

@@ -7,10 +7,10 @@ import threading
 from contextlib import closing
 from typing import Any
 
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.service import Run
 from wsqueue.errors import ConnectError, Fatal, HandshakeError, RetriesExhausted
 from wsqueue.events import Events
-from wsqueue.service import Run
 from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Address
 from wsqueue.websocket.buffer import Buffer

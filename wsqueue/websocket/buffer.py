@@ -15,9 +15,9 @@ from itertools import chain, islice
 from operator import length_hint
 from typing import Any, NamedTuple
 
-from wsqueue.deadline import LONGEST_WAIT, Deadline
+from wsqueue.core.deadline import LONGEST_WAIT, Deadline
+from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
-from wsqueue.service import Run
 
 # Reading resumes at this fill, not at the first free place, or parcels would shrink to single items.
 _RESUME_AT = 7 / 8

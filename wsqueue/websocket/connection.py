@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from wsqueue import checks
-from wsqueue.deadline import Deadline
+from wsqueue.core import checks
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import WSQueueError
 from wsqueue.websocket import frames
 from wsqueue.websocket.link import Disconnected, Link

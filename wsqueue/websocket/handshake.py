@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import websocket
 
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import ConnectError, HandshakeError
 from wsqueue.websocket.address import Address
 from wsqueue.websocket.settings import Settings

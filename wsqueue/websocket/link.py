@@ -11,8 +11,8 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from wsqueue import forks
-from wsqueue.deadline import LONGEST_WAIT, Deadline
+from wsqueue.core import fork
+from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import ConnectError
 from wsqueue.websocket import frames
 from wsqueue.websocket.frames import Batch
@@ -58,7 +58,7 @@ class Link:
         self._room = threading.Condition()  # guards _outbox and _writable
         self._outbox = bytearray()
         self._writable = True
-        forks.watch(self)
+        fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
         self._room = threading.Condition()

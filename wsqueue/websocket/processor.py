@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from wsqueue import checks, forks
+from wsqueue.core import checks, fork
+from wsqueue.core.service import STOP_TIMEOUT, Run, Service
 from wsqueue.errors import Fatal, SourceClosed
-from wsqueue.service import STOP_TIMEOUT, Run, Service
 from wsqueue.websocket.backlog import Backlog, Job, Waiting
 from wsqueue.websocket.buffer import Parcel
 from wsqueue.websocket.source import WebSocketSource
@@ -78,14 +78,14 @@ class Processor(Service):
         """
         if not super().stop(timeout):
             return False
-        if self._run is None or not self.stats()["waiting"]:
+        if self.latest_run is None or not self.stats()["waiting"]:
             return True
-        log.warning("%s stopped with work left: %s", self.name, self._run.left())
+        log.warning("%s stopped with work left: %s", self.name, self.latest_run.left())
         return False
 
     def stats(self) -> dict[str, Any]:
         """The processor's figures, in items, as a flat dict."""
-        forks.notice()
+        fork.notice()
         shared = self._shared
         return {
             "handled": shared.handled,
@@ -122,7 +122,7 @@ class _Pool(Run):
         self._fed = False  # the source has ended and everything is in the backlog
         self._halted = False  # by a handler's Fatal, or by a stop's deadline
         self._reader = processor.source._reader(settle_before_connect=False)
-        self._source_run = processor.source.start()._run
+        self._source_run = processor.source.start().latest_run
 
     def wake(self) -> None:
         if self._source_run is not None:
@@ -139,7 +139,7 @@ class _Pool(Run):
         return f"{stats['running']} items are being handled and {stats['waiting']} are waiting"
 
     def _given_up(self) -> bool:
-        if self.stopping.is_set() and (self.deadline.passed or self._processor._run is not self):
+        if self.stopping.is_set() and (self.deadline.passed or self._processor.latest_run is not self):
             self._halted = True  # for good: a later stop's deadline brings no worker back
         return self._halted
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.service import Run
 from wsqueue.errors import Fatal
-from wsqueue.service import Run
 from wsqueue.websocket import frames
 from wsqueue.websocket.buffer import Buffer, Parcel
 from wsqueue.websocket.connection import Connection

@@ -8,17 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal
 
-from wsqueue import checks, forks
 from wsqueue.backoff import Backoff, Schedule, schedule
-from wsqueue.deadline import Deadline
+from wsqueue.core import checks, fork, frontend
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.service import Service
 from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
-from wsqueue.service import Service
 from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Headers
 from wsqueue.websocket.attempts import Attempts
 from wsqueue.websocket.buffer import Buffer, Reader
 from wsqueue.websocket.connection import SEND_TIMEOUT, Connection
-from wsqueue.websocket.progress import progress
 from wsqueue.websocket.pump import Counters
 from wsqueue.websocket.settings import Settings
 
@@ -52,7 +51,7 @@ class WebSocketSource(Service):
     :param name: Starts the names of the events, and names the source in logs and errors.
     """
 
-    _run: Attempts | None
+    latest_run: Attempts | None
 
     def __init__(
         self,
@@ -125,7 +124,7 @@ class WebSocketSource(Service):
         return chain.from_iterable(iter(self._next_items, None))
 
     def _next_items(self) -> Iterator[Any] | None:
-        forks.notice()
+        fork.notice()
         try:
             return self._buffer.next_items(_NEVER)
         except SourceClosed:
@@ -153,7 +152,7 @@ class WebSocketSource(Service):
         They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to hold them.
         """
         deadline = _deadline(timeout)
-        with progress(lambda: self._buffer.fill()[0], checks.integer("n", n)):
+        with frontend.current.waiting_for_items(lambda: self._buffer.fill()[0], checks.integer("n", n)):
             return self._buffer.take(n, n, deadline)
 
     @property
@@ -163,8 +162,8 @@ class WebSocketSource(Service):
         return ws is not None and ws._up
 
     def _connection(self) -> Connection | None:
-        forks.notice()
-        return None if self._run is None else self._run.connection
+        fork.notice()
+        return None if self.latest_run is None else self.latest_run.connection
 
     def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
         """:meth:`Connection.send` on the connection that is up. Raises :class:`ConnectError` if there is none."""
@@ -204,12 +203,12 @@ class WebSocketSource(Service):
         return Reader(self._buffer, self._ask_to_stop, settle_before_connect=settle_before_connect)
 
     def _ask_to_stop(self, deadline: Deadline) -> None:
-        if self._run is not None:
-            self._run.ask_to_stop(deadline)
+        if self.latest_run is not None:
+            self.latest_run.ask_to_stop(deadline)
 
 
 def _deadline(timeout: float | None) -> Deadline:
-    forks.notice()
+    fork.notice()
     return _NEVER if timeout is None else Deadline(checks.seconds("timeout", timeout, zero=True))
 
 

@@ -12,9 +12,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
-from wsqueue import forks
-from wsqueue.deadline import Deadline
-from wsqueue.service import start_thread
+from wsqueue.core import fork
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.service import start_thread
 
 BLOCK = 256 * 1024
 
@@ -33,7 +33,7 @@ class Alarm:
         self._bell, self._ear = socket.socketpair()
         self._bell.setblocking(False)
         self._lock = threading.RLock()  # keeps a ring off a descriptor that was closed and given out again
-        forks.watch(self)
+        fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -70,11 +70,11 @@ class Wire:
         self.stopping = stopping
         self._open = False
         self._failure: OSError | None = None  # met after some bytes were read, and raised by the next read
-        forks.watch(self)
+        fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
         if self._open and self._sock.fileno() >= 0:
-            forks.disown(self._sock.fileno())
+            fork.disown(self._sock.fileno())
 
     def connect(self, host: str, port: int, deadline: Deadline) -> None:
         """Try the host's addresses in turn. Each gets a share of the time, so a dead one cannot use it all."""

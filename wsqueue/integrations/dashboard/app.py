@@ -12,11 +12,11 @@ from werkzeug.exceptions import BadRequest, Forbidden, HTTPException, MethodNotA
 from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
-from wsqueue import checks
+from wsqueue.core import checks
 from wsqueue.errors import DatabaseError
-from wsqueue.integrations import figures
 from wsqueue.integrations.dashboard import page
 from wsqueue.messaging import Broker
+from wsqueue.monitoring import snapshot
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Dashboard:
             file = resources.files(__package__) / "static" / request.path[1:]
             return Response(file.read_bytes(), mimetype=_STATIC[request.path])
         queue = request.args.get("queue")
-        with figures.visitor(self._broker) as broker:
+        with snapshot.visitor(self._broker) as broker:
             html = page.render(broker, None if queue is None else _name(queue), _root(request), self._actions)
         return Response(html, mimetype="text/html")
 
@@ -89,7 +89,7 @@ class Dashboard:
         if not _from_our_page(request):
             raise Forbidden("Actions are accepted only from the dashboard's own page.")
         action, queue = request.form.get("action"), _name(request.form.get("queue", ""))
-        with figures.visitor(self._broker) as broker:
+        with snapshot.visitor(self._broker) as broker:
             if action in ("pause", "resume"):
                 getattr(broker, action)(queue)
             elif action == "redrive-all":

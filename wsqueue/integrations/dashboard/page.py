@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 
 import jinja2
 
-from wsqueue.integrations import figures, health
 from wsqueue.messaging import Broker
+from wsqueue.monitoring import health, snapshot
 
 # The page has to be quick just when everything has failed, so each list is bounded.
 LATEST_DEAD = 1000
@@ -37,7 +37,7 @@ def _utc(moment: datetime) -> str:
 
 def render(broker: Broker, queue: str | None, root: str, actions: bool) -> str:
     """The page for one queue, or for all."""
-    now = figures.read(broker, [] if queue is None else [queue])
+    now = snapshot.read(broker, [] if queue is None else [queue])
     troubled = sorted((q for q in now.queues if q.dead or q.blocked), key=lambda q: -q.dead - q.blocked)
     listed = troubled[:TROUBLED_QUEUES]
     problems = health.problems(now, health.Thresholds())
@@ -57,7 +57,7 @@ def render(broker: Broker, queue: str | None, root: str, actions: bool) -> str:
             if q.blocked
         ],
         dead=[
-            (q, figures.dead_groups(broker, q.name, limit=ROWS, ids=LATEST_DEAD, among=LATEST_DEAD))
+            (q, snapshot.dead_groups(broker, q.name, limit=ROWS, ids=LATEST_DEAD, among=LATEST_DEAD))
             for q in listed
             if q.dead
         ],

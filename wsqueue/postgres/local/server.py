@@ -21,9 +21,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from wsqueue.deadline import Deadline
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
-from wsqueue.postgres.connections import Link
+from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local.folder import Folder
 
@@ -63,7 +63,7 @@ class LocalServer:
 
     def _join(self) -> None:
         deadline = Deadline(START_TIMEOUT)
-        with _opened(self._folder.path, os.O_RDONLY) as gate, closing(Link(Dsn(self.dsn))) as link:
+        with _opened(self._folder.path, os.O_RDONLY) as gate, closing(InternalConnection(Dsn(self.dsn))) as connection:
             fcntl.flock(gate, fcntl.LOCK_EX)
             while True:
                 if not self._running():
@@ -75,7 +75,7 @@ class LocalServer:
                     self._start()
                 self._folder.lay_shortcut()
                 try:
-                    link.query("SELECT 1", timeout=deadline.left())
+                    connection.query("SELECT 1", timeout=deadline.left())
                     return
                 except DatabaseUnavailable as error:
                     if deadline.passed:

@@ -1,0 +1,162 @@
+"""The commands that change a queue, a checkpoint or the schema."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+import click
+
+from wsqueue.cli import connect, output
+from wsqueue.cli.group import Failure
+from wsqueue.messaging import Broker, codec
+from wsqueue.monitoring import snapshot
+from wsqueue.monitoring.health import counted
+from wsqueue.postgres.migrate import script
+
+_EVERY = 2**31 - 1
+_FORGET = """
+DELETE FROM wsqueue.ingest WHERE name = %s AND (leader IS NULL OR wsqueue.lapsed(beat, lease, presence)) RETURNING 1
+"""
+
+_queue = click.argument("queue")
+_ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**63 - 1))
+_error = click.option(
+    "--error", metavar="TEXT", help="The dead letters whose error, as `dead` shows it, has this text."
+)
+_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+
+@click.command()
+@_queue
+@_ids
+@_error
+@click.option("--all", "every", is_flag=True, help="All of the queue's dead letters.")
+def redrive(queue: str, ids: tuple[int, ...], error: str | None, every: bool) -> None:
+    """Put dead letters back in their places, with fresh attempts."""
+    _one_of({"IDS": ids, "--error": error, "--all": every})
+    broker = connect.existing(queue)
+    count = broker.redrive(queue, None if every else ids or _dead_with(broker, queue, error))
+    _report(f"Redrove {counted(count, 'dead letter')}", count, ids, "a dead letter")
+
+
+@click.command("retry-now")
+@_queue
+@_ids
+@click.option("--all", "every", is_flag=True, help="All that wait for a retry. Delayed messages go on waiting.")
+def retry_now(queue: str, ids: tuple[int, ...], every: bool) -> None:
+    """End the wait of failed or delayed messages."""
+    _one_of({"IDS": ids, "--all": every})
+    broker = connect.existing(queue)
+    retries = "SELECT id FROM wsqueue.message WHERE queue = %s AND state = 'retry' AND due IS NOT NULL"
+    count = broker.retry_now(queue, ids or [id for (id,) in broker.database.query(retries, [queue])])
+    _report(f"Ended the wait of {counted(count, 'message')}", count, ids, "waiting")
+
+
+@click.command()
+@_queue
+@_ids
+@_error
+@click.option("--dead", is_flag=True, help="All of the queue's dead letters.")
+@_yes
+def discard(queue: str, ids: tuple[int, ...], error: str | None, dead: bool, yes: bool) -> None:
+    """Delete messages for good."""
+    _one_of({"IDS": ids, "--error": error, "--dead": dead})
+    broker = connect.existing(queue)
+    chosen = set(ids or _dead_with(broker, queue, error))
+    if chosen:
+        _confirm(f"Delete {counted(len(chosen), 'message' if ids else 'dead letter')} from {queue}", yes)
+    count = broker.discard(queue, chosen)
+    _report(f"Deleted {counted(count, 'message')}", count, ids, "idle")
+
+
+@click.command()
+@_queue
+@_yes
+def purge(queue: str, yes: bool) -> None:
+    """Delete all of a queue's messages, except those being handled."""
+    broker = connect.existing(queue)
+    now = broker.stats(queue)
+    _confirm(f"Delete all of {queue}: {now['ready']:,} ready, {now['delayed']:,} delayed, {now['dead']:,} dead", yes)
+    output.say(f"Deleted {counted(broker.purge(queue), 'message')}.")
+
+
+@click.command()
+@_queue
+def pause(queue: str) -> None:
+    """Keep all consumers from taking messages. Publishing goes on."""
+    connect.existing(queue).pause(queue)
+    output.say(f"Paused {queue}.")
+
+
+@click.command()
+@_queue
+def resume(queue: str) -> None:
+    """Undo `pause`."""
+    connect.existing(queue).resume(queue)
+    output.say(f"Resumed {queue}.")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--set", "text", metavar="JSON", help="Move it. Stop the ingest first, or its next batch moves it back.")
+@click.option("--forget", is_flag=True, help="Delete it, and take the stopped ingest out of `status`.")
+@_yes
+def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
+    """Show or move the position at which an ingest resumes."""
+    if forget and text is not None:
+        raise click.UsageError("Give either --set or --forget, not both.")
+    broker = connect.existing()
+    now = json.dumps(broker.checkpoint(name))
+    if text is not None:
+        value = codec.parse(text, "the value of --set")
+        _confirm(f"Move the checkpoint of {name} from {now} to {json.dumps(value)}", yes)
+        broker.set_checkpoint(name, value)
+        output.say(f"Moved the checkpoint of {name}.")
+    elif not broker.database.query("SELECT 1 FROM wsqueue.ingest WHERE name = %s", [name]):
+        raise Failure(f"there is no ingest {name!r}; `status` lists the ingests")
+    elif forget:
+        _confirm(f"Forget the ingest {name} and its checkpoint {now}", yes)
+        if not broker.database.query(_FORGET, [name]):
+            raise Failure(f"the ingest {name!r} is running; stop it first")
+        output.say(f"Forgot {name}.")
+    else:
+        click.echo(now)
+
+
+@click.command()
+@click.option("--sql", is_flag=True, help="Print the SQL instead, without connecting. It is safe to run again.")
+def migrate(sql: bool) -> None:
+    """Install or upgrade the schema."""
+    if sql:
+        click.echo(script(connect.schema()), nl=False)
+        return
+    broker = connect.broker()
+    broker.migrate()
+    output.say(f"The schema {broker.database.schema} in {broker.database.dsn} is up to date.")
+
+
+def _one_of(ways: dict[str, object]) -> None:
+    if sum(map(bool, ways.values())) != 1:
+        raise click.UsageError(f"Say which messages with exactly one of: {', '.join(ways)}.")
+
+
+def _dead_with(broker: Broker, queue: str, error: str | None) -> list[int]:
+    groups = snapshot.dead_groups(broker, queue, limit=None, ids=_EVERY, containing=error or "")
+    if error and not groups:
+        raise Failure(f"no dead letter of {queue} has {error!r} in its error, as `dead` shows it")
+    return [id for group in groups for id in group.ids]
+
+
+def _confirm(act: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():  # a script's input is not an answer, and a pipe might never give one
+        raise Failure(f"{act}? There is no terminal to ask on; add --yes")
+    click.confirm(output.printable(f"{act}?"), abort=True, err=True)
+
+
+def _report(done: str, count: int, ids: tuple[int, ...], needed: str) -> None:
+    if (missed := len(set(ids)) - count) > 0:
+        raise Failure(f"{done}, but missed {missed:,}: not in this queue, or not {needed}")
+    output.say(f"{done}.")

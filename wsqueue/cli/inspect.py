@@ -1,0 +1,121 @@
+"""The commands that show messages without touching them."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from datetime import datetime
+from typing import Any
+
+import click
+
+from wsqueue.cli import connect, output
+from wsqueue.messaging import StoredMessage
+from wsqueue.monitoring import snapshot
+
+_FIELDS = "id queue type key state priority schema_version dedupe_id attempts queued_at due error metadata"
+_PREVIEW = 100  # characters: more than a row shows, so that a cut is marked
+
+_limit = click.option(
+    "-n",
+    "--limit",
+    type=click.IntRange(1, 2**31 - 1),
+    default=20,
+    metavar="N",
+    show_default=True,
+    help="Show at most N.",
+)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print each message whole, as a line of JSON.")
+
+
+@click.command()
+@click.argument("queue", required=False)
+@_limit
+@_as_json
+def peek(queue: str | None, limit: int, as_json: bool) -> None:
+    """Show the next messages of a queue, or of all."""
+    messages = connect.existing(*[] if queue is None else [queue]).peek(
+        queue, limit, preview=None if as_json else _PREVIEW
+    )
+    if as_json:
+        for message in messages:
+            click.echo(_json(message))
+    elif messages:
+        rows = [(str(m.id), m.queue, m.type, m.key, m.state, _time(m.due), _preview(m.raw)) for m in messages]
+        output.console().print(output.table(">id, queue, type, key, state, due, payload", rows))
+    else:
+        output.say("No message is waiting.")
+
+
+@click.command()
+@click.argument("queue")
+@_limit
+@_as_json
+def blocked(queue: str, limit: int, as_json: bool) -> None:
+    """Show the keys that a failed message holds up, the longest line first."""
+    lines = connect.existing(queue).blocked(queue, limit, preview=None if as_json else _PREVIEW)
+    if as_json:
+        for line in lines:
+            click.echo(_json(line.message, waiting=line.waiting))
+    elif lines:
+        rows = [
+            (
+                "(the whole queue)" if line.key is None else line.key,
+                line.waiting,
+                str(line.message.id),
+                "dead letter" if line.reason == "dead" else f"retry at {_time(line.message.due)}",
+                (line.message.error or "").partition("\n")[0],
+            )
+            for line in lines
+        ]
+        output.console().print(output.table("key, >waiting, >held by, why, error", rows))
+    else:
+        output.say("No key is blocked.")
+
+
+@click.command()
+@click.argument("queue")
+@click.option("-v", "--verbose", is_flag=True, help="Show the payload and traceback of each group's latest.")
+@_limit
+@_as_json
+def dead(queue: str, verbose: bool, limit: int, as_json: bool) -> None:
+    """Show the dead letters, grouped by error."""
+    broker = connect.existing(queue)
+    if as_json:
+        for message in broker.dead_letters(queue, limit):
+            click.echo(_json(message))
+        return
+    groups = snapshot.dead_groups(broker, queue, limit=limit + 1, ids=3)
+    if not groups:
+        output.say("There are no dead letters.")
+    elif verbose:
+        for group in groups[:limit]:
+            output.say(f"{group.count:,} x {group.summary}", "bold")
+            about = f"id {group.ids[0]}, type {group.type}, key {group.key or '-'}, at {_time(group.died)}"
+            output.say(output.printable(f"The latest: {about}: {group.payload}"))
+            output.say(group.traceback + "\n")
+    else:
+        rows = [(g.count, g.summary, _time(g.died), " ".join(map(str, g.ids))) for g in groups[:limit]]
+        output.console().print(output.table(">count, error, latest, latest ids", rows))
+    if len(groups) > limit:
+        output.say("There are more groups; raise --limit to see them.")
+
+
+def _time(moment: datetime | None) -> str | None:
+    return None if moment is None else f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _preview(raw: str | bytes) -> str:
+    return output.shortened(raw if isinstance(raw, str) else repr(raw))
+
+
+def _json(message: StoredMessage, **more: Any) -> str:
+    fields = {name: getattr(message, name) for name in _FIELDS.split()} | more
+    raw = message.raw
+    if isinstance(raw, bytes):
+        return json.dumps(fields | {"payload_base64": base64.b64encode(raw).decode()}, default=datetime.isoformat)
+    # The stored text goes in as it is, because parsing would round its numbers. Outside its strings it can hold
+    # nothing unprintable but white space, and inside them an escape means the same.
+    payload = re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", raw))
+    return f'{json.dumps(fields, default=datetime.isoformat)[:-1]}, "payload": {payload}}}'

@@ -1,0 +1,1 @@
+"""What every part builds on: the lifecycle of services, deadlines, argument checks, forks and waiting."""

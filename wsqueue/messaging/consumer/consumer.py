@@ -1,0 +1,99 @@
+"""The service that works a queue off."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from typing import Any
+
+from wsqueue.backoff import Schedule, schedule
+from wsqueue.core import checks
+from wsqueue.core.service import Service
+from wsqueue.messaging.broker import Broker
+from wsqueue.messaging.consumer.dispatcher import Dispatcher
+from wsqueue.messaging.consumer.settings import DEFAULT_BACKOFF, LEASE, MAX_ATTEMPTS, MAX_CRASHES, Handler, Settings
+from wsqueue.messaging.transactions import Begin
+
+
+class Consumer(Service):
+    """Calls ``handler`` with each message of a queue, on a pool of threads.
+
+    :param handler: gets a :class:`Delivery`, or with ``batch_size`` a list of them. Returning acknowledges.
+    :param concurrency: the number of handler threads.
+    :param ordered: handle the whole queue one message at a time, in publish order, over all its consumers.
+    :param batch_size: the most messages to give to one call.
+    :param backoff: the wait after a failure: seconds, or a function of the attempt.
+    :param max_attempts: the failures after which a message is a dead letter, or None for no limit.
+    :param max_crashes: the deaths of its process after which a message is a dead letter.
+    :param skip_dead: go on with a line whose first message is a dead letter.
+    :param handler_timeout: the seconds after which a call counts as failed, and its transaction is ended.
+    :param transaction: returns a context manager that yields the connection for a handler's writes.
+    :param poll_interval: how often to look for messages that no NOTIFY announced.
+    :param lease: for how many seconds a frozen consumer keeps its messages.
+    """
+
+    latest_run: Dispatcher | None
+
+    def __init__(
+        self,
+        broker: Broker,
+        queue: str,
+        handler: Handler,
+        *,
+        concurrency: int = 4,
+        ordered: bool = False,
+        batch_size: int | None = None,
+        backoff: float | Schedule = DEFAULT_BACKOFF,
+        max_attempts: int | None = MAX_ATTEMPTS,
+        max_crashes: int = MAX_CRASHES,
+        skip_dead: bool = False,
+        handler_timeout: float | None = None,
+        transaction: Begin | None = None,
+        poll_interval: float = 1,
+        lease: float = LEASE,
+    ):
+        super().__init__()
+        self.broker = checks.instance("broker", broker, Broker)
+        self.queue = queue
+        self._earlier: Counter[str] = Counter()  # what the runs before the latest have done
+        self._settings = Settings(
+            queue,
+            handler,
+            concurrency=concurrency,
+            ordered=bool(ordered),
+            batch_size=batch_size,
+            backoff=schedule(backoff, DEFAULT_BACKOFF),
+            max_attempts=max_attempts,
+            max_crashes=max_crashes,
+            skip_dead=bool(skip_dead),
+            handler_timeout=handler_timeout,
+            transaction=transaction,
+            poll_interval=poll_interval,
+            lease=lease,
+        )
+
+    def _new_run(self) -> Dispatcher:
+        settings, events = self._settings, self.events
+        run = Dispatcher(self.broker.database, settings, events, partial(self.broker._handling, settings, events))
+        if self.latest_run is not None:
+            self._earlier += self.latest_run.counts()
+        return run
+
+    def poll_now(self) -> None:
+        """Look for messages without waiting for a NOTIFY or the next poll."""
+        if self.latest_run is not None:
+            self.latest_run.poll_now()
+
+    def stats(self) -> dict[str, Any]:
+        """What this consumer has done, and what it is doing."""
+        run = self.latest_run if self.latest_run and not self.latest_run.ended.is_set() else None
+        counts = self._earlier + (self.latest_run.counts() if self.latest_run else Counter())
+        return {
+            **{name: counts[name] for name in ("handled", "retried", "dead", "timeouts", "leases_lost")},
+            "running": len(run.handling.running) if run else 0,
+            "held": len(run.lease.held) if run else 0,
+            "connected": bool(run and run.connected and not run.lease.unsure),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Consumer of {self.queue!r}, {'running' if self.running else 'stopped'}>"

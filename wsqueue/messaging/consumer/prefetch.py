@@ -1,0 +1,82 @@
+"""How much to claim and when to look again. Pure: it is handed the time."""
+
+from __future__ import annotations
+
+import math
+
+from wsqueue.core.outage import RECONNECT
+
+#: Fetch about this many seconds of work ahead, and never more than this many messages at once.
+LOOKAHEAD = 0.05
+MAX_CLAIM = 1000
+#: Publishers that overlap share one NOTIFY, so after any sign of life the queue is polled quickly for this long.
+LINGER = 0.07
+#: Outcomes are reported in groups, at least this often.
+TICK = 0.05
+_MEMORY = 0.5  # the weight that older measurements keep
+
+
+class Pace:
+    def __init__(self, concurrency: int, batch_size: int | None, poll_interval: float):
+        self._concurrency = concurrency
+        self._per_call = batch_size or 1
+        self._poll_interval = poll_interval
+        self._most = max(MAX_CLAIM, self._per_call)
+        self._totals = (0, 0.0)
+        self._messages = self._seconds = 0.0
+        self._active_at = self._answered_at = self._poll_at = self._visit_at = self._retry_at = 0.0
+        self._failures = 0  # in a row
+        self._few_lines = False
+
+    def measure(self, messages: int, seconds: float) -> None:
+        """Learn the handler's speed from running totals. Its own time counts, not the wait for messages."""
+        if messages > self._totals[0]:
+            self._messages = self._messages * _MEMORY + messages - self._totals[0]
+            self._seconds = self._seconds * _MEMORY + seconds - self._totals[1]
+            self._totals = (messages, seconds)
+
+    def note_claim(self, messages: int, lines: int) -> None:
+        """After a claim of a few long lines, what lies ahead is more of those, and cannot be had until they end."""
+        self._few_lines = messages > 8 * lines
+
+    def forget(self) -> None:
+        """Fetch nothing ahead until the handler has shown its speed again."""
+        self._messages = self._seconds = 0.0
+
+    def startable(self, idle_workers: int, waiting: int) -> int:
+        """How many more messages could start at once, when this many already wait for a worker."""
+        return max(0, min(idle_workers * self._per_call - waiting, self._most))
+
+    def want(self, startable: int, batches_waiting: int, held: int) -> int:
+        """How many messages to claim now."""
+        ahead = 0
+        if self._messages and batches_waiting < 2 and (startable or not self._few_lines):
+            speed = self._concurrency * self._messages / max(self._seconds, 1e-9)
+            ahead = int(min(LOOKAHEAD * speed, self._most, 2 * self._most - held))
+        return max(startable, ahead - ahead % self._per_call)
+
+    def note_call(self, now: float) -> None:
+        """Something says that there may be messages."""
+        self._active_at = self._poll_at = now
+
+    def note_answer(self, now: float, messages: int, *, more: bool, next_due: float | None) -> None:
+        if messages:
+            self._active_at = now
+        self._failures = 0
+        self._answered_at = now
+        self._visit_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
+        quiet = now - self._active_at
+        soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
+        self._poll_at = min(now + soon, self._visit_at)
+
+    def note_failure(self, now: float) -> None:
+        self._failures += 1
+        self._retry_at = now + RECONNECT(self._failures)
+
+    def next_exchange(self, *, want: bool = False, reports: bool = False, urgent: bool = False) -> float:
+        """When to call the database. Even a consumer with full hands does, to let due messages into their lines."""
+        if self._failures:
+            return self._retry_at
+        if urgent:
+            return -math.inf
+        return min(self._poll_at if want else self._visit_at, self._answered_at + TICK if reports else math.inf)

@@ -1,0 +1,59 @@
+"""How a queue is to be consumed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from wsqueue.backoff import Backoff, Schedule
+from wsqueue.core import checks
+from wsqueue.messaging.transactions import Begin
+
+Handler = Callable[[Any], object]
+H = TypeVar("H", bound=Handler)
+
+DEFAULT_BACKOFF = Backoff(maximum=3600)
+MAX_ATTEMPTS = 25
+MAX_CRASHES = 3
+LEASE = 15.0
+
+
+def check_handler(handler: H) -> H:
+    checks.function("handler", handler)
+    lazy = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
+    if any(test(handler) or test(type(handler).__call__) for test in lazy):
+        raise TypeError("handler must be a plain function: calling an async function or a generator would not run it")
+    return handler
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A consumer's checked arguments. The defaults are those of ``broker.process``."""
+
+    queue: str
+    handler: Handler
+    concurrency: int = 1
+    ordered: bool | None = None  # None follows the queue's consumers
+    batch_size: int | None = None
+    backoff: Schedule = DEFAULT_BACKOFF
+    max_attempts: int | None = MAX_ATTEMPTS
+    max_crashes: int = MAX_CRASHES
+    skip_dead: bool = False
+    handler_timeout: float | None = None
+    transaction: Begin | None = None
+    poll_interval: float = 1
+    lease: float = LEASE
+
+    def __post_init__(self) -> None:
+        checks.name("queue", self.queue)
+        check_handler(self.handler)
+        checks.integer("concurrency", self.concurrency, most=10_000)
+        checks.optional_integer("batch_size", self.batch_size, most=100_000)
+        checks.optional_integer("max_attempts", self.max_attempts)
+        checks.integer("max_crashes", self.max_crashes, most=1_000_000)
+        checks.optional_seconds("handler_timeout", self.handler_timeout)
+        checks.optional_function("transaction", self.transaction)
+        checks.seconds("poll_interval", self.poll_interval)
+        checks.seconds("lease", self.lease)

@@ -1,0 +1,206 @@
+"""From messages to calls of the SQL function ``wsqueue.store``, and the transaction that each call joins."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime, timedelta
+from itertools import chain, islice
+from typing import Any
+
+from wsqueue.core import checks, fork
+from wsqueue.core.deadline import Deadline
+from wsqueue.errors import TransactionError
+from wsqueue.events import Events
+from wsqueue.messaging import codec, drivers
+from wsqueue.messaging.message import Message
+from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record, make_record, size_of
+from wsqueue.messaging.transactions import Ambient, savepoint
+from wsqueue.postgres.connections import TIMEOUT, PinnedConnection, Statement
+from wsqueue.postgres.database import Database
+
+Delay = float | timedelta | datetime | None
+
+CHUNK_MESSAGES = 2000
+CHUNK_BYTES = 2 * 2**20
+
+Sql = tuple[str, dict[str, Any]]  # and its values
+
+
+def _due(delay: Delay) -> Sql:
+    """SQL for the moment at which the messages are due."""
+    if delay is None:
+        return "NULL", {}
+    if isinstance(delay, datetime):
+        if delay.utcoffset() is None:
+            raise ValueError("delay is a naive datetime; give it a time zone, as in datetime.now(timezone.utc)")
+        if (ahead := delay.timestamp() - time.time()) > 0:
+            checks.seconds("delay", ahead)
+        return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
+    seconds = checks.seconds("delay", delay.total_seconds() if isinstance(delay, timedelta) else delay, zero=True)
+    if not seconds:
+        return "NULL", {}
+    return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
+
+
+def _first_of_each_id(records: list[Record]) -> list[Record]:
+    firsts: dict[object, Record] = {}
+    for place, record in enumerate(records):
+        firsts.setdefault(record[DEDUPE_ID] or place, record)
+    return list(firsts.values())
+
+
+def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
+    chunk: list[Record] = []
+    size = 0
+    for record in records:
+        chunk.append(record)
+        size += size_of(record)
+        if size >= CHUNK_BYTES or len(chunk) == CHUNK_MESSAGES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _look_ahead(chunks: Iterator[list[Record]]) -> tuple[Iterator[list[Record]], bool]:
+    """The same chunks, and whether there are several."""
+    first = list(islice(chunks, 2))
+    return chain(iter(first), chunks), len(first) > 1  # a spent iterator lets go of its list
+
+
+class Publisher:
+    def __init__(
+        self,
+        database: Database,
+        codec: codec.Codec,
+        events: Events,
+        *,
+        notify: bool,
+        dedupe_window: float,
+        connection: Callable[[], Any] | None,
+        require_transaction: bool,
+    ):
+        self._database = database
+        self._codec = codec
+        self._events = events
+        self._settings = {"notify": bool(notify), "dedupe_window": checks.seconds("dedupe_window", dedupe_window)}
+        self._connection = checks.optional_function("connection", connection)
+        self._require_transaction = require_transaction
+        self.ambient = Ambient()
+        fork.register(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self.ambient = Ambient()
+
+    def encode(self, payload: object) -> tuple[str, bool]:
+        """The payload as it is stored, and whether it is bytes."""
+        if isinstance(payload, (bytes, bytearray)):
+            return codec.from_bytes(payload), True
+        return self._codec.dumps(payload), False
+
+    def record(self, message: Message, key: str | None = None, metadata: str | None = None) -> Record:
+        """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace the message's."""
+        if not isinstance(message, Message):
+            raise TypeError(f"expected a Message, not {type(message).__name__}")
+        if metadata is None and message.metadata:
+            metadata = codec.dumps(message.metadata, "the metadata")
+        payload, is_bytes = self.encode(message.payload) if message._json is None else (message._json, False)
+        return make_record(
+            payload, is_bytes, message.type, key or message.key, metadata,
+            message.dedupe_id, message.priority, message.schema_version,
+        )  # fmt: skip
+
+    def arguments(self, queue: str, records: list[Record], *, brief: bool) -> Sql:
+        """The named arguments of ``wsqueue.store`` for these records. ``brief`` says that it commits at once."""
+        columns = list(zip(*records, strict=True)) or [()] * len(RECORD_COLUMNS)
+        if any(columns[DEDUPE_ID]):
+            columns = list(zip(*_first_of_each_id(records), strict=True))
+        values: dict[str, Any] = {"into_queue": queue, "brief": brief, **self._settings}
+        values["payloads"] = "\x1e".join(columns[0]) if records else None
+        common = {}
+        for field, column in zip(RECORD_COLUMNS[1:], columns[1:], strict=True):
+            if column and column.count(column[0]) == len(column):
+                common[field] = column[0]
+            elif field == "metadata":  # long and full of quotes, so a JSON array of it is slow on both sides
+                values[field] = "\x1e".join([text or "" for text in column])
+            else:
+                values[field] = json.dumps(column, ensure_ascii=False)
+        values["common"] = json.dumps(common, ensure_ascii=False)
+        return ", ".join(f"{name} => %({name})s" for name in values), values
+
+    def publish(self, messages: Iterable[Message], queue: str, conn: Any, delay: Delay) -> tuple[int, int | None]:
+        """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those."""
+        checks.name("queue", queue)
+        due, due_values = _due(delay)
+        chunks, several = _look_ahead(_chunks(map(self.record, messages)))
+        raw = self._joined(conn)
+        brief = not several and (raw is None or not drivers.in_transaction(raw))
+
+        def statement(chunk: list[Record]) -> Sql:
+            arguments, values = self.arguments(queue, chunk, brief=brief)
+            return f"SELECT * FROM wsqueue.store({arguments}, due_at => {due})", values | due_values
+
+        statements = map(statement, chunks)
+        if raw is not None:
+            results = self._in_their_transaction(raw, statements, several)
+        elif several:
+            results = self._in_own_transaction(statements)
+        else:
+            results = [self._database.query(*each)[0] for each in statements]
+        stored = sum(count for count, _ in results)
+        self._events.emit("message.published", queue=queue, count=stored)
+        return stored, results[-1][1] if results else None
+
+    def _joined(self, conn: Any) -> Any:
+        """The connection whose transaction a publish joins, or None."""
+        fork.notice()
+        if conn is None and self.ambient.scope is not None:
+            conn = self.ambient.scope.conn
+        if conn is None and self._connection is not None:
+            conn = self._connection()
+        raw = None if conn is None else drivers.unwrap(conn)
+        if self._require_transaction and (raw is None or not drivers.in_transaction(raw)):
+            raise TransactionError(
+                "this publish would commit by itself, and require_transaction=True;"
+                " pass conn= with an open transaction, or use broker.transaction()"
+            )
+        return raw
+
+    def _in_their_transaction(self, raw: Any, statements: Iterable[Sql], several: bool) -> list[Any]:
+        self._database.prepare()
+        atomic = savepoint if drivers.in_transaction(raw) else _transaction
+        with atomic(raw) if several else nullcontext():
+            return [drivers.execute(raw, self._database.sql(sql), values) for sql, values in statements]
+
+    def _in_own_transaction(self, statements: Iterator[Sql]) -> list[Any]:
+        """Each chunk is encoded while the server stores the one before. Closing the link without COMMIT undoes all."""
+        self._database.prepare()
+        link = PinnedConnection(self._database.dsn)
+        try:
+            results = []
+            link.send(Statement("BEGIN"), Deadline(TIMEOUT))
+            for sql, values in statements:
+                statement = link.bind(self._database.sql(sql), values)
+                results += link.receive(Deadline(TIMEOUT))
+                link.send(statement, Deadline(TIMEOUT))
+            results += link.receive(Deadline(TIMEOUT))
+            link.query("COMMIT")
+            return results
+        finally:
+            link.close()
+
+
+@contextmanager
+def _transaction(raw: Any) -> Iterator[None]:
+    """A transaction on a connection in autocommit mode."""
+    drivers.execute(raw, "BEGIN")
+    try:
+        yield
+    except BaseException:
+        with suppress(Exception):
+            drivers.execute(raw, "ROLLBACK")
+        raise
+    drivers.execute(raw, "COMMIT")

@@ -1,0 +1,44 @@
+"""The layout of a message as a tuple, on its way to the database and back.
+
+Publishing makes a *record*: the fields that the publisher knows. Reading gives a *row*: the same fields in the same
+places, followed by those that the database adds. Plain tuples are several times cheaper to make than named ones.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+Record = tuple[Any, ...]
+
+#: The columns of ``wsqueue.message`` that a record fills.
+RECORD_COLUMNS = ("payload", "is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schema_version", "error")
+#: The columns of a row. The last three are read only for operators.
+COLUMNS = (*RECORD_COLUMNS, "id", "attempts", "state", "queued_at", "due")
+
+PAYLOAD, IS_BYTES, TYPE, KEY, METADATA, DEDUPE_ID, PRIORITY, SCHEMA_VERSION, ERROR = range(len(RECORD_COLUMNS))
+ID, ATTEMPTS, STATE, QUEUED_AT, DUE = range(len(RECORD_COLUMNS), len(COLUMNS))
+
+
+def select_list(last: int, **expressions: str) -> str:
+    """SQL that reads a row up to the column ``last``, with these expressions in place of the columns they name."""
+    return ", ".join(expressions.get(column, column) for column in COLUMNS[: last + 1])
+
+
+def make_record(
+    payload: str,
+    is_bytes: bool,
+    type: str,
+    key: str | None,
+    metadata: str | None,
+    dedupe_id: str | None = None,
+    priority: int = 0,
+    schema_version: int = 1,
+    error: str | None = None,
+) -> Record:
+    """A record with an ``error`` is stored as a dead letter."""
+    return payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
+
+
+def size_of(record: Record) -> int:
+    """About how many bytes a record or a row holds."""
+    return len(record[PAYLOAD]) + len(record[METADATA] or "")

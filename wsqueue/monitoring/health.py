@@ -1,0 +1,65 @@
+"""What the figures mean: the problems that fail ``wsqueue status --check`` and head the dashboard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from wsqueue.monitoring.snapshot import Figures, OldTransaction, QueueFigures
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The most that is still healthy."""
+
+    age: float = 300
+    dead: int = 0
+    silence: float | None = None  # only a feed's owner knows how long it may be quiet
+    transaction_age: float = 600
+
+
+def problems(figures: Figures, most: Thresholds) -> list[str]:
+    found = [f"The queue {queue.name} {what}." for queue in figures.queues for what in _of_queue(queue, most)]
+    for ingest in figures.ingests:
+        if ingest.leader is None:
+            found.append(f"The ingest {ingest.name} is not running.")
+        elif most.silence is not None and ingest.last_item_age is None:
+            found.append(f"The ingest {ingest.name} has had no item yet.")
+        elif most.silence is not None and (ingest.last_item_age or 0) > most.silence:
+            found.append(f"The ingest {ingest.name} has had no item for {duration(ingest.last_item_age)}.")
+    old = figures.old_transaction
+    if old is not None and old.age is not None and old.age > most.transaction_age:
+        found.append(holdback(old))
+    return found
+
+
+def _of_queue(queue: QueueFigures, most: Thresholds) -> Iterator[str]:
+    if queue.dead > most.dead:
+        yield f"has {counted(queue.dead, 'dead letter')}"
+    if queue.ready and not queue.consumers and not queue.paused:
+        yield f"has {counted(queue.ready, 'message')} ready and no consumer"
+    elif (queue.oldest_age or 0) > most.age:
+        why = (
+            ", and is paused"
+            if queue.paused
+            else f", and {counted(queue.blocked, 'blocked key')}" * bool(queue.blocked)
+        )
+        yield f"has a message that has waited for {duration(queue.oldest_age)}{why}"
+
+
+def holdback(old: OldTransaction) -> str:
+    since = counted(old.behind, "transaction") if old.age is None else duration(old.age)
+    return f"Vacuum has been held back for {since} by {old.holder}."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float | None) -> str:
+    """A time as people read it, in its one largest unit."""
+    if seconds is None:
+        return "-"
+    size, unit = next((each for each in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= each[0]), (1, "s"))
+    amount = max(0, seconds) / size
+    return f"{round(amount, 1 if amount < 10 else 0):g} {unit}"

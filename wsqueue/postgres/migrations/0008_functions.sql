@@ -1,0 +1,1 @@
+CREATE TABLE wsqueue.functions (digest text NOT NULL);
