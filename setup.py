@@ -1,4 +1,5 @@
 from pathlib import Path
+from runpy import run_path
 
 from setuptools import find_packages, setup
 
@@ -55,7 +56,7 @@ bench = [
 
 setup(
     name="wsqueue",
-    version="0.1.0",
+    version=run_path(str(Path(__file__).with_name("wsqueue") / "version.py"))["VERSION"],
     description="WebSocket feeds, a durable PostgreSQL queue and rate limits for synchronous Python",
     long_description=Path(__file__).with_name("README.rst").read_text(encoding="utf-8"),
     long_description_content_type="text/x-rst",
