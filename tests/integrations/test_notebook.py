@@ -130,7 +130,7 @@ def test_a_broker_without_its_database_says_so():
 
 
 def test_a_silent_database_does_not_hang_the_cell(monkeypatch):
-    monkeypatch.setattr(display, "PATIENCE", 0.1)
+    monkeypatch.setattr(display, "DATABASE_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         broker = Broker(f"host=127.0.0.1 port={silent.getsockname()[1]} connect_timeout=60")
         began = time.monotonic()

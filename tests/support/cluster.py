@@ -55,7 +55,7 @@ def answers(dsn):
 class Cluster:
     """A server on loopback. Further keywords are its settings. ``with`` starts it, and at the end deletes it."""
 
-    def __init__(self, *, fsync=False, **settings):
+    def __init__(self, *, fsync=False, primary=None, **settings):
         self.port = free_port()
         self.folder = Path(tempfile.mkdtemp(dir=workspace()))
         self.log = self.folder.with_suffix(".log")
@@ -68,7 +68,25 @@ class Cluster:
             **settings,
         }
         Account().give(self.folder)
-        subprocess.run(["cp", "-Rp", f"{_template()}/.", self.folder], check=True)
+        if primary is None:
+            subprocess.run(["cp", "-Rp", f"{_template()}/.", self.folder], check=True)
+        else:
+            options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "-d", primary.dsn, "-D", self.folder]
+            backup = Account().launch(binaries.find().folder / "pg_basebackup", *map(str, options))
+            subprocess.run(**backup, check=True)
+
+    def replica(self):
+        """An asynchronous replica, not yet started. While it is stopped, it misses what is committed here."""
+        return Cluster(primary=self)
+
+    def catch_up(self, primary):
+        """Wait until this replica has all that the primary has committed."""
+        [(position,)] = primary.sql("SELECT pg_current_wal_lsn()")
+        eventually(lambda: self.sql("SELECT pg_last_wal_replay_lsn() >= %s", [position])[0][0])
+
+    def promote(self):
+        """Make this replica a primary. End the old one first, or a stopped replica catches up as it starts."""
+        assert self.start().sql("SELECT pg_promote()") == [(True,)]
 
     @property
     def dsn(self):

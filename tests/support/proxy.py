@@ -49,6 +49,10 @@ class Proxy:
         self._threads = []
         self._acceptor = self._start(self._listen)
 
+    def redirect(self, port):
+        """Forward new connections to another server, as an address that follows a failover does."""
+        self._target = ("127.0.0.1", port)
+
     def cut(self):
         """Break all current connections."""
         with self._changed:

@@ -123,7 +123,7 @@ class Lease:
     @property
     def unsure(self) -> bool:
         """Whether renewals are failing, so that nothing claimed could be started."""
-        return self._renewer.failing and not self.lost and time.monotonic() >= self._sure_until
+        return self._renewer.outage.active and not self.lost and time.monotonic() >= self._sure_until
 
     def give_back(self, rows: Iterable[Row]) -> None:
         self._given_back.extend(row[ID] for row in rows)

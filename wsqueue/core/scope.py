@@ -1,0 +1,122 @@
+"""The handler call or transaction block that the current thread is inside.
+
+A publish looks here for the transaction to join, and the limiter for how long it may wait.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from wsqueue.core import fork
+from wsqueue.core.deadline import Deadline
+from wsqueue.errors import TransactionError
+
+T = TypeVar("T")
+
+
+class Cancellation(threading.Event):
+    """An event that can also wake threads which wait for something else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._callbacks: dict[object, Callable[[], object]] = {}  # changed and copied in single dict operations
+
+    def set(self) -> None:
+        super().set()
+        for callback in self._callbacks.copy().values():
+            callback()
+
+    @contextmanager
+    def calling(self, callback: Callable[[], object]) -> Iterator[None]:
+        """During the block, :meth:`set` also calls ``callback()``. Test :meth:`is_set` inside it before waiting."""
+        handle = object()
+        try:
+            self._callbacks[handle] = callback
+            yield
+        finally:
+            self._callbacks.pop(handle, None)
+
+
+class Scope:
+    """One handler call or transaction block. Scopes nest, for example when two databases are in use."""
+
+    #: The scope around this one.
+    outer: Scope | None = None
+    #: The ``Database`` that the scope's transaction is in.
+    database: Any = None
+    #: When the handler's time is up, under ``handler_timeout``.
+    deadline: Deadline | None = None
+    #: Set when the handler's consumer is told to stop.
+    stopping: Cancellation | None = None
+
+    @property
+    def conn(self) -> Any:
+        """The connection of the scope's transaction, which this may begin."""
+        raise NotImplementedError
+
+    def nest_in(self, outer: Scope | None) -> None:
+        self.outer = outer
+        if outer is not None:
+            self.deadline, self.stopping = self.deadline or outer.deadline, self.stopping or outer.stopping
+
+
+class _ForkGuard:
+    def reset(self) -> None:
+        current.set(None)  # the transaction is the parent's
+
+
+#: The innermost scope. Each thread and each greenlet has its own.
+current: ContextVar[Scope | None] = ContextVar("wsqueue_scope", default=None)
+
+_fork_guard = _ForkGuard()
+fork.register(_fork_guard.reset)
+
+
+def of(database: object) -> Scope | None:
+    """The innermost scope whose transaction is in this database."""
+    fork.notice()
+    scope = current.get()
+    while scope is not None and scope.database is not database:
+        scope = scope.outer
+    return scope
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    scope.nest_in(current.get())
+    current.set(scope)
+    try:
+        yield
+    finally:
+        current.set(scope.outer)
+
+
+class _DetachedScope(Scope):
+    def __init__(self, original: Scope):
+        self.database, self.deadline, self.stopping = original.database, original.deadline, original.stopping
+        self.outer = original.outer and _DetachedScope(original.outer)
+
+    @property
+    def conn(self) -> Any:
+        raise TransactionError(
+            "a call under total_timeout runs on another thread, and cannot join its caller's transaction;"
+            " return the result, and publish or write it in the caller"
+        )
+
+
+def detached(function: Callable[[], T]) -> Callable[[], T]:
+    """Wrap a function for another thread, where using the caller's transactions is an error."""
+    if (original := current.get()) is None:
+        return function
+
+    @functools.wraps(function, assigned=(), updated=())
+    def call() -> T:
+        current.set(_DetachedScope(original))
+        return function()
+
+    return call
