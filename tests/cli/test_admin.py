@@ -2,12 +2,13 @@ import os
 import pty
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.cli.support import bury, fail
 from tests.support import eventually
-from wsqueue import Ingest, Message, Retry, WebSocketSource
+from wsqueue import Ingest, Message, Reject, Retry, WebSocketSource
 from wsqueue.testing import Feed
 
 
@@ -32,6 +33,41 @@ def test_only_the_chosen_dead_letters_are_touched(command, which, left, cli, bro
         cli("discard", "default", "--yes", *which or ["--dead"])
     assert letters() == left
     assert broker.stats()["ready"] == (4 - len(left) if command == "redrive" else 1)
+
+
+@pytest.mark.parametrize("which", [["--dead"], ["--error", "no"]])
+def test_discard_spares_what_was_redriven_or_died_while_it_asked(which, cli, broker, monkeypatch):
+    def meanwhile(question, yes):
+        assert "3 dead letters" in question
+        broker.redrive("default", [2])
+        bury(broker, [Message("T", 4)], "no")  # 2 dies again
+        bury(broker, [Message("T", 5)], "no")  # 4 dies
+        broker.discard("default", [5])
+        broker.redrive("default", [1])
+
+    bury(broker, [Message("T", n) for n in range(3)], "no")
+    monkeypatch.setattr("wsqueue.cli.admin._confirm", meanwhile)
+    assert cli("discard", "default", *which) == "Deleted 1 message.\n"
+    assert [m.id for m in broker.peek()] == [1] and [m.id for m in broker.dead_letters("default")] == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("command", "failure", "change"),
+    [
+        ("discard default --dead -y", Reject("no"), "state = 'ready', due = NULL"),
+        ("redrive default --error no", Reject("no"), "error = 'timeout'"),
+        ("retry-now default --all", Retry(3600), "state = 'delayed'"),
+    ],
+)
+def test_messages_are_selected_under_the_lock_that_changes_them(command, failure, change, cli, broker, server, schema):
+    fail(broker, [Message("T", 1), Message("T", 2)], failure)
+    with ThreadPoolExecutor(1) as pool:
+        with broker.transaction() as conn:
+            conn.cursor().execute(f"SELECT {schema}.lock_queue('default')")
+            output = pool.submit(cli, *command.split())
+            eventually(lambda: server.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
+            conn.cursor().execute(f"UPDATE {schema}.message SET {change} WHERE id = 1")
+        assert " 1 " in output.result()
 
 
 def test_an_unclear_choice_touches_nothing_and_a_missed_id_fails(cli, letters):

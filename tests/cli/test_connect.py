@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from tests.support import free_port
 from wsqueue import Broker
 from wsqueue.cli import main
-from wsqueue.cli.commands import hosted
+from wsqueue.cli.commands import for_application
 
 CREATING_NOTHING = [
     *("status", "peek", "blocked q", "dead q", "checkpoint feed", "dashboard --port 0"),
@@ -24,7 +24,7 @@ def installed(server, schema):
 @pytest.mark.parametrize("command", CREATING_NOTHING)
 def test_looking_and_operating_install_nothing(command, cli, broker, server, schema, tmp_path):
     assert "wsqueue migrate" in cli(*command.split(), status=1)
-    assert "not installed" in CliRunner().invoke(hosted(lambda: broker), command.split()).output
+    assert "not installed" in CliRunner().invoke(for_application(lambda: broker), command.split()).output
     assert not installed(server, schema)
     assert "holds no database" in cli(*command.split(), "--local", tmp_path / "typo", status=1)
     assert not (tmp_path / "typo").exists()
@@ -71,7 +71,7 @@ def test_a_hosts_broker_is_used_and_its_publish_commits(dsn, schema):
         raise AssertionError("the publish joined the host's session")
 
     with Broker(dsn, schema=schema, connection=session_that_nobody_commits, require_transaction=True) as broker:
-        host = click.Group(commands=[hosted(lambda: broker)])
+        host = click.Group(commands=[for_application(lambda: broker)])
         assert CliRunner().invoke(host, ["wsqueue", "publish", "T", "1"]).exit_code == 0
         assert broker.stats()["ready"] == 1
         assert schema in CliRunner().invoke(host, ["wsqueue", "migrate", "--sql"]).output

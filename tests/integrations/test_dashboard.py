@@ -34,8 +34,8 @@ def section(html, name):
 @pytest.mark.parametrize("authorize", [None, lambda e: False, lambda e: None, lambda e: redirect("/login")])
 def test_nobody_is_served_unless_authorize_says_true(authorize, broker):
     broker.publish("T", 1)
-    visitor = client(broker, authorize=authorize, actions=True)
-    responses = visitor.get("/"), visitor.get("/dashboard.js"), visitor.post("/", data=PAUSE, headers=OURS)
+    browser = client(broker, authorize=authorize, actions=True)
+    responses = browser.get("/"), browser.get("/dashboard.js"), browser.post("/", data=PAUSE, headers=OURS)
     assert {response.status_code for response in responses} == {403}
     assert not broker.stats()["paused"]
 
@@ -101,39 +101,49 @@ def test_an_action_must_come_from_the_dashboards_own_page(headers, accepted, bro
     assert (response.status_code, broker.stats()["paused"]) == (303 if accepted else 403, accepted)
 
 
-def test_an_old_page_cannot_discard_what_was_redriven_since(broker):
+@pytest.mark.parametrize(("action", "ready"), [("discard", [1]), ("redrive", [1, 3])])
+def test_an_old_page_acts_only_on_what_has_stayed_dead(action, ready, broker):
     bury(broker, [Message("T", n) for n in range(3)], "no")
+    browser = client(broker, actions=True)
+    html = re.search(f'<input[^>]*value="{action}".*?</form>', browser.get("/").text, re.S)[0]
+    form = dict(re.findall('name="(.*?)" value="(.*?)"', html))
+    broker.redrive("default", [2])
+    bury(broker, [Message("T", 4)], "no")  # 2 dies again
+    bury(broker, [Message("T", 5)], "no")  # 4 dies
+    broker.discard("default", [5])
     broker.redrive("default", [1])
-    post = client(broker, actions=True).post
-    post("/", data={"action": "discard", "queue": "default", "ids": "1 2"}, headers=OURS)
-    post("/", data={"action": "redrive", "queue": "default", "ids": ""}, headers=OURS)
-    assert [m.id for m in broker.peek()] == [1] and broker.stats()["dead"] == 1
-    post("/", data={"action": "redrive-all", "queue": "default"}, headers=OURS)
-    assert [m.id for m in broker.peek()] == [1, 3]
+    browser.post("/", data=form | {"ids": ""}, headers=OURS)
+    assert broker.stats()["dead"] == 3
+    browser.post("/", data=form, headers=OURS)
+    assert [m.id for m in broker.peek()] == ready and [m.id for m in broker.dead_letters("default")] == [2, 4]
+    browser.post("/", data={"action": "redrive-all", "queue": "default"}, headers=OURS)
+    assert broker.stats()["dead"] == 0
 
 
 def test_bad_requests_are_refused(broker):
     broker.migrate()
-    visitor = client(broker, actions=True)
+    browser = client(broker, actions=True)
     for change in ({"action": "purge"}, {"queue": ""}, {"action": "redrive"}, {"action": "discard", "ids": "1 x"}):
-        assert visitor.post("/", data=PAUSE | change, headers=OURS).status_code == 400
-    assert visitor.post("/", data=PAUSE | {"ids": "1" * 200_000}, headers=OURS).status_code == 413
-    assert visitor.get("/?queue=%00").status_code == 400
-    assert visitor.get("/../app.py").status_code == 404
-    assert visitor.delete("/").status_code == 405
-    visitor.get("/", query_string=PAUSE, headers=OURS)
+        assert browser.post("/", data=PAUSE | change, headers=OURS).status_code == 400
+    for when in ({}, {"died_by": "soon"}, {"died_by": "0001-01-01T00:00+23:00"}):
+        assert browser.post("/", data=PAUSE | {"action": "discard", "ids": "1"} | when, headers=OURS).status_code == 400
+    assert browser.post("/", data=PAUSE | {"ids": "1" * 200_000}, headers=OURS).status_code == 413
+    assert browser.get("/?queue=%00").status_code == 400
+    assert browser.get("/../app.py").status_code == 404
+    assert browser.delete("/").status_code == 405
+    browser.get("/", query_string=PAUSE, headers=OURS)
     assert not broker.stats()["paused"]
 
 
 def test_mounted_its_links_stay_under_its_path(broker):
     broker.publish("T", 1, queue="a/b&c")
     dashboard = Dashboard(broker, authorize=lambda environ: True, actions=True)
-    visitor = Client(DispatcherMiddleware(redirect("/outside"), {"/ops/queues": dashboard}))
-    response = visitor.get("/ops/queues")
+    browser = Client(DispatcherMiddleware(redirect("/outside"), {"/ops/queues": dashboard}))
+    response = browser.get("/ops/queues")
     links = set(re.findall('(?:href|src)="(?!data:)([^"]*)"', response.text))
-    assert len(links) == 4 and {visitor.get(link).status_code for link in links} == {200}
+    assert len(links) == 4 and {browser.get(link).status_code for link in links} == {200}
     assert "default-src 'none'" in response.headers["Content-Security-Policy"]
-    assert visitor.post("/ops/queues?queue=a", data=PAUSE, headers=OURS).location == "/ops/queues/?queue=a"
+    assert browser.post("/ops/queues?queue=a", data=PAUSE, headers=OURS).location == "/ops/queues/?queue=a"
 
 
 def test_it_installs_nothing_and_says_what_is_wrong_with_the_database(broker, server, schema):
@@ -149,10 +159,10 @@ def test_the_manuals_example_asks_for_its_password(cluster, monkeypatch):
     monkeypatch.setenv("DASHBOARD_PASSWORD", "hunter2")
     example = runpy.run_path(EXAMPLES / "operations_dashboard.py")
     example["broker"].migrate()
-    visitor = example["app"].test_client()
+    browser = example["app"].test_client()
     for auth in (None, ("ops", "é")):
-        assert visitor.get("/queues/", auth=auth).headers["WWW-Authenticate"].startswith("Basic")
-    assert "no queues yet" in visitor.get("/queues/", auth=("ops", "hunter2")).text
+        assert browser.get("/queues/", auth=auth).headers["WWW-Authenticate"].startswith("Basic")
+    assert "no queues yet" in browser.get("/queues/", auth=("ops", "hunter2")).text
 
 
 def test_a_large_payload_is_not_fetched_to_show_its_beginning(broker):

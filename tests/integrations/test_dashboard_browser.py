@@ -13,7 +13,7 @@ from selenium.common import WebDriverException
 from tests.cli.support import bury
 from tests.support import eventually
 from wsqueue import Broker, Message
-from wsqueue.integrations.dashboard.standalone import Server, _Handler
+from wsqueue.integrations.dashboard.standalone import DashboardServer, _RequestHandler
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
 
@@ -60,7 +60,7 @@ def serve(browser):
 
 @pytest.fixture(autouse=True)
 def no_idle_connections(monkeypatch):
-    monkeypatch.setattr(_Handler, "timeout", 2)  # each of those that Chromium keeps in reserve has a thread
+    monkeypatch.setattr(_RequestHandler, "timeout", 2)  # each of those that Chromium keeps in reserve has a thread
 
 
 def text(browser, selector):
@@ -83,7 +83,7 @@ def click(browser, selector):
 
 def test_the_page_follows_the_database_and_keeps_users_text_as_text(broker, browser, serve):
     bury(broker, [Message(MARKUP, MARKUP, key=MARKUP)], MARKUP, queue=MARKUP)
-    server = serve(Server(broker, 0))
+    server = serve(DashboardServer(broker, 0))
     browser.get(server.url)
     assert "token" not in browser.current_url
     click(browser, "#dead summary")
@@ -108,7 +108,7 @@ def test_the_page_follows_the_database_and_keeps_users_text_as_text(broker, brow
 def test_the_buttons_work_and_the_same_form_on_another_site_does_not(broker, browser, serve):
     bury(broker, [Message("T", 1), Message("T", 2)], "first")
     bury(broker, [Message("T", 3)], "second")
-    server = serve(Server(broker, 0, actions=True))
+    server = serve(DashboardServer(broker, 0, actions=True))
     browser.get(server.url)
     click(browser, "#dead summary")
     click(browser, "button.redrive")
@@ -127,7 +127,7 @@ def test_the_buttons_work_and_the_same_form_on_another_site_does_not(broker, bro
         fields = "<input name=action value=resume><input name=queue value=default><button>go</button>"
         return [f"<form method=post action=http://127.0.0.1:{server.server_port}/>{fields}</form>".encode()]
 
-    other = serve(make_server("127.0.0.1", 0, elsewhere, handler_class=_Handler))
+    other = serve(make_server("127.0.0.1", 0, elsewhere, handler_class=_RequestHandler))
     browser.get(f"http://127.0.0.1:{other.server_port}/")
     click(browser, "button")
     eventually(lambda: "only from the dashboard's own page" in text(browser, "body"))
@@ -137,7 +137,7 @@ def test_the_buttons_work_and_the_same_form_on_another_site_does_not(broker, bro
 def test_old_figures_are_marked_while_the_database_is_away(cluster, browser, serve):
     with Broker(cluster.dsn) as broker:
         broker.publish("T", 1)
-        browser.get(serve(Server(broker, 0)).url)
+        browser.get(serve(DashboardServer(broker, 0)).url)
         cluster.stop()
         eventually(lambda: "PostgreSQL" in text(browser, "#stale:not([hidden])"))
         cluster.start()

@@ -56,7 +56,7 @@ def make(schema, server):
 
     yield make
     for shop in made:
-        for service in shop.app.extensions["wsqueue"].site().services.values():
+        for service in shop.app.extensions["wsqueue"].deployment().services.values():
             service.stop()
         shop.broker.close()
         with shop.app.app_context():

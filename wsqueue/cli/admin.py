@@ -8,16 +8,11 @@ import sys
 import click
 
 from wsqueue.cli import connect, output
-from wsqueue.cli.group import Failure
-from wsqueue.messaging import Broker, codec
-from wsqueue.monitoring import snapshot
+from wsqueue.cli.group import CommandError
+from wsqueue.messaging import codec
+from wsqueue.messaging.admin import DeadSelection
 from wsqueue.monitoring.health import counted
 from wsqueue.postgres.migrate import script
-
-_EVERY = 2**31 - 1
-_FORGET = """
-DELETE FROM wsqueue.ingest WHERE name = %s AND (leader IS NULL OR wsqueue.lapsed(beat, lease, presence)) RETURNING 1
-"""
 
 _queue = click.argument("queue")
 _ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**63 - 1))
@@ -36,7 +31,8 @@ def redrive(queue: str, ids: tuple[int, ...], error: str | None, every: bool) ->
     """Put dead letters back in their places, with fresh attempts."""
     _one_of({"IDS": ids, "--error": error, "--all": every})
     broker = connect.existing(queue)
-    count = broker.redrive(queue, None if every else ids or _dead_with(broker, queue, error))
+    count = broker.admin.redrive_dead(DeadSelection(queue, error or None, ids or None))
+    _check_matched(count, queue, error)
     _report(f"Redrove {counted(count, 'dead letter')}", count, ids, "a dead letter")
 
 
@@ -48,8 +44,7 @@ def retry_now(queue: str, ids: tuple[int, ...], every: bool) -> None:
     """End the wait of failed or delayed messages."""
     _one_of({"IDS": ids, "--all": every})
     broker = connect.existing(queue)
-    retries = "SELECT id FROM wsqueue.message WHERE queue = %s AND state = 'retry' AND due IS NOT NULL"
-    count = broker.retry_now(queue, ids or [id for (id,) in broker.database.query(retries, [queue])])
+    count = broker.admin.retry_all_now(queue) if every else broker.retry_now(queue, ids)
     _report(f"Ended the wait of {counted(count, 'message')}", count, ids, "waiting")
 
 
@@ -63,10 +58,15 @@ def discard(queue: str, ids: tuple[int, ...], error: str | None, dead: bool, yes
     """Delete messages for good."""
     _one_of({"IDS": ids, "--error": error, "--dead": dead})
     broker = connect.existing(queue)
-    chosen = set(ids or _dead_with(broker, queue, error))
-    if chosen:
-        _confirm(f"Delete {counted(len(chosen), 'message' if ids else 'dead letter')} from {queue}", yes)
-    count = broker.discard(queue, chosen)
+    if ids:
+        _confirm(f"Delete {counted(len(set(ids)), 'message')} from {queue}", yes)
+        count = broker.discard(queue, ids)
+    else:
+        shown, selection = broker.admin.count_dead(DeadSelection(queue, error or None))
+        _check_matched(shown, queue, error)
+        if shown:
+            _confirm(f"Delete {counted(shown, 'dead letter')} from {queue}", yes)
+        count = broker.admin.discard_dead(selection)
     _report(f"Deleted {counted(count, 'message')}", count, ids, "idle")
 
 
@@ -113,12 +113,12 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
         _confirm(f"Move the checkpoint of {name} from {now} to {json.dumps(value)}", yes)
         broker.set_checkpoint(name, value)
         output.say(f"Moved the checkpoint of {name}.")
-    elif not broker.database.query("SELECT 1 FROM wsqueue.ingest WHERE name = %s", [name]):
-        raise Failure(f"there is no ingest {name!r}; `status` lists the ingests")
+    elif not broker.admin.has_ingest(name):
+        raise CommandError(f"there is no ingest {name!r}; `status` lists the ingests")
     elif forget:
         _confirm(f"Forget the ingest {name} and its checkpoint {now}", yes)
-        if not broker.database.query(_FORGET, [name]):
-            raise Failure(f"the ingest {name!r} is running; stop it first")
+        if not broker.admin.forget_ingest(name):
+            raise CommandError(f"the ingest {name!r} is running; stop it first")
         output.say(f"Forgot {name}.")
     else:
         click.echo(now)
@@ -141,22 +141,20 @@ def _one_of(ways: dict[str, object]) -> None:
         raise click.UsageError(f"Say which messages with exactly one of: {', '.join(ways)}.")
 
 
-def _dead_with(broker: Broker, queue: str, error: str | None) -> list[int]:
-    groups = snapshot.dead_groups(broker, queue, limit=None, ids=_EVERY, containing=error or "")
-    if error and not groups:
-        raise Failure(f"no dead letter of {queue} has {error!r} in its error, as `dead` shows it")
-    return [id for group in groups for id in group.ids]
+def _check_matched(count: int, queue: str, error: str | None) -> None:
+    if error and not count:
+        raise CommandError(f"no dead letter of {queue} has {error!r} in its error, as `dead` shows it")
 
 
 def _confirm(act: str, yes: bool) -> None:
     if yes:
         return
-    if not sys.stdin.isatty():  # a script's input is not an answer, and a pipe might never give one
-        raise Failure(f"{act}? There is no terminal to ask on; add --yes")
+    if not sys.stdin.isatty():  # piped input must not confirm by accident, and reading it could block for ever
+        raise CommandError(f"{act}? There is no terminal to ask on; add --yes")
     click.confirm(output.printable(f"{act}?"), abort=True, err=True)
 
 
 def _report(done: str, count: int, ids: tuple[int, ...], needed: str) -> None:
     if (missed := len(set(ids)) - count) > 0:
-        raise Failure(f"{done}, but missed {missed:,}: not in this queue, or not {needed}")
+        raise CommandError(f"{done}, but missed {missed:,}: not in this queue, or not {needed}")
     output.say(f"{done}.")

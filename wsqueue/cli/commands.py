@@ -1,4 +1,4 @@
-"""The commands that work on a broker, for the ``wsqueue`` command and for a host's own command line."""
+"""The commands that work on a broker, for the ``wsqueue`` command and for a framework's own command line."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ COMMANDS = (
 )
 
 
-def hosted(get_broker: Callable[[], Broker]) -> click.Group:
+def for_application(get_broker: Callable[[], Broker]) -> click.Group:
     """A group of the commands that asks ``get_broker()`` while one of them runs, and leaves that broker open."""
 
     @click.group("wsqueue", cls=Group, commands=COMMANDS)
     @click.pass_context
     def group(ctx: click.Context) -> None:
         """Run and operate the application's queues."""
-        ctx.meta[connect.HOST] = get_broker
+        ctx.meta[connect.APP_BROKER] = get_broker
 
     return group

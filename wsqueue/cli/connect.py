@@ -1,4 +1,4 @@
-"""Which broker a command works on: the one that its options name, or its host application's."""
+"""Which broker a command works on: the one that its options name, or that of the Flask app it runs in."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from wsqueue.cli.group import Failure
+from wsqueue.cli.group import CommandError
 from wsqueue.messaging import Broker
 from wsqueue.monitoring import snapshot
 from wsqueue.postgres.local.folder import Folder
 
-#: The key in click's ``Context.meta`` of the function that returns a host's broker.
-HOST = "wsqueue.host"
+#: The key in click's ``Context.meta`` of the function that returns an application's broker.
+APP_BROKER = "wsqueue.app_broker"
 _GIVEN = "wsqueue.options"
 
 
@@ -50,9 +50,9 @@ def given() -> dict[str, Any]:
 def broker() -> Broker:
     """The broker for a command that may install the schema. It lasts until the command ends."""
     ctx = click.get_current_context()
-    host: Callable[[], Broker] | None = ctx.meta.get(HOST)
-    if host is not None:
-        return host()
+    app_broker: Callable[[], Broker] | None = ctx.meta.get(APP_BROKER)
+    if app_broker is not None:
+        return app_broker()
     options = given()
     folder = options.pop("local", None)
     return ctx.with_resource(Broker(**options) if folder is None else Broker.local(folder, **options))
@@ -62,17 +62,17 @@ def existing(*queues: str) -> Broker:
     """The broker for a command that creates nothing, so that a mistyped name is an error and leaves no trace."""
     folder = given().get("local")
     if folder is not None and not Folder(folder).data.exists():
-        raise Failure(f"{folder} holds no database; `wsqueue migrate --local` makes one")
-    found = click.get_current_context().with_resource(snapshot.visitor(broker()))
+        raise CommandError(f"{folder} holds no database; `wsqueue migrate --local` makes one")
+    found = click.get_current_context().with_resource(snapshot.operator_broker(broker()))
     known = found.queues() if queues else []
     for queue in queues:
         if queue not in known:
-            raise Failure(f"there is no queue {queue!r} with a message or a consumer; `status` lists the queues")
+            raise CommandError(f"there is no queue {queue!r} with a message or a consumer; `status` lists the queues")
     return found
 
 
 def schema() -> str:
     """The schema's checked name, found without starting a server."""
-    if HOST in click.get_current_context().meta:
+    if APP_BROKER in click.get_current_context().meta:
         return broker().database.schema
     return Broker("", schema=given().get("schema", "wsqueue")).database.schema

@@ -7,7 +7,7 @@ from contextlib import suppress
 import click
 
 from wsqueue.cli import connect, services
-from wsqueue.cli.group import Failure
+from wsqueue.cli.group import CommandError
 
 
 @click.command(context_settings={"show_default": True})
@@ -16,16 +16,16 @@ from wsqueue.cli.group import Failure
 def dashboard(port: int, actions: bool) -> None:
     """Serve the dashboard on 127.0.0.1, and print its address."""
     try:
-        from wsqueue.integrations.dashboard.standalone import Server
+        from wsqueue.integrations.dashboard.standalone import DashboardServer
     except ModuleNotFoundError as error:
-        raise Failure(f"the dashboard needs {error.name}: pip install 'wsqueue[dashboard]'") from None
+        raise CommandError(f"the dashboard needs {error.name}: pip install 'wsqueue[dashboard]'") from None
     broker = connect.existing()
-    broker.database.prepare()  # so that a wrong DSN is said here, and not in the browser
+    broker.database.prepare()  # reports a wrong DSN in the terminal, before a browser asks
     try:
-        server = Server(broker, port, actions=actions)
+        server = DashboardServer(broker, port, actions=actions)
     except OSError as error:
-        raise Failure(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
-    services.log_to_stderr()  # the actions
+        raise CommandError(f"cannot listen on port {port}: {error.strerror}; choose another with --port") from None
+    services.log_to_stderr()  # the dashboard logs each action
     with server, suppress(KeyboardInterrupt):
         click.echo(server.url)
         server.serve_forever()

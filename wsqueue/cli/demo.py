@@ -14,13 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress
 from rich.table import Column, Table
 
 import wsqueue
-from wsqueue.cli.demo_pipeline import Pipeline, Tally
-from wsqueue.cli.group import Failure
+from wsqueue.cli.demo_pipeline import DemoCounts, Pipeline
+from wsqueue.cli.group import CommandError
 from wsqueue.core.deadline import Deadline
 
 TRADES = 1000
 LIMIT = 200
-PATIENCE = 10.0  # seconds without progress
+STALL_TIMEOUT = 10.0  # seconds without progress
 
 
 @click.command()
@@ -33,7 +33,7 @@ def demo() -> None:
     console.print(f"{TRADES} trades: WebSocket feed -> PostgreSQL -> handler at {LIMIT} calls a second")
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        source_log = logging.getLogger("wsqueue.websocket")  # its warning about the cut would look like a fault
+        source_log = logging.getLogger("wsqueue.websocket")  # would warn of the disconnect, which is deliberate
         stack.callback(source_log.setLevel, source_log.level)
         source_log.setLevel(logging.ERROR)
 
@@ -44,8 +44,8 @@ def demo() -> None:
             for service in pipeline.services:
                 running.enter_context(service)
             _watch(pipeline, console)
-        tally = pipeline.tally()
-    _report(tally, console)
+        counts = pipeline.final_counts()
+    _report(counts, console)
 
 
 def _narrate(event: wsqueue.Event, console: Console) -> None:
@@ -56,16 +56,16 @@ def _narrate(event: wsqueue.Event, console: Console) -> None:
 
 
 def _watch(pipeline: Pipeline, console: Console) -> None:
-    """Show the counts until all is handled, a service has failed, or nothing moves any more."""
-    counts, stalled = pipeline.progress(), Deadline(PATIENCE)
+    """Show the counts until all is handled, a service has failed, or progress has stalled."""
+    counts, stalled = pipeline.progress(), Deadline(STALL_TIMEOUT)
     with Progress("{task.description}", BarColumn(), MofNCompleteColumn(), console=console) as bars:
         tasks = {stage: bars.add_task(stage, total=TRADES) for stage in counts}
         while min(counts.values()) < TRADES and all(each.running for each in pipeline.services) and not stalled.passed:
             with suppress(queue.Empty):
-                _narrate(pipeline.news.get(timeout=0.05), console)
+                _narrate(pipeline.events.get(timeout=0.05), console)
             before, counts = counts, pipeline.progress()
             if counts != before:
-                stalled = Deadline(PATIENCE)
+                stalled = Deadline(STALL_TIMEOUT)
             for stage, count in counts.items():
                 bars.update(tasks[stage], completed=count)
             # A pipe or a log file gets no moving bars.
@@ -73,12 +73,12 @@ def _watch(pipeline: Pipeline, console: Console) -> None:
                 console.print("  " + ", ".join(f"{stage} {count}" for stage, count in counts.items()))
 
 
-def _report(tally: Tally, console: Console) -> None:
+def _report(counts: DemoCounts, console: Console) -> None:
     table = Table(Column(), Column(justify="right"), Column(), box=None, show_header=False)
     for name in ("sent", "stored", "handled", "lost", "doubled", "reconnects"):
-        table.add_row(name, str(getattr(tally, name)))
-    table.add_row("fullest second", str(tally.fullest_second), f"(limit {tally.limit})")
+        table.add_row(name, str(getattr(counts, name)))
+    table.add_row("fullest second", str(counts.fullest_second), f"(limit {counts.limit})")
     console.print("", table, "")
-    if faults := tally.faults():
-        raise Failure(f"the demo's counts are wrong: {'; '.join(faults)}")
+    if faults := counts.faults():
+        raise CommandError(f"the demo's counts are wrong: {'; '.join(faults)}")
     console.print("[green]Every trade was handled exactly once, within the limit.")

@@ -14,7 +14,7 @@ from wsqueue.testing import Feed, FeedConnection
 SYMBOLS = ("ACME", "BOLT", "COGS", "DYNE", "EMBR", "FLUX", "GRID", "HALO")
 
 
-class Tally(NamedTuple):
+class DemoCounts(NamedTuple):
     """What was counted at each stage."""
 
     trades: int
@@ -58,8 +58,8 @@ class Pipeline:
             proxy=None,
         )
         #: The source's events, for the main thread to show.
-        self.news: queue.Queue[wsqueue.Event] = queue.Queue()
-        source.events.subscribe(self.news.put)
+        self.events: queue.Queue[wsqueue.Event] = queue.Queue()
+        source.events.subscribe(self.events.put)
         self._ingest = wsqueue.Ingest(
             broker,
             source,
@@ -90,12 +90,12 @@ class Pipeline:
         stored, handled = self._ingest.stats()["stored"], self._consumer.stats()["handled"]
         return {"sent": len(self._sent), "stored": stored, "handled": handled}
 
-    def tally(self) -> Tally:
+    def final_counts(self) -> DemoCounts:
         """Compare what the feed sent with what the handler committed."""
         with self._broker.transaction() as conn, conn.cursor() as cursor:
             cursor.execute("SELECT seq FROM booked")
             booked = [seq for (seq,) in cursor]
-        return Tally(
+        return DemoCounts(
             trades=self._trades,
             sent=len(self._sent),
             stored=self._ingest.stats()["stored"],
@@ -111,7 +111,7 @@ class Pipeline:
 def fullest_second(calls: Sequence[tuple[float, float]]) -> int:
     """The most calls that were both asked for and made within one second.
 
-    The limiter granted each somewhere between those two times. Going by the second alone would count a thread that
-    was slow to wake among the next second's calls.
+    The limiter granted each call between those two times. Counting only by when it was made would put a call whose
+    thread was slow to wake into the next second.
     """
     return max((sum(start <= asked and made < start + 1 for asked, made in calls) for start, _ in calls), default=0)

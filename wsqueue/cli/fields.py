@@ -9,7 +9,7 @@ def pick(payload: Any, path: str | None) -> Any:
     """The value at a dot-separated path, or None if there is none."""
     if path is None or not isinstance(payload, (dict, list)):
         return None
-    if isinstance(payload, dict) and path in payload:  # first, for a name may hold a dot
+    if isinstance(payload, dict) and path in payload:  # tried first, because a field's name may contain a dot
         return payload[path]
     step, _, rest = path.partition(".")
     if isinstance(payload, dict):

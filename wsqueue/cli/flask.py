@@ -9,7 +9,7 @@ from flask import Flask
 from flask.cli import ScriptInfo
 
 from wsqueue.cli import commands, services
-from wsqueue.cli.group import Failure
+from wsqueue.cli.group import CommandError
 from wsqueue.integrations.flask import WSQueue
 from wsqueue.messaging import Broker
 
@@ -17,18 +17,18 @@ from wsqueue.messaging import Broker
 def _load() -> tuple[Flask, WSQueue]:
     app = click.get_current_context().ensure_object(ScriptInfo).load_app()
     if "wsqueue" not in app.extensions:
-        raise Failure(f"the app {app.name!r} does not use wsqueue; call WSQueue(app) or init_app(app)")
+        raise CommandError(f"the app {app.name!r} does not use wsqueue; call WSQueue(app) or init_app(app)")
     return app, app.extensions["wsqueue"].extension
 
 
 def _broker() -> Broker:
-    """The command itself runs outside the app's context, where a publish would wait for db.session.commit()."""
+    """The app context is left again at once: inside it, a command's publish would wait for db.session.commit()."""
     app, extension = _load()
     with app.app_context():
         return extension.broker
 
 
-command = commands.hosted(_broker)
+command = commands.for_application(_broker)
 
 
 @command.command(
@@ -46,7 +46,7 @@ def run(ctx: click.Context, /, name: str | None, **options: Any) -> None:
         return
     if options["queue"] is not None or options["concurrency"] is not None:
         raise click.UsageError("--queue and --concurrency need MODULE:OBJECT. The app's handlers have their own.")
-    with services.their_code("a service failed"):
+    with services.reporting_user_errors("a service failed"):
         if not (declared := extension.services(app)):
-            raise Failure("the app declares nothing to run; use WSQueue's decorators `handler` and `service`")
+            raise CommandError("the app declares nothing to run; use WSQueue's decorators `handler` and `service`")
         services.serve(*declared, level=options["log_level"])

@@ -17,8 +17,8 @@ from wsqueue.postgres.connections import translate
 _CREDENTIALS = re.compile(r"(?<=://)\S*(?=@)|(?<=password=)('(\\.|[^'])*'|\S+)", re.IGNORECASE)
 
 
-class Failure(click.ClickException):
-    """The end of a command. The text may quote what the user typed, so it is made safe for a terminal and a log."""
+class CommandError(click.ClickException):
+    """An error that ends a command. Its text may quote the user, so it is made safe for a terminal and a log."""
 
     def __init__(self, text: str, status: int = 1):
         line = _CREDENTIALS.sub("***", " ".join(text.split()))
@@ -44,10 +44,10 @@ def _one_line() -> Iterator[None]:
         if type(error).__name__ == "NoArgsIsHelpError":  # how click 8.2 and later show the help
             raise
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        raise Failure(error.format_message() + hint, error.exit_code) from None
+        raise CommandError(error.format_message() + hint, error.exit_code) from None
     except BrokenPipeError:
-        raise  # click ends quietly when the reader of a pipe has had enough
+        raise  # click ends quietly when the reader of its output has closed the pipe
     except (WSQueueError, ValueError, OSError) as error:
-        raise Failure(str(error)) from None
-    except psycopg2.Error as error:  # inside a transaction, errors stay the driver's own
-        raise Failure(str(translate(error, "PostgreSQL"))) from None
+        raise CommandError(str(error)) from None
+    except psycopg2.Error as error:  # broker.transaction() lets the driver's errors through
+        raise CommandError(str(translate(error, "PostgreSQL"))) from None

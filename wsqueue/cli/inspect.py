@@ -12,10 +12,9 @@ import click
 
 from wsqueue.cli import connect, output
 from wsqueue.messaging import StoredMessage
-from wsqueue.monitoring import snapshot
 
 _FIELDS = "id queue type key state priority schema_version dedupe_id attempts queued_at due error metadata"
-_PREVIEW = 100  # characters: more than a row shows, so that a cut is marked
+_PREVIEW = 100  # characters to fetch: more than a row shows, so that a long payload ends in an ellipsis
 
 _limit = click.option(
     "-n",
@@ -86,7 +85,7 @@ def dead(queue: str, verbose: bool, limit: int, as_json: bool) -> None:
         for message in broker.dead_letters(queue, limit):
             click.echo(_json(message))
         return
-    groups = snapshot.dead_groups(broker, queue, limit=limit + 1, ids=3)
+    groups = broker.admin.dead_groups(queue, limit=limit + 1, ids=3)
     if not groups:
         output.say("There are no dead letters.")
     elif verbose:
@@ -115,7 +114,7 @@ def _json(message: StoredMessage, **more: Any) -> str:
     raw = message.raw
     if isinstance(raw, bytes):
         return json.dumps(fields | {"payload_base64": base64.b64encode(raw).decode()}, default=datetime.isoformat)
-    # The stored text goes in as it is, because parsing would round its numbers. Outside its strings it can hold
-    # nothing unprintable but white space, and inside them an escape means the same.
+    # The stored JSON is spliced in unparsed, because parsing would round its numbers. Unprintable characters can occur
+    # only as white space, which becomes a blank, or inside strings, where they are escaped.
     payload = re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", raw))
     return f'{json.dumps(fields, default=datetime.isoformat)[:-1]}, "payload": {payload}}}'

@@ -1,4 +1,4 @@
-"""What commands print. Names, keys, errors and payloads are other people's text, and reach the terminal as text."""
+"""What commands print. Names, keys, errors and payloads are untrusted, so control characters are escaped."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")  # for what the locale cannot show
-    width = None if stream.isatty() else 100_000  # only a terminal has an edge, and a pipe gets each row whole
+    width = None if stream.isatty() else 100_000  # rows are wrapped only for a terminal
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 

@@ -11,7 +11,7 @@ import click
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
 from wsqueue.cli import connect, fields, output
-from wsqueue.cli.group import Failure
+from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.messaging import Message, codec
 from wsqueue.messaging.message import check_key
@@ -71,7 +71,7 @@ def publish(
     lines = None if file is None else _Lines(file, encoding, make)
     messages = [make(payload or "")] if lines is None else lines
     broker = connect.broker()
-    with broker.transaction():  # or a host's broker might join a session that nobody commits
+    with broker.transaction():  # otherwise a Flask app's broker could join a session that nobody commits
         stored = broker.publish_many(messages, queue=queue, delay=delay)
     duplicates = (1 if lines is None else lines.count) - stored
     skipped = f", and skipped {counted(duplicates, 'duplicate')}" if duplicates else ""
@@ -132,8 +132,8 @@ class _Lines:
                 raise ValueError(f"it is not {self._encoding} text; name the file's encoding with --encoding")
             return self._make(text)
         except ValueError as error:
-            # The parser saw this line alone, and its own line number would mislead.
+            # The JSON parser was given only this line, so its "line 1" would mislead.
             problem = str(error).replace(": line 1 column", " at column").partition(" (char ")[0]
             if "not valid JSON" in problem and text.endswith(("[", "{", ",")):
                 problem += "; each line must be one whole value, as `jq -c '.[]'` makes them of an array"
-            raise Failure(f"line {number}: {problem}. Nothing was published") from None
+            raise CommandError(f"line {number}: {problem}. Nothing was published") from None

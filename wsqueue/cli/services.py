@@ -15,7 +15,7 @@ import click
 
 import wsqueue
 from wsqueue.cli import connect, output
-from wsqueue.cli.group import Failure
+from wsqueue.cli.group import CommandError
 from wsqueue.core.service import Service
 
 log_level = click.option(
@@ -27,14 +27,14 @@ log_level = click.option(
 
 
 class _Printable(logging.Formatter):
-    """A handler's error may quote its message."""
+    """Escapes control characters, because a handler's error may quote its message."""
 
     def format(self, record: logging.LogRecord) -> str:
         return output.printable_lines(super().format(record))
 
 
 def log_to_stderr(level: str = "info") -> None:
-    """Unless the program has made its own arrangements."""
+    """Set up logging to standard error, unless the program has configured logging itself."""
     logger, handler = logging.getLogger("wsqueue"), logging.StreamHandler()
     handler.setFormatter(_Printable("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     if not logger.hasHandlers():
@@ -65,33 +65,33 @@ def run(name: str, queue: str | None, concurrency: int | None, log_level: str) -
     if ":" not in name:
         raise click.UsageError(f"Write MODULE:OBJECT, as in worker:services, not {name!r}.")
     sys.path.insert(0, os.getcwd())
-    with their_code(f"cannot load {name}"):
+    with reporting_user_errors(f"cannot load {name}"):
         found = pkgutil.resolve_name(name)
     if queue is None:
         services = _services(name, found)
     elif callable(found):
         options: dict[str, Any] = {} if concurrency is None else {"concurrency": concurrency}
-        with their_code(f"cannot consume with {name}"):
+        with reporting_user_errors(f"cannot consume with {name}"):
             services = [wsqueue.Consumer(connect.broker(), queue, found, **options)]
     else:
-        raise Failure(f"with --queue, {name} must be a handler or a router, not {type(found).__name__}")
-    with their_code("a service failed"):
+        raise CommandError(f"with --queue, {name} must be a handler or a router, not {type(found).__name__}")
+    with reporting_user_errors("a service failed"):
         serve(*services, level=log_level)
 
 
 def _services(name: str, found: Any) -> list[Service]:
     advice = "a service, a list of services or a function that returns them; a handler or router needs --queue"
     if callable(found):
-        with their_code(f"{name}() failed", f" It must be {advice}."):
+        with reporting_user_errors(f"{name}() failed", f" It must be {advice}."):
             found = found()
     services = list(found) if isinstance(found, (list, tuple)) else [found]
     if not services or not all(isinstance(each, Service) for each in services):
-        raise Failure(f"{name} must be {advice}")
+        raise CommandError(f"{name} must be {advice}")
     return services
 
 
 @contextmanager
-def their_code(what: str, advice: str = "") -> Iterator[None]:
+def reporting_user_errors(what: str, advice: str = "") -> Iterator[None]:
     """Say in one line what went wrong in the user's program, and where."""
     try:
         yield
@@ -109,4 +109,4 @@ def their_code(what: str, advice: str = "") -> Iterator[None]:
             if not frame.filename.startswith(ours) and frame.filename != pkgutil.__file__
         ]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})." if frames else "." + advice
-        raise Failure(f"{what}: {type(error).__name__}: {error}{where}") from None
+        raise CommandError(f"{what}: {type(error).__name__}: {error}{where}") from None

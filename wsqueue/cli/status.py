@@ -1,4 +1,4 @@
-"""``wsqueue status``: the figures, for people and for monitors."""
+"""``wsqueue status``: a snapshot of the queues, for people and for monitors."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from rich.live import Live
 from rich.text import Text
 
 from wsqueue.cli import connect, output
-from wsqueue.cli.group import Failure
+from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.monitoring import health, snapshot
 from wsqueue.monitoring.health import Thresholds, duration
-from wsqueue.monitoring.snapshot import Figures
+from wsqueue.monitoring.snapshot import Snapshot
 
 
 def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -50,38 +50,38 @@ def status(
     """Show the queues, ingests and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
-    broker, most = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence)
+    broker, thresholds = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence)
     now = snapshot.read(broker, queues)
     if watch:
         with suppress(KeyboardInterrupt):
-            _watch(_readings(now, lambda: snapshot.read(broker, queues), interval), most, as_json)
+            _watch(_readings(now, lambda: snapshot.read(broker, queues), interval), thresholds, as_json)
         return
-    problems = health.problems(now, most)
+    problems = health.problems(now, thresholds)
     if as_json:
-        click.echo(_json(now, most))
+        click.echo(_json(now, thresholds))
     elif check:
         output.say("\n".join(map(output.printable, problems)) or "OK")
     else:
-        output.console().print(_report(now, None, most))
+        output.console().print(_report(now, None, thresholds))
     if check and problems:
         click.get_current_context().exit(1)
 
 
-def _readings(first: Figures, read: Callable[[], Figures], interval: float) -> Iterator[Figures | str]:
-    """Figures without end, or what kept them from being read. An outage is just when someone is watching."""
+def _readings(first: Snapshot, read: Callable[[], Snapshot], interval: float) -> Iterator[Snapshot | str]:
+    """A snapshot at every interval or, during an outage of the database, the text of the error."""
     yield first
     while True:
         time.sleep(interval)
         try:
             yield read()
         except DatabaseUnavailable as error:
-            yield Failure(str(error)).message
+            yield CommandError(str(error)).message
 
 
-def _watch(readings: Iterator[Figures | str], most: Thresholds, as_json: bool) -> None:
+def _watch(readings: Iterator[Snapshot | str], thresholds: Thresholds, as_json: bool) -> None:
     if as_json:
         for now in readings:
-            click.echo(json.dumps({"error": now}) if isinstance(now, str) else _json(now, most))
+            click.echo(json.dumps({"error": now}) if isinstance(now, str) else _json(now, thresholds))
         return
     before, console = None, output.console()
     with Live(console=console, auto_refresh=False) as live:
@@ -89,18 +89,18 @@ def _watch(readings: Iterator[Figures | str], most: Thresholds, as_json: bool) -
             if isinstance(now, str):
                 shown: RenderableType = Text(now, "red")
             else:
-                shown, before = _report(now, before, most), now
+                shown, before = _report(now, before, thresholds), now
             if console.is_terminal:
                 live.update(shown, refresh=True)
             else:
                 console.print(shown, "")
 
 
-def _json(now: Figures, most: Thresholds) -> str:
-    return json.dumps({**asdict(now), "problems": health.problems(now, most)})
+def _json(now: Snapshot, thresholds: Thresholds) -> str:
+    return json.dumps({**asdict(now), "problems": health.problems(now, thresholds)})
 
 
-def _report(now: Figures, before: Figures | None, most: Thresholds) -> Group:
+def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> Group:
     parts: list[RenderableType] = [_queues(now, before) if now.queues else "There are no queues yet."]
     if now.ingests:
         rows = [(i.name, i.queue, i.leader, i.stored, duration(i.last_item_age)) for i in now.ingests]
@@ -111,12 +111,12 @@ def _report(now: Figures, before: Figures | None, most: Thresholds) -> Group:
         ]
         parts += "", output.table("pool, limit, >left, >paused", limits)
     remarks = dict.fromkeys([health.holdback(now.old_transaction)] if now.old_transaction else [], "yellow")
-    if remarks := remarks | dict.fromkeys(health.problems(now, most), "red"):
+    if remarks := remarks | dict.fromkeys(health.problems(now, thresholds), "red"):
         parts += "", *(Text(output.printable(remark), style) for remark, style in remarks.items())
     return Group(*parts)
 
 
-def _queues(now: Figures, before: Figures | None) -> RenderableType:
+def _queues(now: Snapshot, before: Snapshot | None) -> RenderableType:
     earlier = {q.name: q.handled for q in before.queues} if before else {}
     rows = [
         (

@@ -17,7 +17,7 @@ from psycopg2.extensions import make_dsn
 from wsqueue.core import checks
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError
-from wsqueue.integrations.host import Host, Site
+from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
 
 __all__ = ["WSQueue"]
@@ -25,7 +25,7 @@ __all__ = ["WSQueue"]
 _DRIVER_OPTIONS = {"autocommit", "context", "cursor_factory", "connection_factory", "prepare_threshold", "row_factory"}
 
 
-class WSQueue(Host):
+class WSQueue(FrameworkIntegration):
     """The queues in the database ``using``. The options are :class:`~wsqueue.Broker`'s.
 
     The settings are read at each use, so under Django's test runner it follows to the test database.
@@ -38,26 +38,28 @@ class WSQueue(Host):
         if "dsn" in options or "connection" in options:
             raise TypeError("WSQueue takes no dsn= or connection=: the database is the one that using= names")
         Broker("", **self._options)  # checks the options now, and connects to nothing
-        self._sites: dict[str, Site] = {}
-        connection_created.connect(self._make_way)
+        self._deployments: dict[str, Deployment] = {}
+        connection_created.connect(self._close_for_test_database)
 
     def services(self) -> list[Service]:
         """The declared services. They are made once, and not started."""
         return self._services()
 
-    def _site(self) -> Site:
+    def _deployment(self) -> Deployment:
         dsn = _dsn(connections[self._using])
-        return self._sites.get(dsn) or self._sites.setdefault(dsn, Site(Broker(dsn, **self._options), self._atomic))
+        return self._deployments.get(dsn) or self._deployments.setdefault(
+            dsn, Deployment(Broker(dsn, **self._options), self._atomic)
+        )
 
-    def _make_way(self, connection: Any, **_: object) -> None:
-        """Django opens this connection to copy or drop a test database, which our idle ones would prevent."""
+    def _close_for_test_database(self, connection: Any, **_: object) -> None:
+        """Django connects without a database to copy or drop a test database, which our idle connections prevent."""
         if connection.alias == NO_DB_ALIAS:
-            for site in list(self._sites.values()):
-                site.broker.close()
+            for deployment in list(self._deployments.values()):
+                deployment.broker.close()
 
     @contextmanager
     def _atomic(self) -> Iterator[Any]:
-        """A delivery is to Django's connections what a request is."""
+        """A handler's transaction. Connections are checked before and after it, as Django does around a request."""
         connection = connections[self._using]
         if connection.in_atomic_block:
             raise TransactionError("messages cannot be handled inside atomic(); in tests, use TransactionTestCase")
@@ -65,7 +67,7 @@ class WSQueue(Host):
         try:
             with transaction.atomic(self._using):
                 yield connection
-                # atomic() would roll back without a word, and the message would count as handled.
+                # atomic() would roll back silently, and the message would count as handled.
                 if connection.needs_rollback:
                     raise TransactionError(
                         "the handler returned, but its transaction is marked for rollback;"
@@ -89,25 +91,25 @@ def _dsn(connection: Any) -> str:
 
 def _retire_connections() -> None:
     """Close this thread's connections that are broken or past ``CONN_MAX_AGE``, and the others when it ends."""
-    if not hasattr(_thread, "kept"):
-        _thread.kept = _Kept()
+    if not hasattr(_thread, "opened"):
+        _thread.opened = _ThreadConnections()
     for connection in connections.all(initialized_only=True):
-        _thread.kept.connections.add(connection)
+        _thread.opened.connections.add(connection)
         if not connection.in_atomic_block:
             connection.close_if_unusable_or_obsolete()
 
 
-class _Kept:
-    """Dies with its thread. Django leaves a dead thread's connections open until the garbage collector comes by."""
+class _ThreadConnections:
+    """Closes a thread's connections when it ends. Django leaves them open until the next garbage collection."""
 
     def __init__(self) -> None:
         self.connections: set[Any] = set()
         weakref.finalize(self, _close, self.connections).atexit = False
 
 
-def _close(kept: set[Any]) -> None:
-    for connection in kept:
-        # A forked child comes here for its parent's threads. Django refuses to close another thread's connection.
+def _close(opened: set[Any]) -> None:
+    for connection in opened:
+        # In a forked child this runs for the parent's threads, whose connections Django refuses to close.
         with suppress(Error):
             connection.close()
 

@@ -15,7 +15,7 @@ from wsqueue.core import checks, fork
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import Service
 from wsqueue.errors import WSQueueError
-from wsqueue.integrations.host import Host, Site
+from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
 from wsqueue.messaging.consumer.settings import Handler
 
@@ -29,7 +29,7 @@ _SETTINGS = {f"WSQUEUE_{name.upper()}" for name in (*_BROKER_SETTINGS, "local", 
 _START_AGAIN_AFTER = 2.0
 
 
-class WSQueue(Host):
+class WSQueue(FrameworkIntegration):
     """The extension. One instance serves any number of apps, each with a broker of its own."""
 
     def __init__(self, app: Flask | None = None):
@@ -41,7 +41,7 @@ class WSQueue(Host):
         """Read the ``WSQUEUE_*`` settings of ``app.config``. Nothing connects, and nothing starts."""
         if "wsqueue" in checks.instance("app", app, Flask).extensions:
             raise RuntimeError("this app has a WSQueue already; import that one instead of making another")
-        app.extensions["wsqueue"] = _App(self, app)
+        app.extensions["wsqueue"] = _AppState(self, app)
         self._declared.clear()
 
     def services(self, app: Flask | None = None) -> list[Service]:
@@ -49,14 +49,14 @@ class WSQueue(Host):
         with (current_app if app is None else app).app_context():
             return self._services()
 
-    def _site(self) -> Site:
-        state: _App | None = current_app.extensions.get("wsqueue")
+    def _deployment(self) -> Deployment:
+        state: _AppState | None = current_app.extensions.get("wsqueue")
         if state is None or state.extension is not self:
             raise RuntimeError("the current app is not registered with this WSQueue; call init_app(app)")
-        return state.site()
+        return state.deployment()
 
 
-class _App:
+class _AppState:
     """The extension's state for one app."""
 
     def __init__(self, extension: WSQueue, app: Flask):
@@ -70,7 +70,7 @@ class _App:
         self._join = self._flag("join_session")
         if self._folder is not None and "dsn" in self._options:
             raise ValueError("set WSQUEUE_DSN or WSQUEUE_LOCAL, not both")
-        self._site: Site | None = None
+        self._deployment: Deployment | None = None
         self._reset()
         fork.register(self._after_fork)
         if self._flag("start_on_request"):
@@ -82,7 +82,7 @@ class _App:
         return None if value is None else checks.instance(f"WSQUEUE_{name.upper()}", value, bool)
 
     def _reset(self) -> None:
-        self._making = threading.Lock()  # guards _site
+        self._making = threading.Lock()  # guards _deployment
         self._starting = threading.Lock()  # guards the next two
         self._unstarted: list[Service] | None = None
         self._next_start = Deadline(0)
@@ -90,7 +90,7 @@ class _App:
     def _after_fork(self) -> None:
         self._reset()
         if self._db is not None:
-            # Or a preloaded app's workers would all run their transactions over the master's pooled connection.
+            # Otherwise a preloaded app's workers would all run their transactions over the master's pooled connection.
             with self._app.app_context():
                 for engine in self._db.engines.values():
                     engine.dispose(close=False)
@@ -99,25 +99,26 @@ class _App:
     def _db(self) -> Any:
         return self._app.extensions.get("sqlalchemy")
 
-    def site(self) -> Site:
+    def deployment(self) -> Deployment:
         """Made on first use, so that the order in which the extensions are initialised does not matter."""
         fork.notice()
         with self._making:
-            if self._site is None:
-                self._site = self._make_site()
-            return self._site
+            if self._deployment is None:
+                self._deployment = self._make_deployment()
+            return self._deployment
 
-    def _make_site(self) -> Site:
+    def _make_deployment(self) -> Deployment:
         engine = None if self._db is None else self._db.engines.get(None)
         url = engine.url if engine is not None and engine.dialect.name == "postgresql" else None
         if self._joins(url):
             broker = Broker(**{"dsn": url, **self._options}, connection=self._session)
-            # Added last, it runs before Flask-SQLAlchemy closes the session. The decorator refuses once an app serves.
+            # Teardown functions run in reverse, so this precedes Flask-SQLAlchemy's. It is appended directly,
+            # because app.teardown_appcontext() raises once the app has served a request.
             self._app.teardown_appcontext_funcs.append(self._warn_of_lost_publishes)
-            return Site(broker, self._transaction)
+            return Deployment(broker, self._transaction)
         if self._folder is not None:
-            return Site(Broker.local(self._folder, **self._options), None, self._in_context)
-        return Site(Broker(**{"dsn": url, **self._options}), None, self._in_context)
+            return Deployment(Broker.local(self._folder, **self._options), None, self._in_context)
+        return Deployment(Broker(**{"dsn": url, **self._options}), None, self._in_context)
 
     def _joins(self, url: object) -> bool:
         """Whether the queue is in the session's database. Either wrong guess would lose messages, so none is made."""
@@ -141,11 +142,11 @@ class _App:
         if not has_app_context() or current_app.extensions.get("wsqueue") is not self:
             return None
         session = self._db.session()
-        g._wsqueue_published_in = session.get_transaction() or session.begin()
+        g.wsqueue_published_in = session.get_transaction() or session.begin()
         return session
 
     def _warn_of_lost_publishes(self, error: BaseException | None) -> None:
-        transaction = g.pop("_wsqueue_published_in", None)
+        transaction = g.pop("wsqueue_published_in", None)
         if error is None and transaction is not None and transaction.is_active:
             log.warning("messages were published but are not stored, because db.session.commit() did not follow")
 
@@ -157,7 +158,7 @@ class _App:
             yield self._db.session()
 
     def _in_context(self, handler: Handler) -> Handler:
-        """For a queue outside the session's database: the session commits first, and the message goes after it."""
+        """For a queue outside the session's database: the session commits before the message is removed."""
 
         def handle(message: Any) -> None:
             with self._app.app_context():

@@ -1,4 +1,4 @@
-"""The queue's figures as Prometheus metrics."""
+"""A snapshot of the queues as Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _STATES = ("ready", "delayed", "running", "dead")
 
-# Each metric's name, the figure that it shows, and its help. A name that ends in _total is a counter's.
+# Each metric's name, the snapshot's field that it shows, and its help. A name that ends in _total is a counter's.
 _OF_QUEUES = (
     ("handled_total", "handled", "Messages that were handled."),
     ("oldest_age_seconds", "oldest_age", "How long the oldest ready message has waited."),
@@ -44,7 +44,7 @@ _OF_DATABASE = (
 _UP = (("up", "up", "Whether the figures could be read from the database."),)
 _MESSAGES = (("messages", "count", "Messages in the queue, by state."),)
 
-#: The labels of something, and its figures.
+#: The labels of a queue, an ingest or a quota, and its values by field.
 _Subject = tuple[dict[str, str], dict[str, Any]]
 
 
@@ -60,15 +60,15 @@ class Collector(registry.Collector):
 
     def collect(self) -> list[Metric]:
         try:
-            with snapshot.visitor(self._broker) as broker:
+            with snapshot.operator_broker(self._broker) as broker:
                 found = snapshot.read(broker)
-        except DatabaseError as error:  # raising would cost the scrape all the process's other metrics
+        except DatabaseError as error:  # raising would fail the whole scrape, with the process's other metrics
             log.warning("no metrics for now: %s", error)
             found = None
         return list(_metrics(found))
 
 
-def _metrics(found: snapshot.Figures | None) -> Iterator[Metric]:
+def _metrics(found: snapshot.Snapshot | None) -> Iterator[Metric]:
     queues, ingests, quotas = (found.queues, found.ingests, found.quotas) if found else ([], [], [])
     old = vars(found.old_transaction) if found and found.old_transaction else {"age": 0, "behind": 0}
     yield from _families(_UP, [({}, {"up": found is not None})])
@@ -87,10 +87,10 @@ def _metrics(found: snapshot.Figures | None) -> Iterator[Metric]:
 
 
 def _families(table: Iterable[tuple[str, str, str]], subjects: list[_Subject]) -> Iterator[Metric]:
-    for name, figure, text in table:
+    for name, field, text in table:
         kind = "counter" if name.endswith("_total") else "gauge"
         metric = Metric(f"wsqueue_{name.removesuffix('_total')}", text, kind)
         for labels, values in subjects:
-            if values[figure] is not None:
-                metric.add_sample(f"wsqueue_{name}", labels, float(values[figure]))
+            if values[field] is not None:
+                metric.add_sample(f"wsqueue_{name}", labels, float(values[field]))
         yield metric

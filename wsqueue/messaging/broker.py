@@ -15,7 +15,7 @@ from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.events import Events
 from wsqueue.messaging import codec, drivers
 from wsqueue.messaging.admin import Admin, BlockedLine
-from wsqueue.messaging.consumer.claims import Lease, array
+from wsqueue.messaging.consumer.claims import Lease
 from wsqueue.messaging.consumer.executor import Handling, Worker
 from wsqueue.messaging.consumer.settings import Handler, Settings
 from wsqueue.messaging.message import Message, StoredMessage
@@ -197,14 +197,14 @@ class Broker(frontend.Displayable):
     def _handling(self, settings: Settings, events: Events, stopping: threading.Event) -> Handling:
         return Handling(self.database, self.publisher, self.codec.loads, settings, events, stopping)
 
-    # Looking
+    # Inspecting
 
     def queues(self) -> list[str]:
         """The names of the queues that have messages, or have had a consumer."""
         return self.admin.queues()
 
     def stats(self, queue: str = "default") -> dict[str, Any]:
-        """The queue's figures, over all its consumers."""
+        """The queue's counts, over all its consumers."""
         return self.admin.stats(checks.name("queue", queue))
 
     def peek(self, queue: str | None = None, limit: int = 10, *, preview: int | None = None) -> list[StoredMessage]:
@@ -212,8 +212,12 @@ class Broker(frontend.Displayable):
 
         With ``preview``, only about that many characters of each payload are fetched, to be read as ``raw``.
         """
-        name = None if queue is None else checks.name("queue", queue)
-        return self.admin.peek(name, checks.integer("limit", limit), checks.optional_integer("preview", preview))
+        checks.integer("limit", limit)
+        checks.optional_integer("preview", preview)
+        if queue is not None:
+            return self.admin.peek(checks.name("queue", queue), limit, preview)
+        everywhere = [message for name in self.queues() for message in self.admin.peek(name, limit, preview)]
+        return sorted(everywhere, key=lambda message: message.id)[:limit]
 
     def blocked(self, queue: str, limit: int = 100, *, preview: int | None = None) -> list[BlockedLine]:
         """The lines that a failed message holds, longest first. ``preview`` is as for :meth:`peek`."""
@@ -224,56 +228,44 @@ class Broker(frontend.Displayable):
         """The messages that were given up, in the order in which they were."""
         return self.admin.dead_letters(checks.name("queue", queue), checks.integer("limit", limit))
 
-    # Operating
+    # Administering
 
     def redrive(self, queue: str, ids: Iterable[int] | None = None) -> int:
         """Put these dead letters, or all, back in their places with fresh attempts. Returns how many."""
-        return self._operate("redrive", queue, None if ids is None else _ids(ids))
+        return self.admin.redrive(checks.name("queue", queue), None if ids is None else _ids(ids))
 
     def retry_now(self, queue: str, ids: Iterable[int]) -> int:
         """End the wait of these delayed or failed messages. Returns how many were waiting."""
-        return self._operate("retry_now", queue, _ids(ids))
+        return self.admin.retry_now(checks.name("queue", queue), _ids(ids))
 
     def discard(self, queue: str, ids: Iterable[int]) -> int:
         """Delete these messages, unless a consumer has them. Returns how many."""
-        return self._operate("discard", queue, _ids(ids))
+        return self.admin.discard(checks.name("queue", queue), _ids(ids))
 
     def purge(self, queue: str) -> int:
         """Delete every message that no consumer has, dead letters too. Returns how many."""
-        return self._operate("discard", queue, None)
+        return self.admin.discard(checks.name("queue", queue), None)
 
     def pause(self, queue: str) -> None:
         """Keep all consumers from claiming. Publishing goes on."""
-        self._operate("set_paused", queue, True)
+        self.admin.set_paused(checks.name("queue", queue), True)
 
     def resume(self, queue: str) -> None:
         """Undo :meth:`pause`."""
-        self._operate("set_paused", queue, False)
-
-    def _operate(self, function: str, queue: str, argument: object) -> int:
-        sql = f"SELECT wsqueue.{function}(%s, %s)"
-        [(touched,)] = self.database.query(sql, (checks.name("queue", queue), argument), timeout=None)
-        return int(touched or 0)
+        self.admin.set_paused(checks.name("queue", queue), False)
 
     # Checkpoints
 
     def checkpoint(self, name: str) -> Any:
         """The last position that the :class:`Ingest` of this name has stored, or None."""
-        rows = self.database.query(
-            "SELECT checkpoint FROM wsqueue.ingest WHERE name = %s", (checks.name("name", name),)
-        )
-        return codec.loads(rows[0][0]) if rows and rows[0][0] is not None else None
+        return self.admin.checkpoint(checks.name("name", name))
 
     def set_checkpoint(self, name: str, value: Any) -> None:
         """Set that position to any JSON value. The feed's next connection sees it, unless a batch comes first."""
-        self.database.query(
-            "INSERT INTO wsqueue.ingest (name, checkpoint) VALUES (%s, %s)"
-            " ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint",
-            (checks.name("name", name), codec.dumps(value, "the checkpoint")),
-        )
+        self.admin.set_checkpoint(checks.name("name", name), value)
 
 
-def _ids(ids: Iterable[int]) -> str:
+def _ids(ids: Iterable[int]) -> list[int]:
     if not isinstance(ids, Iterable):
         raise TypeError(f"ids must be a list of message ids, not {type(ids).__name__}")
-    return array(checks.integer("each id", each, least=0, most=2**63 - 1) for each in ids)
+    return [checks.integer("each id", each, least=0, most=2**63 - 1) for each in ids]

@@ -1,16 +1,17 @@
-"""What the figures mean: the problems that fail ``wsqueue status --check`` and head the dashboard."""
+"""The problems in a snapshot, which fail ``wsqueue status --check`` and head the dashboard."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from wsqueue.monitoring.snapshot import Figures, OldTransaction, QueueFigures
+from wsqueue.messaging.admin import OldTransaction
+from wsqueue.monitoring.snapshot import QueueSnapshot, Snapshot
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The most that is still healthy."""
+    """The highest values that are still healthy."""
 
     age: float = 300
     dead: int = 0
@@ -18,27 +19,27 @@ class Thresholds:
     transaction_age: float = 600
 
 
-def problems(figures: Figures, most: Thresholds) -> list[str]:
-    found = [f"The queue {queue.name} {what}." for queue in figures.queues for what in _of_queue(queue, most)]
-    for ingest in figures.ingests:
+def problems(snapshot: Snapshot, thresholds: Thresholds) -> list[str]:
+    found = [f"The queue {queue.name} {what}." for queue in snapshot.queues for what in _of_queue(queue, thresholds)]
+    for ingest in snapshot.ingests:
         if ingest.leader is None:
             found.append(f"The ingest {ingest.name} is not running.")
-        elif most.silence is not None and ingest.last_item_age is None:
+        elif thresholds.silence is not None and ingest.last_item_age is None:
             found.append(f"The ingest {ingest.name} has had no item yet.")
-        elif most.silence is not None and (ingest.last_item_age or 0) > most.silence:
+        elif thresholds.silence is not None and (ingest.last_item_age or 0) > thresholds.silence:
             found.append(f"The ingest {ingest.name} has had no item for {duration(ingest.last_item_age)}.")
-    old = figures.old_transaction
-    if old is not None and old.age is not None and old.age > most.transaction_age:
+    old = snapshot.old_transaction
+    if old is not None and old.age is not None and old.age > thresholds.transaction_age:
         found.append(holdback(old))
     return found
 
 
-def _of_queue(queue: QueueFigures, most: Thresholds) -> Iterator[str]:
-    if queue.dead > most.dead:
+def _of_queue(queue: QueueSnapshot, thresholds: Thresholds) -> Iterator[str]:
+    if queue.dead > thresholds.dead:
         yield f"has {counted(queue.dead, 'dead letter')}"
     if queue.ready and not queue.consumers and not queue.paused:
         yield f"has {counted(queue.ready, 'message')} ready and no consumer"
-    elif (queue.oldest_age or 0) > most.age:
+    elif (queue.oldest_age or 0) > thresholds.age:
         why = (
             ", and is paused"
             if queue.paused

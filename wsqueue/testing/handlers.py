@@ -16,15 +16,6 @@ from wsqueue.messaging.consumer.settings import Handler, check_handler
 _ROUNDS = 100
 _ROUND_SIZE = 1000
 
-# Every wait is shortened by the same amount, so that messages come in the order in which they would have.
-_SKIP_AHEAD = """
-WITH waiting AS (
-    SELECT id, due FROM wsqueue.message WHERE queue = %s AND state IN ('delayed', 'retry') AND due IS NOT NULL
-)
-UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waiting) - now(), '0')
-WHERE id IN (SELECT id FROM waiting) AND state IN ('delayed', 'retry')
-"""
-
 
 def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
     """Handle every message now, in this thread, and return how many there were.
@@ -46,7 +37,7 @@ def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
         for skip_ahead in (False, True):
             for consumer in consumers:
                 if skip_ahead:
-                    consumer.broker.database.query(_SKIP_AHEAD, (consumer.queue,))
+                    consumer.broker.admin.skip_ahead(consumer.queue)
                     waiting[consumer] = consumer.broker.stats(consumer.queue)
                 handled += _process(consumer, _ROUND_SIZE if limit is None else limit - handled)
                 if handled == limit:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
 from importlib import resources
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -16,6 +17,7 @@ from wsqueue.core import checks
 from wsqueue.errors import DatabaseError
 from wsqueue.integrations.dashboard import page
 from wsqueue.messaging import Broker
+from wsqueue.messaging.admin import DeadSelection
 from wsqueue.monitoring import snapshot
 
 log = logging.getLogger(__name__)
@@ -64,7 +66,7 @@ class Dashboard:
         if self._authorize is None:
             raise Forbidden("This dashboard serves nobody until it is given an authorize function.")
         verdict = self._authorize(request.environ)
-        # A redirect to a login page, or a method that was not called, is true as well, and must not let anyone in.
+        # A redirect to a login page, or a method that was not called, is truthy too, and must not let anyone in.
         if verdict is not True:
             if verdict:
                 log.error("the dashboard's authorize must return True or False, not %s", type(verdict).__name__)
@@ -79,7 +81,7 @@ class Dashboard:
             file = resources.files(__package__) / "static" / request.path[1:]
             return Response(file.read_bytes(), mimetype=_STATIC[request.path])
         queue = request.args.get("queue")
-        with snapshot.visitor(self._broker) as broker:
+        with snapshot.operator_broker(self._broker) as broker:
             html = page.render(broker, None if queue is None else _name(queue), _root(request), self._actions)
         return Response(html, mimetype="text/html")
 
@@ -89,15 +91,15 @@ class Dashboard:
         if not _from_our_page(request):
             raise Forbidden("Actions are accepted only from the dashboard's own page.")
         action, queue = request.form.get("action"), _name(request.form.get("queue", ""))
-        with snapshot.visitor(self._broker) as broker:
+        with snapshot.operator_broker(self._broker) as broker:
             if action in ("pause", "resume"):
                 getattr(broker, action)(queue)
             elif action == "redrive-all":
                 broker.redrive(queue)
             elif action == "redrive":
-                broker.redrive(queue, _ids(request))
+                broker.admin.redrive_dead(_shown(request, queue))
             elif action == "discard":
-                broker.discard(queue, _still_dead(broker, _ids(request)))
+                broker.admin.discard_dead(_shown(request, queue))
             else:
                 raise BadRequest("There is no such action.")
         log.info("%s of the queue %r, from the dashboard at the request of %s", action, queue, request.remote_addr)
@@ -126,14 +128,11 @@ def _name(queue: str) -> str:
         raise BadRequest(str(error)) from None
 
 
-def _ids(request: Request) -> list[int]:
+def _shown(request: Request, queue: str) -> DeadSelection:
+    """The dead letters that the page showed. Any of them may since have been redriven, and even have died again."""
     try:
-        return [checks.integer("id", int(each), most=2**63 - 1) for each in request.form["ids"].split()]
-    except ValueError:
-        raise BadRequest("ids must be message ids.") from None
-
-
-def _still_dead(broker: Broker, ids: list[int]) -> list[int]:
-    """The page may be old, and someone else may have redriven what it shows."""
-    sql = "SELECT id FROM wsqueue.message WHERE id = ANY (%s::bigint[]) AND state = 'dead'"
-    return [id for (id,) in broker.database.query(sql, [ids])]
+        ids = [checks.integer("id", int(each), most=2**63 - 1) for each in request.form["ids"].split()]
+        died_by = datetime.fromisoformat(request.form["died_by"]).astimezone(timezone.utc)
+    except (ValueError, OverflowError):
+        raise BadRequest("ids must be message ids, and died_by a time.") from None
+    return DeadSelection(queue, ids=ids, died_by=died_by)

@@ -10,7 +10,7 @@ import jinja2
 from wsqueue.messaging import Broker
 from wsqueue.monitoring import health, snapshot
 
-# The page has to be quick just when everything has failed, so each list is bounded.
+# Each list is bounded, so that the page stays quick when a queue is full of failures.
 LATEST_DEAD = 1000
 ROWS = 10
 PREVIEW = 200
@@ -57,7 +57,7 @@ def render(broker: Broker, queue: str | None, root: str, actions: bool) -> str:
             if q.blocked
         ],
         dead=[
-            (q, snapshot.dead_groups(broker, q.name, limit=ROWS, ids=LATEST_DEAD, among=LATEST_DEAD))
+            (q, broker.admin.dead_groups(q.name, limit=ROWS, ids=LATEST_DEAD, among=LATEST_DEAD))
             for q in listed
             if q.dead
         ],

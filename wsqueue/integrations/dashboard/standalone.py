@@ -16,26 +16,26 @@ from wsqueue.integrations.dashboard.app import Dashboard, Environ
 from wsqueue.messaging import Broker
 
 
-class _Handler(WSGIRequestHandler):
+class _RequestHandler(WSGIRequestHandler):
     timeout = 30
 
     def log_message(self, *_: Any) -> None:
-        """A log of requests would hold the token."""
+        """Requests are not logged, because the URL holds the token."""
 
     def handle(self) -> None:
         with suppress(TimeoutError, ConnectionError):  # browsers open connections that they never use
             super().handle()
 
 
-class Server(ThreadingMixIn, WSGIServer):
-    """Listens from the start. Other users of the machine can connect too, which is what the token is for."""
+class DashboardServer(ThreadingMixIn, WSGIServer):
+    """Listens as soon as it is made. The token keeps out the machine's other users, who can also connect."""
 
     daemon_threads = True
 
     def __init__(self, broker: Broker, port: int, *, actions: bool = False):
-        super().__init__(("127.0.0.1", port), _Handler)
+        super().__init__(("127.0.0.1", port), _RequestHandler)
         self._token = secrets.token_urlsafe(32)
-        self._cookie = f"wsqueue-{self.server_port}"  # browsers keep one jar for all of a host's ports
+        self._cookie = f"wsqueue-{self.server_port}"  # browsers share cookies among a host's ports
         self.url = f"http://127.0.0.1:{self.server_port}/?token={self._token}"
         self.set_app(Dashboard(broker, authorize=self._authorize, actions=actions))
 

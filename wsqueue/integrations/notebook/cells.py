@@ -73,7 +73,7 @@ class Registry(Generic[T]):
         return list(self._origins)
 
     def add(self, thing: T, origin: Origin | None) -> None:
-        """The thing belongs to the first cell that adds it, and is wanted by this execution."""
+        """Record that this execution uses the object. It goes on belonging to the first cell that added it."""
         if origin is not None:
             self._origins[thing] = Origin(self._origins.get(thing, origin).place, origin.execution)
 

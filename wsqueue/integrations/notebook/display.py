@@ -31,7 +31,7 @@ def _text(value: object) -> str:
             return f"{value:,}"
         case float():
             return f"{value:,.1f}"
-    # Notebooks typeset what stands between two dollar signs, unless an element parts them.
+    # MathJax typesets the text between two dollar signs, unless they are in separate elements.
     return html.escape(str(value)).replace("$", "<span>$</span>")
 
 

@@ -1,10 +1,10 @@
-"""Live rates in a Jupyter notebook, from figures that the parts keep anyway."""
+"""Live rates in a Jupyter notebook, from the stats that the parts keep anyway."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from wsqueue.core import checks
@@ -18,8 +18,8 @@ from wsqueue.websocket import Processor, WebSocketSource
 
 Watched = WebSocketSource | Processor | Ingest | Consumer | Broker | RateLimiter
 
-# Of each kind's stats, the one that counts up and the one that says how much is in hand.
-_FIGURES = {
+# For each class, the names in its stats() of the running total and of the backlog.
+_STAT_NAMES = {
     WebSocketSource: ("items", "buffered"),
     Processor: ("handled", "waiting"),
     Ingest: ("stored", "pending"),
@@ -43,7 +43,7 @@ class Watch(Service):
         if not things:
             raise TypeError("watch() needs something to watch")
         for thing in things:
-            if not isinstance(thing, (*_FIGURES, Broker)):
+            if not isinstance(thing, (*_STAT_NAMES, Broker)):
                 raise TypeError(
                     "watch() takes sources, processors, ingests, consumers, brokers and limiters,"
                     f" not {type(thing).__name__}"
@@ -55,7 +55,7 @@ class Watch(Service):
     def _new_run(self) -> Run:
         if (cell := cells.current()) is None:
             raise WSQueueError("watch() works in a cell of a Jupyter notebook; elsewhere, read stats()")
-        return _Refresher(self, cells.Output(cell.shell), self._interval)
+        return _Refresher(self._sample, repr(self), cells.Output(cell.shell), self._interval)
 
     def stats(self) -> dict[str, Any]:
         """The latest rate of each row, by its number from 0."""
@@ -93,7 +93,7 @@ def _read(thing: Watched) -> Iterator[_Reading]:
         for queue, stats in thing.admin.all_stats(display.DATABASE_TIMEOUT).items():
             yield _Reading(f"Queue {queue!r}", stats["handled"], stats["ready"] + stats["running"], queue)
     else:
-        total, backlog = next(names for kind, names in _FIGURES.items() if isinstance(thing, kind))
+        total, backlog = next(names for kind, names in _STAT_NAMES.items() if isinstance(thing, kind))
         stats = thing.stats()
         yield _Reading(display.title(thing), stats[total], stats[backlog])
 
@@ -130,13 +130,13 @@ def _plot(rates: Sequence[float]) -> display.Markup:
 
 
 class _Refresher(Run):
-    def __init__(self, owner: Watch, output: cells.Output, interval: float):
+    def __init__(self, sample: Callable[[], str], text: str, output: cells.Output, interval: float):
         super().__init__("watch")
-        self._owner, self._output, self._interval = owner, output, interval
+        self._sample, self._text, self._output, self._interval = sample, text, output, interval
         self._show()  # from the cell's own thread, so that the table has its place before the cell ends
 
     def _show(self) -> None:
-        self._output.show(self._owner._sample(), repr(self._owner))
+        self._output.show(self._sample(), self._text)
 
     def work(self) -> None:
         while not self.stopping.wait(self._interval):

@@ -17,7 +17,7 @@ _TICK = 0.25
 def progress(count: Callable[[], int], total: int) -> Iterator[None]:
     """Show ``count()`` while the block runs.
 
-    Another thread does all of the showing. Were it done at the block's end, an interrupt then would lose the items.
+    Another thread draws and clears the bar: an interrupt while the caller cleared it would lose the items taken.
     """
     if (cell := cells.current()) is None:
         yield
@@ -32,7 +32,7 @@ def progress(count: Callable[[], int], total: int) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=1)
 def _output(cell: cells.Cell) -> cells.Output:
-    """A loop of takes has one bar."""
+    """Cached, so that all the calls of ``take`` in one cell share a bar."""
     return cells.Output(cell.shell)
 
 

@@ -9,8 +9,8 @@ const rendered = new Map(); // each live part's HTML, as the server last sent it
 let samples = JSON.parse(sessionStorage.getItem(STORE)) ?? [];
 
 function record() {
-  const { live, ...figures } = document.getElementById("totals").dataset;
-  const sample = Object.fromEntries(Object.entries(figures).map(([name, text]) => [name, Number(text)]));
+  const { live, ...counts } = document.getElementById("totals").dataset;
+  const sample = Object.fromEntries(Object.entries(counts).map(([name, text]) => [name, Number(text)]));
   samples = [...samples.filter(({ at }) => at > sample.at - SPAN && at < sample.at - 0.5), sample];
   sessionStorage.setItem(STORE, JSON.stringify(samples));
 }

@@ -20,8 +20,8 @@ H = TypeVar("H", bound=Handler)
 F = TypeVar("F", bound=Callable[[], Service])
 
 
-class Site:
-    """A broker, and the services that have been made for it."""
+class Deployment:
+    """An application on one database: its broker, and the services that have been made for it."""
 
     def __init__(self, broker: Broker, transaction: Begin | None, wrap: Callable[[Handler], Handler] = lambda h: h):
         self.broker = broker
@@ -30,20 +30,20 @@ class Site:
         self.services: dict[object, Service] = {}
 
 
-class Host(ABC):
+class FrameworkIntegration(ABC):
     def __init__(self) -> None:
         self._handlers: dict[str, tuple[Handler, dict[str, Any]]] = {}
         self._factories: dict[object, Callable[[], Service]] = {}
-        self._declared: Counter[object] = Counter()  # since an application factory last began anew
+        self._declared: Counter[object] = Counter()  # how often each factory was declared since the last init_app
 
     @abstractmethod
-    def _site(self) -> Site:
-        """The site for the calling code."""
+    def _deployment(self) -> Deployment:
+        """The deployment for the calling code."""
 
     @property
     def broker(self) -> Broker:
         """The :class:`~wsqueue.Broker`. Ask for it where it is used, and not at import."""
-        return self._site().broker
+        return self._deployment().broker
 
     def publish(self, type: str, payload: Any, **options: Any) -> int | None:
         """:meth:`Broker.publish <wsqueue.Broker.publish>`, in the framework's transaction."""
@@ -72,24 +72,26 @@ class Host(ABC):
     def service(self, factory: F) -> F:
         """A decorator that declares a function which returns another service, such as an :class:`~wsqueue.Ingest`."""
         source = _source(checks.function("service", factory))
-        self._declared[source] += 1  # a loop declares one function several times, and means as many services
+        self._declared[source] += 1  # a function that a loop declares several times makes as many services
         self._factories[source, self._declared[source]] = factory
         return factory
 
     def _services(self) -> list[Service]:
-        site = self._site()
+        deployment = self._deployment()
         for queue, (handler, options) in self._handlers.items():
-            if queue not in site.services:
-                consumer = Consumer(site.broker, queue, site.wrap(handler), transaction=site.transaction, **options)
-                site.services.setdefault(queue, consumer)
+            if queue not in deployment.services:
+                consumer = Consumer(
+                    deployment.broker, queue, deployment.wrap(handler), transaction=deployment.transaction, **options
+                )
+                deployment.services.setdefault(queue, consumer)
         for source, factory in self._factories.items():
-            if source not in site.services:
+            if source not in deployment.services:
                 if not isinstance(made := factory(), Service):
                     raise TypeError(f"{factory!r} must return a service such as an Ingest, not {type(made).__name__}")
-                site.services.setdefault(source, made)
-        return list(site.services.values())
+                deployment.services.setdefault(source, made)
+        return list(deployment.services.values())
 
 
 def _source(function: object) -> object:
-    """The same for a function that an application factory defines each time it runs."""
+    """A function's identity, which stays the same when an application factory defines it again."""
     return getattr(function, "__code__", function)

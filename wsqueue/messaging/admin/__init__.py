@@ -1,0 +1,17 @@
+"""All the SQL by which an operator inspects and repairs queues. It is reached as ``broker.admin``.
+
+Arguments are not checked here: :class:`~wsqueue.Broker` does that for the methods that it makes public.
+"""
+
+from wsqueue.messaging.admin.actions import Actions
+from wsqueue.messaging.admin.activity import Activity, ConsumerSnapshot, IngestSnapshot, OldTransaction
+from wsqueue.messaging.admin.checkpoints import Checkpoints
+from wsqueue.messaging.admin.counts import Counts
+from wsqueue.messaging.admin.dead_letters import DeadGroup, DeadLetters, DeadSelection
+from wsqueue.messaging.admin.messages import BlockedLine, Messages
+
+__all__ = ["Admin", "BlockedLine", "ConsumerSnapshot", "DeadGroup", "DeadSelection", "IngestSnapshot", "OldTransaction"]
+
+
+class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints):
+    """An operator's view of one schema. Its reading methods need no privilege but SELECT."""

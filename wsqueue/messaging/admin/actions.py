@@ -1,0 +1,41 @@
+"""Changing a queue. Each action is one statement under the queue's lock, and leaves running messages alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
+
+_SKIP_AHEAD = f"""
+WITH waiting AS (SELECT id, due FROM wsqueue.message WHERE {SET_ASIDE} AND state IN ('delayed', 'retry'))
+UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waiting) - now(), '0')
+WHERE id IN (SELECT id FROM waiting) AND state IN ('delayed', 'retry')
+"""
+
+
+class Actions(AdminBase):
+    """``ids=None`` means all to which the action applies. The result is the number of messages changed."""
+
+    def redrive(self, queue: str, ids: Iterable[int] | None) -> int:
+        return self._act("wsqueue.redrive(%(queue)s, %(ids)s)", queue, ids)
+
+    def retry_now(self, queue: str, ids: Iterable[int]) -> int:
+        return self._act("wsqueue.retry_now(%(queue)s, %(ids)s)", queue, ids)
+
+    def retry_all_now(self, queue: str) -> int:
+        """End the wait of every failed message, but not of the delayed ones."""
+        return self._act("wsqueue.retry_now(%(queue)s, wsqueue.select_idle(%(queue)s, NULL, '{retry}'))", queue)
+
+    def discard(self, queue: str, ids: Iterable[int] | None) -> int:
+        return self._act("wsqueue.discard(%(queue)s, %(ids)s)", queue, ids)
+
+    def set_paused(self, queue: str, paused: bool) -> None:
+        self._database.query("SELECT wsqueue.set_paused(%s, %s)", (queue, paused), timeout=None)
+
+    def skip_ahead(self, queue: str) -> None:
+        """For tests: make every waiting message due. All waits shrink by the same amount, which keeps their order."""
+        self._database.query(_SKIP_AHEAD, {"queue": queue})
+
+    def _act(self, call: str, queue: str, ids: Iterable[int] | None = None) -> int:
+        [(changed,)] = self._database.query(f"SELECT {call}", {"queue": queue, "ids": id_array(ids)}, timeout=None)
+        return int(changed)
