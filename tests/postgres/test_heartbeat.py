@@ -19,7 +19,7 @@ def one_stands_still(now):
 
 
 def test_silence_is_the_time_for_which_a_beat_was_seen_to_stand_still():
-    assert watch(FailureDetector(), lambda now: one_stands_still(now) | {"late": str(min(now, 108))}, 100, 10) == {
+    assert watch(FailureDetector(), lambda now: one_stands_still(now) | {"late": str(min(now, 108.0))}, 100, 10) == {
         "dead": 10,
         "late": 2,
     }
