@@ -12,7 +12,7 @@ from wsqueue.cli.group import CommandError
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import DeadSelection
 from wsqueue.monitoring.health import counted
-from wsqueue.postgres.migrate import script
+from wsqueue.postgres.steps import script
 
 _queue = click.argument("queue")
 _ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**63 - 1))

@@ -170,6 +170,15 @@ class InternalConnection(BaseConnection):
             rows: list[Row] = [] if cursor.description is None else cursor.fetchall()
             return rows
 
+    def run_without_transaction(self, sql: str, deadline: Deadline) -> None:
+        """Run one statement that no transaction may hold, such as ``CREATE INDEX CONCURRENTLY``."""
+        with self._translating_errors():
+            if not self._usable():
+                self._connect(deadline)
+            self._cursor = self.raw.cursor()
+            self._cursor.execute(sql)
+        self.receive(deadline)
+
     def _usable(self) -> bool:
         """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
         fork.notice()

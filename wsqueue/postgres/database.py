@@ -5,15 +5,22 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 
 from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
-from wsqueue.postgres import migrate as migrations
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, TransactionConnection
+from wsqueue.errors import DatabaseError
+from wsqueue.postgres import steps
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, SqlError, TransactionConnection
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.listener import Listener
+from wsqueue.postgres.migrate import STEP_TIMEOUT, SchemaTooNew, Upgrade, read_state
 from wsqueue.postgres.pool import Pool
+
+# The SQLSTATE classes with which a statement for an earlier schema fails: an unsupported feature, a value of the wrong
+# form, a violated constraint, a missing or mismatched object, and an error raised by a function.
+_AFTER_UPGRADE = ("0A", "22", "23", "42", "P0")
 
 
 class Database:
@@ -50,7 +57,7 @@ class Database:
 
     def sql(self, text: str) -> str:
         """SQL that names ``wsqueue.``, for this handle's schema."""
-        return migrations.qualify(text, self.schema)
+        return steps.qualify(text, self.schema)
 
     def query(
         self,
@@ -69,8 +76,12 @@ class Database:
         connection = via or self._statements.acquire(deadline)
         try:
             if not self._prepared:
-                self._prepare(connection, deadline, self._may_migrate)
-            return connection.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
+                deadline = self._prepare(connection, deadline)
+            try:
+                return connection.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
+            except SqlError as error:
+                self.raise_if_too_old(error.code, deadline)
+                raise
         finally:
             if via is None:
                 self._statements.release(connection)
@@ -81,16 +92,42 @@ class Database:
             self.query("SELECT 1")
 
     def migrate(self) -> None:
-        connection = self.connection()
-        try:
-            self._prepare(connection, Deadline(None), True)
-        finally:
-            connection.close()
-
-    def _prepare(self, connection: InternalConnection, deadline: Deadline, migrate: bool) -> None:
-        # Threads that get here together need no lock: the database has one.
-        migrations.prepare(connection, self.schema, deadline, migrate=migrate)
+        with closing(self.connection()) as connection:
+            Upgrade(connection, self.schema, step_timeout=None).run(read_state(connection, self.schema, timeout=None))
         self._prepared = True
+
+    def raise_if_too_old(self, sqlstate: str | None, deadline: Deadline | None = None) -> None:
+        """Call this when the server has refused one of wsqueue's statements.
+
+        If the cause is that a later version has upgraded the schema since, this raises an error that says so.
+        """
+        if sqlstate is None or not sqlstate.startswith(_AFTER_UPGRADE):
+            return
+        try:
+            with closing(self.connection()) as connection:
+                read_state(connection, self.schema, TIMEOUT if deadline is None else deadline.left())
+        except SchemaTooNew:
+            self._prepared = False  # so that statements which the server would still accept are refused too
+            raise
+        except DatabaseError:
+            return  # the caller's own error says more
+
+    def _prepare(self, connection: InternalConnection, deadline: Deadline) -> Deadline:
+        """Returns the caller's deadline, put off by the time that an upgrade took."""
+        # Threads that get here together need no lock: the database has one.
+        state = read_state(connection, self.schema, deadline.left())
+        if not state.current:
+            if not self._may_migrate:
+                fault = "out of date" if state.applied else "not installed"
+                raise DatabaseError(
+                    f"the schema {self.schema!r} in {self.dsn} is {fault};"
+                    " run `wsqueue migrate` or call broker.migrate()"
+                )
+            left = deadline.left()
+            Upgrade(connection, self.schema, STEP_TIMEOUT).run(state)
+            deadline = Deadline(left)
+        self._prepared = True
+        return deadline
 
     def close(self) -> None:
         self.transactions.close()

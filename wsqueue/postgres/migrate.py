@@ -1,106 +1,173 @@
-"""Installing and upgrading the schema from the numbered files in ``migrations``."""
+"""Checking a schema against this version of wsqueue, and running the steps that bring it up to date.
+
+Any number of processes may upgrade a schema at once. Each step holds an advisory lock for its own transaction only, so
+it works behind a pooler, and whichever process comes next continues an upgrade that was interrupted. A schema counts as
+out of date until the last step has installed the functions, so code of the new version never uses it half upgraded.
+"""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-from importlib import resources
-from pathlib import Path
+import logging
+import time
+from contextlib import closing
+from dataclasses import dataclass
 
+from wsqueue import version
 from wsqueue.core.deadline import Deadline
-from wsqueue.errors import DatabaseError
-from wsqueue.postgres.connections import InternalConnection, SqlError
+from wsqueue.errors import DatabaseError, DatabaseUnavailable
+from wsqueue.postgres import steps
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, PinnedConnection, Row, SqlError
 
+log = logging.getLogger(__name__)
+
+#: The seconds that one step may take, when an upgrade happens on first use.
+STEP_TIMEOUT = 3600.0
+#: The seconds for which a step is tried again while open transactions keep it from locking a table.
+BLOCKED_TIMEOUT = 60.0
+
+_TURN_TIMEOUT = 2  # seconds that a step waits in the server for another session's step; longer waits are by polling
+_POLL_INTERVAL = 0.05
 _MISSING = ("3F000", "42P01")  # no such schema, no such table
+_NOT_PERMITTED = "42501"
 
-# One statement: it waits for whoever else is migrating, and then applies what is still missing.
-_SCRIPT = """\
-DO $script$
-BEGIN
-PERFORM pg_advisory_xact_lock(hashtextextended('wsqueue.migration', 0));
-IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{schema}') THEN
-    CREATE SCHEMA "{schema}";
-END IF;
-CREATE TABLE IF NOT EXISTS wsqueue.migration (
-    version integer PRIMARY KEY,
-    applied_at timestamptz NOT NULL DEFAULT now()
-);
-{steps}
-EXECUTE $step$
-SET LOCAL check_function_bodies = off;
-{functions}
-$step$;
-DELETE FROM wsqueue.functions;
-INSERT INTO wsqueue.functions VALUES ('{digest}');
-END
-$script$;
+_SERVER = "SELECT current_setting('server_version_num')::integer, current_setting('server_encoding')"
+# Written so that it also reads the table as it was before migration 8.
+_STATE = f"""
+{_SERVER}, array_agg(n), max(record ->> 'package_version'), max(record ->> 'oldest_served'), max(record ->> 'digest')
+FROM (SELECT n, to_jsonb(m) AS record FROM wsqueue.migration m (n)) migrations
 """
-_STEP = """
-IF NOT EXISTS (SELECT FROM wsqueue.migration WHERE version = {version}) THEN
-EXECUTE $step$
-{sql}
-$step$;
-INSERT INTO wsqueue.migration (version) VALUES ({version});
-END IF;
-"""
+_TRY_LOCK = f"SELECT pg_try_advisory_xact_lock({steps.LOCK})"
 
 
-def qualify(sql: str, schema: str) -> str:
-    """All SQL is written for the schema ``wsqueue``. This moves it to the one in use."""
-    return sql.replace("wsqueue.", f'"{schema}".')
+class SchemaTooNew(DatabaseError):
+    """The schema no longer serves this version of wsqueue."""
 
 
-@functools.cache
-def migrations() -> dict[int, str]:
-    files = (resources.files(__package__) / "migrations").iterdir()
-    return {
-        int(file.name.partition("_")[0]): file.read_text(encoding="utf-8")
-        for file in sorted(files, key=lambda file: file.name)
-        if file.name.endswith(".sql")
-    }
+@dataclass(frozen=True)
+class SchemaState:
+    """What ``wsqueue.migration`` says."""
+
+    applied: frozenset[int] = frozenset()
+    package_version: str | None = None
+    digest: str | None = None
+
+    @property
+    def pending(self) -> list[steps.Migration]:
+        return [migration for migration in steps.migrations() if migration.number not in self.applied]
+
+    @property
+    def current(self) -> bool:
+        """Whether this code can use the schema as it is. It uses a later version's functions as they are."""
+        return not self.pending and (_later_than_this(self.package_version) or self.digest == steps.digest())
 
 
-@functools.cache
-def functions() -> str:
-    return "\n".join(
-        file.read_text(encoding="utf-8") for file in sorted(Path(__file__).parents[1].glob("**/sql/*.sql"))
-    )
-
-
-def _digest() -> str:
-    return hashlib.sha256(functions().encode()).hexdigest()
-
-
-def script(schema: str) -> str:
-    """SQL that brings the schema up to date from any earlier version, and that is safe to run again."""
-    steps = "".join(_STEP.format(version=version, sql=sql) for version, sql in migrations().items())
-    return qualify(_SCRIPT.format(schema=schema, steps=steps, functions=functions(), digest=_digest()), schema)
-
-
-def prepare(connection: InternalConnection, schema: str, deadline: Deadline, *, migrate: bool) -> None:
-    """Make sure that the database can serve, and migrate it if that is needed and allowed."""
-    [(version, encoding)] = connection.query(
-        "SELECT current_setting('server_version_num')::int, current_setting('server_encoding')",
-        timeout=deadline.left(),
-    )
-    if version < 140000:
-        raise DatabaseError(f"{connection.dsn} has version {version // 10000}; wsqueue needs 14 or later")
+def read_state(connection: InternalConnection, schema: str, timeout: float | None = TIMEOUT) -> SchemaState:
+    """One round trip if the schema exists. Raises if the server or the schema cannot serve this version of wsqueue."""
+    deadline = Deadline(timeout)
+    try:
+        [row] = connection.query(steps.qualify(_STATE, schema), timeout=timeout)
+    except SqlError as error:
+        if error.code not in _MISSING:
+            raise
+        [row] = connection.query(f"{_SERVER}, NULL, NULL, NULL, NULL", timeout=deadline.left())
+    server_version, encoding, applied, package_version, oldest_served, digest = row
+    if server_version < 140000:
+        raise DatabaseError(f"{connection.dsn} has version {server_version // 10000}; wsqueue needs 14 or later")
     if encoding not in ("UTF8", "SQL_ASCII"):
         raise DatabaseError(
             f"{connection.dsn} uses the encoding {encoding}, which cannot hold all text; use a UTF8 database"
         )
-    try:
-        rows = connection.query(qualify("SELECT version FROM wsqueue.migration", schema), timeout=deadline.left())
-    except SqlError as error:
-        if error.code not in _MISSING:
-            raise
-        rows = []
-    # Versions that this code does not know are no obstacle: during an upgrade, old and new processes run together.
-    if migrations().keys() <= {version for (version,) in rows}:
-        return
-    if not migrate:
-        raise DatabaseError(
-            f"the schema {schema!r} in {connection.dsn} is {'out of date' if rows else 'not installed'};"
-            " run `wsqueue migrate` or call broker.migrate()"
+    if _later_than_this(oldest_served):
+        raise SchemaTooNew(
+            f"the schema {schema!r} in {connection.dsn} was upgraded by wsqueue {package_version}, and needs"
+            f" {oldest_served} or later; this process runs {version.VERSION}, so upgrade wsqueue and restart it"
         )
-    connection.query(script(schema), timeout=deadline.left())
+    return SchemaState(frozenset(applied or ()), package_version, digest)
+
+
+def _later_than_this(other: str | None) -> bool:
+    return other is not None and [*map(int, other.split("."))] > [*map(int, version.VERSION.split("."))]
+
+
+class Upgrade:
+    """Brings one schema up to date. ``step_timeout`` bounds each step, together with the wait for its turn."""
+
+    def __init__(self, connection: InternalConnection, schema: str, step_timeout: float | None):
+        self._connection = connection
+        self._schema = schema
+        self._step_timeout = step_timeout
+
+    def run(self, state: SchemaState) -> None:
+        if state.current:
+            return
+        started = time.monotonic()
+        for migration in state.pending:
+            # A new schema has no traffic to protect, and a concurrent build waits for unrelated transactions.
+            if migration.transactional or not state.applied:
+                self._run_step(steps.migration_step(migration, self._schema, _TURN_TIMEOUT), durable=False)
+            else:
+                self._run_without_transaction(migration)
+        self._run_step(steps.functions_step(self._schema, _TURN_TIMEOUT), durable=True)
+        read_state(self._connection, self._schema)  # a later version may have upgraded the schema meanwhile
+        log.info("brought the schema %r up to date in %.2f s", self._schema, time.monotonic() - started)
+
+    def _run_step(self, sql: str, *, durable: bool) -> None:
+        if not durable:  # the last step's commit flushes those before it
+            sql = "SET LOCAL synchronous_commit = off; " + sql
+        deadline, blocked = Deadline(self._step_timeout), None
+        while True:
+            try:
+                self._connection.query(sql, timeout=deadline.left())
+                return
+            except SqlError as error:
+                if error.code == steps.UPGRADING:
+                    while not self._query(_TRY_LOCK)[0][0]:
+                        self._pause(deadline)
+                elif error.code != steps.BLOCKED:
+                    advice = "; run `wsqueue migrate` as its owner" if error.code == _NOT_PERMITTED else ""
+                    raise SqlError(f"cannot upgrade the schema {self._schema!r}: {error}{advice}", error.code) from None
+                elif blocked is None:
+                    log.warning("the upgrade of the schema %r waits for open transactions to end", self._schema)
+                    blocked = Deadline(BLOCKED_TIMEOUT)
+                elif blocked.passed:
+                    raise DatabaseUnavailable(
+                        f"cannot upgrade the schema {self._schema!r} in {self._connection.dsn}: an open transaction or"
+                        " a backup keeps one of its tables locked; try again when that has ended"
+                    ) from None
+
+    def _run_without_transaction(self, migration: steps.Migration) -> None:
+        """A second connection holds the lock in an idle transaction, which has no snapshot for a build to wait for."""
+        deadline = Deadline(self._step_timeout)
+        with closing(PinnedConnection(self._connection.dsn)) as holder:
+            begin = steps.qualify(
+                f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0; {_TRY_LOCK}", self._schema
+            )
+            while not holder.query(begin)[0][0]:
+                holder.query("ROLLBACK")
+                self._pause(deadline)
+            if migration in read_state(self._connection, self._schema).pending:
+                for name in migration.concurrent_indexes:
+                    self._drop_if_invalid(name, deadline)
+                for statement in steps.statements(migration.sql):
+                    self._connection.run_without_transaction(steps.qualify(statement, self._schema), deadline)
+                holder.query(steps.migration_step(steps.Migration(migration.number, ""), self._schema, _TURN_TIMEOUT))
+            holder.query("COMMIT")
+
+    def _drop_if_invalid(self, index: str, deadline: Deadline) -> None:
+        invalid = steps.invalid_index(index)
+        # The server goes on with a build whose client has died.
+        while self._query(f"SELECT 1 FROM pg_stat_progress_create_index WHERE index_relid IN ({invalid})"):
+            self._pause(deadline)
+        if self._query(invalid):
+            drop = steps.qualify(f"DROP INDEX CONCURRENTLY wsqueue.{index}", self._schema)
+            self._connection.run_without_transaction(drop, deadline)
+
+    def _query(self, sql: str) -> list[Row]:
+        return self._connection.query(steps.qualify(sql, self._schema))
+
+    def _pause(self, deadline: Deadline) -> None:
+        if deadline.passed:
+            raise DatabaseUnavailable(
+                f"another session is still upgrading the schema {self._schema!r} in {self._connection.dsn}"
+            )
+        time.sleep(_POLL_INTERVAL)

@@ -132,6 +132,9 @@ LANGUAGE sql STABLE AS $$
     WHERE m.id NOT IN (SELECT unnest(claimed))
 $$;
 
+-- Messages to be claimed, in the order in which to handle them. Any prefix of it is a valid choice too.
+CREATE TYPE wsqueue.choice AS (ids bigint[], keys text[], size bigint, crashes integer);
+
 CREATE OR REPLACE FUNCTION wsqueue.choose_by_key(
     q wsqueue.queue, want integer, claimed bigint[], busy text[], holding wsqueue.state[]
 ) RETURNS wsqueue.choice LANGUAGE plpgsql AS $$

@@ -1,1 +1,0 @@
-CREATE TABLE wsqueue.functions (digest text NOT NULL);
