@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from wsqueue.websocket.frames import Batch, Close, Parser, ProtocolError
+from wsqueue.websocket.frames import Close, MessageBatch, Parser, ProtocolError
 
 
 def cut(stream, points):
@@ -17,7 +17,7 @@ def parse(blocks, *, limit=1 << 20, deflate=True, most=1000, budget=1 << 30):
         for block in blocks:
             parser.feed(block)
             while (part := parser.parse(most, budget)) is not None:
-                if isinstance(part, Batch):
+                if isinstance(part, MessageBatch):
                     assert 0 < len(part.messages) <= most
                     found += part.messages
                 else:

@@ -175,7 +175,9 @@ def test_a_long_stall_still_slows_a_server_that_floods(buffer_bytes, most):
     options = {"ping_interval": 0.02, "heartbeat": lambda: beats.append(1), "heartbeat_interval": 0.01}
     with Scripted(script) as server, Watched(server.url, buffer_size=1, buffer_bytes=buffer_bytes, **options) as source:
         until(
-            lambda: source.stats()["buffered_bytes"] and source.latest_run.connection._link._ahead_size > most - 200_000
+            lambda: (
+                source.stats()["buffered_bytes"] and source.latest_run.connection._driver._ahead_size > most - 200_000
+            )
         )
         beats.clear()
         until(lambda: len(beats) > 20)
@@ -233,11 +235,11 @@ def test_drop_oldest_minds_the_bytes_too():
     assert (kept, source.stats()["dropped"]) == (sent[-len(kept) :], 100 - len(kept))
 
 
-def test_parcels_say_when_and_on_which_connection_their_items_came():
+def test_chunks_say_when_and_on_which_connection_their_items_came():
     began = time.time()
     with serving(numbers(3)) as server:
         source = Watched(server.url)
-        reader = source._reader(settle_before_connect=False)
+        reader = source.attach_reader(settle_before_connect=False)
         with source:
             holds(source, 3)
             source.reconnect()
@@ -245,7 +247,7 @@ def test_parcels_say_when_and_on_which_connection_their_items_came():
             old, new = reader.get(4, MIB, 0)
             assert (old.items, new.items, reader.discard()) == (numbers(3), ["0"], 2)
             with pytest.raises(WSQueueError, match="another Ingest or Processor"):
-                source._reader(settle_before_connect=False)
+                source.attach_reader(settle_before_connect=False)
             reader.close()
     assert old.connection != new.connection
     assert began <= old.arrived <= new.arrived <= time.time()
@@ -255,7 +257,7 @@ def test_a_settling_source_asks_for_its_url_only_when_the_reader_is_done():
     asked = queue.SimpleQueue()
     with Scripted(lambda peer: peer.upgrade(then=frame("a") + frame("b"))) as server:
         source = Watched(lambda: asked.put(None) or server.url, backoff=0)
-        reader = source._reader(settle_before_connect=True)
+        reader = source.attach_reader(settle_before_connect=True)
         with source:
             asked.get(timeout=PATIENCE)
             source.event("disconnected")
@@ -278,10 +280,10 @@ def test_a_settling_reader_gets_no_part_of_a_frame_whose_on_frame_failed():
 
     with serving(numbers(2)) as server:
         source = Watched(server.url, on_frame=on_frame)
-        reader = source._reader(settle_before_connect=True)
+        reader = source.attach_reader(settle_before_connect=True)
         with source:
             source.event("disconnected")
-            assert [item for parcel in reader.get(99, MIB, 0) for item in parcel.items] == ["0a", "0b"]
+            assert [item for chunk in reader.get(99, MIB, 0) for item in chunk.items] == ["0a", "0b"]
 
 
 def test_a_stopping_source_still_sends_until_its_reader_is_done():
@@ -293,7 +295,7 @@ def test_a_stopping_source_still_sends_until_its_reader_is_done():
 
     with feed(handler) as url:
         source = Watched(url)
-        reader = source._reader(settle_before_connect=True)
+        reader = source.attach_reader(settle_before_connect=True)
         source.start()
         reader.get(1, MIB, PATIENCE)
         reader.stop_source(Deadline(PATIENCE))

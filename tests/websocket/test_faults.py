@@ -12,7 +12,7 @@ import pytest
 from tests.support.feeds import CLOSE, CONTINUATION, PATIENCE, PING, PONG, Scripted, frame, header, sending, stay
 from tests.websocket.watching import Watched, until
 from wsqueue import ConnectError, HandshakeError, RetriesExhausted
-from wsqueue.websocket import attempts
+from wsqueue.websocket import reconnect
 
 
 def first_then_fine(misbehave):
@@ -103,7 +103,7 @@ def test_a_server_that_accepts_and_closes_gets_growing_waits(net):
 def test_a_connection_that_stayed_up_resets_the_backoff(monkeypatch):
     def script(peer):
         if peer.number == 3:
-            monkeypatch.setattr(attempts, "STABLE_AFTER", 0)
+            monkeypatch.setattr(reconnect, "STABLE_AFTER", 0)
             return peer.upgrade()
         return peer.refuse(503)
 
@@ -233,7 +233,7 @@ def test_a_closed_port_is_tried_until_the_retries_run_out():
 
 
 def test_a_server_that_stops_reading_blocks_senders_but_not_the_feed(net, monkeypatch):
-    monkeypatch.setattr("wsqueue.websocket.link.CLOSE_TIMEOUT", PATIENCE)
+    monkeypatch.setattr("wsqueue.websocket.driver.CLOSE_TIMEOUT", PATIENCE)
     blocked = threading.Event()
 
     def script(peer):

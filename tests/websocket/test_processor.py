@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.feeds import PATIENCE, Scripted, feed, frame
 from tests.websocket.watching import Watched, until
 from wsqueue import Fatal, Processor, RetriesExhausted
-from wsqueue.websocket.backlog import Backlog, Waiting
+from wsqueue.websocket.keyed_queue import KeyedQueue, QueuedItem
 
 
 @contextmanager
@@ -81,22 +81,22 @@ def test_a_slow_key_holds_up_no_other():
 
 
 @given(st.lists(st.sampled_from([None, "a", "b", "c"]) | st.integers(-2, 4), max_size=60))
-def test_the_backlog_gives_a_key_to_one_job_at_a_time_and_in_order(steps):
-    backlog, running, added, taken = Backlog(), [], defaultdict(list), defaultdict(list)
+def test_a_key_goes_to_one_call_at_a_time_and_in_order(steps):
+    queued, running, added, taken = KeyedQueue(), [], defaultdict(list), defaultdict(list)
     for number, step in enumerate(steps + [0, 99] * len(steps)):
         if not isinstance(step, int):
-            backlog.add(step, Waiting((step, number), 1, 0))
+            queued.add(step, QueuedItem((step, number), 1, 0))
             added[step].append(number)
         elif step > 0:
-            expected, job = min(step, backlog.available), backlog.take(step)
+            expected, job = min(step, queued.available), queued.take(step)
             assert len(job.items) == expected
             assert not {key for key, _ in job.items if key} & {key for other in running for key, _ in other.items}
             running += [job] * bool(job.items)
             for key, item in job.items:
                 taken[key].append(item)
         elif running:
-            backlog.finish(running.pop(step % len(running)))
-    assert (taken, backlog.count, backlog.size, backlog.available) == (added, 0, 0, 0)
+            queued.finish(running.pop(step % len(running)))
+    assert (taken, queued.count, queued.size, queued.available) == (added, 0, 0, 0)
 
 
 def test_a_batch_goes_when_it_is_full_or_has_waited():

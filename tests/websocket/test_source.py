@@ -13,7 +13,7 @@ import pytest
 from tests.support.feeds import PATIENCE, Scripted, feed, frame, sending, stay
 from tests.websocket.watching import Watched, until
 from wsqueue import HandshakeError, WebSocketSource
-from wsqueue.websocket import wire
+from wsqueue.core.selector import Waker
 
 #: Far below every timeout that a stop could be sitting out, and long enough for a loaded machine.
 PROMPT = 5
@@ -99,8 +99,8 @@ def test_stop_is_prompt_while_resolving(monkeypatch):
 @pytest.fixture
 def waits(monkeypatch):
     """Gets an entry whenever a source's thread goes to sleep."""
-    entries, real = [], wire.Alarm.wait
-    monkeypatch.setattr(wire.Alarm, "wait", lambda *arguments: entries.append(1) or real(*arguments))
+    entries, real = [], Waker.wait
+    monkeypatch.setattr(Waker, "wait", lambda *arguments: entries.append(1) or real(*arguments))
     return entries
 
 
@@ -190,25 +190,25 @@ def test_a_url_callable_that_hangs_does_not_hold_up_a_restart():
 
 
 def test_stop_is_prompt_while_a_callback_sends_to_a_server_that_does_not_read(net):
-    links = []
+    drivers = []
 
     def script(peer):
         peer.upgrade(then=frame("a") + frame("b"))
         peer.hang()
 
     def on_frame(text, ws):
-        links.append(ws._link)
+        drivers.append(ws._driver)
         for _ in range(16):
             ws.send(bytes(1 << 20), timeout=PATIENCE)
         return [text]
 
     with net.scripted(script) as server, net.source(server.url, on_frame=on_frame) as source:
-        until(lambda: links and links[0].congested)
+        until(lambda: drivers and drivers[0].congested)
         assert source.stop(PROMPT)
         assert list(source) == ["a", "b"]
 
 
-@pytest.mark.parametrize("lock", ["source._buffer.mutex", "source.latest_run.connection._link._room"])
+@pytest.mark.parametrize("lock", ["source._buffer._lock", "source.latest_run.connection._driver._outbox_changed"])
 def test_a_signal_handler_may_stop_the_source_in_the_middle_of_a_read_or_a_send(spawn, lock):
     with feed(sending("a")) as url:
         child = spawn(

@@ -10,7 +10,7 @@ from types import GeneratorType
 from typing import Any
 
 from wsqueue.core import checks
-from wsqueue.core.outage import RECONNECT
+from wsqueue.core.outage import Outage
 from wsqueue.errors import DatabaseUnavailable, QueueFull, RateLimitTimeout, SerializationError
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import Key, Message, check_key, describe
@@ -25,7 +25,7 @@ Transform = Callable[[Any], Message | Iterable[Message] | None]
 
 
 @dataclass
-class Batch:
+class IngestBatch:
     items: list[Any] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     checkpoint: str | None = None  # JSON
@@ -43,22 +43,22 @@ class Batcher:
     ):
         self._name = name
         self._publisher = publisher
-        self._transform = _patient(checks.optional_function("transform", transform))
-        self._key = _patient(checks.optional_function("key", key))
-        self.position = _patient(checks.optional_function("position", position))
+        self._transform = _retrying(checks.optional_function("transform", transform))
+        self._key = _retrying(checks.optional_function("key", key))
+        self.position = _retrying(checks.optional_function("position", position))
 
-    def batches(self, parcels: Iterable[tuple[list[Any], str, float]]) -> Iterator[Batch]:
-        """Each parcel is the items of whole frames, the id of their connection, and the time of their arrival."""
-        batch, size = Batch(), 0
+    def batches(self, chunks: Iterable[tuple[list[Any], str, float]]) -> Iterator[IngestBatch]:
+        """Each chunk is the items of whole frames, the id of their connection, and the time of their arrival."""
+        batch, size = IngestBatch(), 0
         positions: list[Any] = []
-        for items, connection, arrived in parcels:
+        for items, connection, arrived in chunks:
             arrival = {"received_at": arrived, "connection": connection}
             arrival_json = codec.dumps(arrival)
             for item in items:
                 position = None if self.position is None else self._position_of(item, self.position)
-                if size >= CHUNK_BYTES and self._may_part(positions[-1], position):
+                if size >= CHUNK_BYTES and self._may_split(positions[-1], position):
                     yield self._finish(batch, positions)
-                    batch, size, positions = Batch(), 0, []
+                    batch, size, positions = IngestBatch(), 0, []
                 positions.append(position)
                 try:
                     if self._transform is None:
@@ -82,7 +82,7 @@ class Batcher:
             log.exception("position failed in the ingest %r; the item is stored without one", self._name)
             return None
 
-    def _may_part(self, before: object, after: object) -> bool:
+    def _may_split(self, before: object, after: object) -> bool:
         """Items that share a position commit together, or a crash between them would lose or double some."""
         return self.position is None or (before is not None and after is not None and before != after)
 
@@ -109,7 +109,7 @@ class Batcher:
             records.append(self._publisher.record(message, message.key or self._key_of(item), metadata))
         return records
 
-    def _finish(self, batch: Batch, positions: list[Any]) -> Batch:
+    def _finish(self, batch: IngestBatch, positions: list[Any]) -> IngestBatch:
         for position in reversed(positions):
             if position is not None:
                 try:
@@ -121,22 +121,21 @@ class Batcher:
         return batch
 
 
-def _patient(callback: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
-    """The callback, called again for as long as it lacks the database or a limiter's slot. That is no item's fault."""
+def _retrying(callback: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    """Wrap a callback, so that it is called again while the database or a limiter's slot is unavailable."""
     if callback is None:
         return None
 
     def call(item: Any) -> Any:
-        failures = 0
+        outage = Outage(
+            lambda error: log.warning("an ingest holds its items, and will call its callback again: %s", error)
+        )
         while True:
             try:
                 result = callback(item)
                 return list(result) if isinstance(result, GeneratorType) else result
             except (DatabaseUnavailable, RateLimitTimeout, QueueFull) as error:
-                failures += 1
-                if failures == 1:
-                    log.warning("an ingest holds its items, and will call its callback again: %s", error)
-                time.sleep(RECONNECT(failures))
+                time.sleep(outage.failed(error))
 
     return call
 

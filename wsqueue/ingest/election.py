@@ -31,64 +31,70 @@ SELECT wsqueue.notify('ingest:' || %(feed)s)
 """
 
 
-class Deposed(Exception):
+class LeadershipLost(Exception):
     """Another writer has the lead."""
 
 
-class Term:
-    """One time of standing by and then leading. Its renewing thread does the standing by too.
+class Election:
+    """One candidacy for the lead, until it is lost or given up. The heartbeat thread asks for it, and then renews it.
 
-    ``news`` is called from that thread when ``leading`` or ``deposed`` has been set.
+    ``on_change`` is called from that thread when ``leading`` or ``deposed`` has been set.
     """
 
-    def __init__(self, database: Database, publisher: Publisher, feed: str, queue: str, news: Callable[[], object]):
+    def __init__(
+        self, database: Database, publisher: Publisher, feed: str, queue: str, on_change: Callable[[], object]
+    ):
         self.leading = False
         self.deposed = False
         self._database = database
         self._publisher = publisher
         self._queue = queue
-        self._news = news
+        self._on_change = on_change
         self._identity = {"feed": feed, "me": secrets.randbits(63)}
-        self._link = database.connection()
+        self._connection = database.connection()
         self._batches = 0
         self._under_way = False
         self._staged = Statement("")
-        self._asking = threading.Lock()  # so that a request for the lead is never under way once we have it
-        self._renewer = heartbeat.Heartbeat(f"ingest-{feed}", database.connection(), LEASE, self._renew)
-        self._renewer.start()
+        self._asking = (
+            threading.Lock()
+        )  # guards `leading`, so that no request for the lead is under way once we have it
+        self._heartbeat = heartbeat.Heartbeat(f"ingest-{feed}", database.connection(), LEASE, self._renew)
+        self._heartbeat.start()
 
-    def ask(self, link: InternalConnection | None = None) -> bool:
+    def try_lead(self, connection: InternalConnection | None = None) -> bool:
         """Take the lead if it is to be had."""
         with self._asking:
             if not self.leading:
                 details = {"name": heartbeat.holder_name(), "queue": self._queue, "lease": LEASE}
-                [(self.leading,)] = self._query(_LEAD, link or self._link, may_depose=self._renewer.steady, **details)
+                [(self.leading,)] = self._query(
+                    _LEAD, connection or self._connection, may_depose=self._heartbeat.steady, **details
+                )
             return self.leading
 
-    def _renew(self, link: InternalConnection) -> None:
+    def _renew(self, connection: InternalConnection) -> None:
         if not self.leading:
-            if self.ask(link):
-                self._news()
-        elif not self._query(_RENEW, link):
+            if self.try_lead(connection):
+                self._on_change()
+        elif not self._query(_RENEW, connection):
             self.deposed = True
-            self._news()
+            self._on_change()
 
-    def _query(self, sql: str, link: InternalConnection, **values: object) -> list[Any]:
+    def _query(self, sql: str, connection: InternalConnection, **values: object) -> list[Any]:
         values.update(self._identity, presence=self._database.listener.presence)
-        return self._database.query(sql, values, via=link, timeout=heartbeat.BEAT_TIMEOUT)
+        return self._database.query(sql, values, via=connection, timeout=heartbeat.BEAT_TIMEOUT)
 
     def prepare(self, records: list[Record], checkpoint: str | None) -> Statement:
         """The next batch, ready for :meth:`stage`. The one before may still be under way."""
         self._batches += 1
         arguments, values = self._publisher.arguments(self._queue, records, brief=True)
         sql = f"SELECT wsqueue.ingest_batch(%(feed)s, %(me)s, {self._batches}, %(checkpoint)s, {arguments})"
-        return self._link.bind(self._database.sql(sql), {**values, **self._identity, "checkpoint": checkpoint})
+        return self._connection.bind(self._database.sql(sql), {**values, **self._identity, "checkpoint": checkpoint})
 
     def stage(self, batch: Statement) -> None:
         """Start storing the batch, once the one before is confirmed."""
         self._staged = batch
         with suppress(DatabaseUnavailable):
-            self._link.send(batch, Deadline(TIMEOUT))
+            self._connection.send(batch, Deadline(TIMEOUT))
             self._under_way = True
 
     def confirm(self) -> int:
@@ -99,17 +105,17 @@ class Term:
         under_way, self._under_way = self._under_way, False
         deadline = Deadline(TIMEOUT)
         if not under_way:
-            self._link.send(self._staged, deadline)
-        [(stored,)] = self._link.receive(deadline)
+            self._connection.send(self._staged, deadline)
+        [(stored,)] = self._connection.receive(deadline)
         if stored is None:
-            raise Deposed
+            raise LeadershipLost
         self._staged = Statement("")
         return int(stored)
 
     def end(self) -> None:
-        """Hand the lead on now, if the database is there to hear it."""
-        self._renewer.stop()
-        self._link.close()  # a statement may be under way
+        """Give up the lead, if the database can be reached."""
+        self._heartbeat.stop()
+        self._connection.close()  # a statement may be under way
         with suppress(DatabaseError):
-            self._query(_RESIGN, self._link)
-        self._link.close()
+            self._query(_RESIGN, self._connection)
+        self._connection.close()

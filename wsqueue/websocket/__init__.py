@@ -1,8 +1,9 @@
 """Reading WebSocket feeds.
 
-From the bottom up: ``frames`` parses and ``wire`` moves bytes. ``handshake`` opens a connection, and ``link`` speaks
-the protocol on it. ``pump`` carries its messages into the ``buffer``, and ``attempts`` replaces it when it ends.
-``source`` and ``processor`` are what users hold.
+From the bottom up: ``frames``, ``keepalive`` and ``protocol`` are the protocol, with no I/O. ``transport`` is the
+socket, ``handshake`` opens a connection on it, and ``driver`` runs the protocol over it. ``receiver`` moves one
+connection's messages into the ``buffer``, and ``reconnect`` replaces each connection that ends. ``source``,
+``connection`` and ``processor`` are the public classes.
 """
 
 from wsqueue.websocket.connection import Connection

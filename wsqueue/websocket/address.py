@@ -1,4 +1,4 @@
-"""Where to connect and what to say there: URLs, headers and proxies, checked. No error here quotes a secret."""
+"""Parsing and checking URLs, headers and proxies. No error here quotes a secret."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ def parse_proxy(url: object, argument: str = "proxy") -> Address:
 
 
 def environment_proxy(target: Address) -> Address | None:
-    """The proxy that the environment names for the target. A proxy's loopback is not ours, so that goes direct."""
+    """The proxy that the environment names for the target. Loopback addresses are always reached directly."""
     if _is_loopback(target.host) or urllib.request.proxy_bypass(target.authority):
         return None
     proxies = urllib.request.getproxies()

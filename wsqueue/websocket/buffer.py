@@ -1,15 +1,19 @@
 """The items between the source's thread and whoever reads them.
 
-They cross a ``queue.Queue`` in parcels, and each parcel has one iterator that all readers share. A ``for`` loop runs
-over that iterator at the speed of a list's, and what it leaves is still there for the next reader. A parcel stays at
-the head of the queue until it is used up, and the totals follow from the head alone. So readers keep no counts, and
-an interrupt can neither lose an item nor spoil one.
+Items are added in chunks, and each chunk has one iterator that all readers share. A ``for`` loop runs over that
+iterator at the speed of a list's, and what it leaves is still there for the next reader. A chunk stays at the head of
+the buffer until it is used up, and the totals follow from the head alone. So readers keep no counts, and Ctrl-C in a
+reader neither loses a chunk nor corrupts a count.
+
+That rules out ``queue.Queue``: its head cannot be read in place, and Ctrl-C inside its ``get()`` can drop the item or
+leave the queue locked.
 """
 
 from __future__ import annotations
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from operator import length_hint
@@ -18,12 +22,13 @@ from typing import Any, NamedTuple
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
+from wsqueue.websocket.locks import held_by_this_thread
 
-# Reading resumes at this fill, not at the first free place, or parcels would shrink to single items.
+# Reading resumes at this fill, not at the first free place, or chunks would shrink to single items.
 _RESUME_AT = 7 / 8
 
 
-class Parcel(NamedTuple):
+class Chunk(NamedTuple):
     """Items that were read together."""
 
     items: list[Any]
@@ -32,93 +37,95 @@ class Parcel(NamedTuple):
     size: int = 0  # the bytes of the messages that the items came from
 
 
-class _Entry(NamedTuple):
-    parcel: Parcel
+class _BufferedChunk(NamedTuple):
+    chunk: Chunk
     rest: Iterator[Any]
-    items_through: int  # all items ever added, up to this parcel's last
-    bytes_before: int  # all bytes ever added before this parcel
+    items_through: int  # all items ever added, up to this chunk's last
+    bytes_before: int  # all bytes ever added before this chunk
 
 
-class Buffer(queue.Queue[_Entry]):
+class ItemBuffer:
     def __init__(self, name: str, max_items: int, max_bytes: int, *, drop_oldest: bool):
-        super().__init__()
-        # Reentrant, for a signal handler that stops the source while its thread is in the middle of a read.
-        self.mutex = threading.RLock()  # type: ignore[assignment]
-        self.not_empty = threading.Condition(self.mutex)
         self.name = name
         self.max_items = max_items
         self.max_bytes = max_bytes
         self.drop_oldest = drop_oldest
         self.added = 0
         self.dropped = 0
-        self.reader: Reader | None = None
-        # The queue's mutex guards all of the state.
+        self.reader: BufferReader | None = None
+        # Guards all of the buffer's state. Reentrant, because a signal handler may stop the source during a read.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)  # notified when there are items, or none will come
+        self._chunks: deque[_BufferedChunk] = deque()
         self._added_bytes = 0
-        self._run: Run | None = None  # the latest to fill the buffer
+        self._run: Run | None = None  # the latest run of the source
         self._ended = False
-        self._filler: Run | None = None  # has had a connection and may still add, even if a later run has begun
+        self._producer: Run | None = None  # has had a connection and may still add, even if a later run has begun
         self._wanted: dict[object, int] = {}  # what each take() waits for, which may be more than the limits
-        self._sleeper: Run | None = None  # waits for the buffer to empty or to have room
+        self._waiting_run: Run | None = None  # waits for the buffer to empty or to have room
+
+    def locked_by_this_thread(self) -> bool:
+        return held_by_this_thread(self._changed)
 
     # The source's side.
 
     def begin(self, run: Run) -> None:
-        with self.mutex:
+        with self._lock:
             self._run, self._ended = run, False
 
     def vacant(self, run: Run) -> bool:
         """Whether no earlier run may still add items. After False, the run is woken when that has changed."""
-        with self.mutex:
-            if self._filler in (None, run):
+        with self._lock:
+            if self._producer in (None, run):
                 return True
-            self._sleep(run)
+            self._wake_later(run)
             return False
 
     def occupy(self, run: Run) -> bool:
-        """Become the one that adds items, unless a later run has begun."""
-        with self.mutex:
+        """Make this run the producer, unless a later run has begun."""
+        with self._lock:
             if self._run is run:
-                self._filler = run
+                self._producer = run
             return self._run is run
 
     def end(self, run: Run) -> None:
         """Say that the run will add nothing more."""
-        with self.mutex:
-            if self._filler is run:
-                self._filler = None
+        with self._lock:
+            if self._producer is run:
+                self._producer = None
                 self._wake()
             if self._run is run:
                 self._ended = True
-                self.not_empty.notify_all()
+                self._changed.notify_all()
 
     def room(self, run: Run) -> tuple[int, int] | None:
         """The items and bytes that may be added. After None, the run is woken when there is room."""
         if self.drop_oldest:
             return self.max_items, self.max_bytes
-        with self.mutex:
+        with self._lock:
             count, size = self._fill()
             if count < self.max_items and size < self.max_bytes:
                 return self.max_items - count, self.max_bytes - size
             if (short := self._most_wanted() - count) > 0:
                 return short, self.max_bytes
-            self._sleep(run)
+            self._wake_later(run)
             return None
 
-    def add(self, parcel: Parcel) -> None:
-        with self.mutex:
-            self.added += len(parcel.items)
-            self._put(_Entry(parcel, iter(parcel.items), self.added, self._added_bytes))
-            self._added_bytes += parcel.size
+    def add(self, chunk: Chunk) -> None:
+        with self._lock:
+            self.added += len(chunk.items)
+            self._chunks.append(_BufferedChunk(chunk, iter(chunk.items), self.added, self._added_bytes))
+            self._added_bytes += chunk.size
             if self.drop_oldest:
                 self._drop()
-            self.not_empty.notify_all()
+            self._changed.notify_all()
 
     def settled(self, run: Run) -> bool:
         """Whether the attached reader has dealt with everything. After False, the run is woken when it may have."""
-        with self.mutex:
-            if self.reader is None or not (self._fill()[0] or self.reader.owes):
+        with self._lock:
+            if self.reader is None or not (self._fill()[0] or self.reader.busy):
                 return True
-            self._sleep(run)
+            self._wake_later(run)
             return False
 
     def _drop(self) -> None:
@@ -126,90 +133,90 @@ class Buffer(queue.Queue[_Entry]):
         while True:
             count, size = self._fill()
             excess = count - max(self.max_items, wanted)
-            if size > self.max_bytes and len(self.queue) > 1:
+            if size > self.max_bytes and len(self._chunks) > 1:
                 excess = count - wanted
             if excess <= 0:
                 return
-            self.dropped += len(list(islice(self.queue[0].rest, excess)))
+            self.dropped += len(list(islice(self._chunks[0].rest, excess)))
 
     # The readers' side.
 
     def fill(self) -> tuple[int, int]:
         """How many items there are, and their bytes."""
-        with self.mutex:
+        with self._lock:
             return self._fill()
 
     def next_items(self, deadline: Deadline) -> Iterator[Any]:
-        """The iterator of the oldest parcel. Another reader may empty it first."""
-        with self.mutex:
+        """The iterator of the oldest chunk. Another reader may empty it first."""
+        with self._lock:
             self._await(1, deadline)
-            head: _Entry = self.queue[0]
+            head = self._chunks[0]
             return head.rest
 
-    def take(self, least: int, most: int, deadline: Deadline) -> list[Any]:
-        """Up to ``most`` items, once there are ``least`` or no more can be waited for."""
+    def take(self, least: int, limit: int, deadline: Deadline) -> list[Any]:
+        """Up to ``limit`` items, once there are ``least`` or no more can be waited for."""
         token = object()
-        with self.mutex:
+        with self._lock:
             try:
                 self._wanted[token] = least
                 while True:
                     self._await(least, deadline)
-                    if items := list(islice(chain.from_iterable(entry.rest for entry in self.queue), most)):
+                    if items := list(islice(chain.from_iterable(entry.rest for entry in self._chunks), limit)):
                         self._wake_if_room()
                         return items
             finally:
                 self._wanted.pop(token, None)
 
-    def take_parcels(self, reader: Reader, most: int, most_bytes: int, deadline: Deadline) -> list[Parcel]:
-        parcels: list[Parcel] = []
-        with self.mutex:
-            while not parcels:
+    def take_chunks(self, reader: BufferReader, limit: int, limit_bytes: int, deadline: Deadline) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        with self._lock:
+            while not chunks:
                 self._await(1, deadline, reader)
-                for whole, rest, _, _ in self.queue:
-                    if items := list(islice(rest, most)):
+                for whole, rest, _, _ in self._chunks:
+                    if items := list(islice(rest, limit)):
                         size = whole.size * len(items) // len(whole.items)
-                        parcels.append(Parcel(items, whole.connection, whole.arrived, size))
-                        most -= len(items)
-                        most_bytes -= size
-                    if most <= 0 or most_bytes <= 0:
+                        chunks.append(Chunk(items, whole.connection, whole.arrived, size))
+                        limit -= len(items)
+                        limit_bytes -= size
+                    if limit <= 0 or limit_bytes <= 0:
                         break
-            reader.owes = True
+            reader.busy = True
             self._wake_if_room()
-        return parcels
+        return chunks
 
     def clear(self) -> int:
-        with self.mutex:
-            count = sum(len(list(entry.rest)) for entry in self.queue)
+        with self._lock:
+            count = sum(len(list(entry.rest)) for entry in self._chunks)
             self._wake_if_room()
             return count
 
-    def attach(self, reader: Reader) -> None:
-        with self.mutex:
+    def attach(self, reader: BufferReader) -> None:
+        with self._lock:
             self.reader = reader
-            self.not_empty.notify_all()
+            self._changed.notify_all()
 
-    def release(self, reader: Reader, *, detach: bool) -> None:
-        with self.mutex:
-            reader.owes = False
+    def release(self, reader: BufferReader, *, detach: bool) -> None:
+        with self._lock:
+            reader.busy = False
             if detach and self.reader is reader:
                 self.reader = None
-                self.not_empty.notify_all()
+                self._changed.notify_all()
             self._wake()
 
-    # With the mutex held.
+    # Called with the lock held.
 
     def _fill(self) -> tuple[int, int]:
-        while self.queue:
-            head: _Entry = self.queue[0]
+        while self._chunks:
+            head = self._chunks[0]
             if left := length_hint(head.rest):
                 return self.added - head.items_through + left, self._added_bytes - head.bytes_before
-            self._get()
+            self._chunks.popleft()
         return 0, 0
 
     def _most_wanted(self) -> int:
         return max(self._wanted.values(), default=0)
 
-    def _await(self, least: int, deadline: Deadline, reader: Reader | None = None) -> None:
+    def _await(self, least: int, deadline: Deadline, reader: BufferReader | None = None) -> None:
         """Wait for ``least`` items. At the deadline or the end any will do, and with none this raises."""
         while True:
             if reader is not None and reader is not self.reader:
@@ -225,36 +232,36 @@ class Buffer(queue.Queue[_Entry]):
                 raise SourceClosed(f"{self.name} has ended")
             if deadline.passed:
                 raise queue.Empty
-            self.not_empty.wait(deadline.left(LONGEST_WAIT))
+            self._changed.wait(deadline.left(LONGEST_WAIT))
 
-    def _sleep(self, run: Run) -> None:
-        if run is self._run:  # an older run that is still ending goes by its deadline
-            self._sleeper = run
+    def _wake_later(self, run: Run) -> None:
+        if run is self._run:  # an earlier run that is still ending is woken by its stop deadline
+            self._waiting_run = run
 
     def _wake_if_room(self) -> None:
         count, size = self._fill()
-        if self._sleeper is not None and (
+        if self._waiting_run is not None and (
             (count <= self.max_items * _RESUME_AT and size <= self.max_bytes * _RESUME_AT)
             or count < self._most_wanted()
         ):
             self._wake()
 
     def _wake(self) -> None:
-        if self._sleeper is not None:
-            self._sleeper.wake()
-            self._sleeper = None
+        if self._waiting_run is not None:
+            self._waiting_run.wake()
+            self._waiting_run = None
 
 
-class Reader:
-    """How a service that owns a source reads it: in parcels, and saying when it has dealt with them.
+class BufferReader:
+    """How a service that owns a source reads it: in chunks, and saying when it has dealt with them.
 
     While a reader is attached, a stopping source keeps its connection open for sending until the reader is done or
     the stop's deadline is near. With ``settle_before_connect`` it also waits for that before each attempt.
     """
 
-    def __init__(self, buffer: Buffer, stop: Callable[[Deadline], None], *, settle_before_connect: bool):
+    def __init__(self, buffer: ItemBuffer, stop: Callable[[Deadline], None], *, settle_before_connect: bool):
         self.settle_before_connect = settle_before_connect
-        self.owes = False  # whether it has got anything since done()
+        self.busy = False  # whether get() has returned anything since the last done()
         #: The threads that a stopping source waits for, and that therefore must not wait for it.
         self.threads: set[threading.Thread] = set()
         #: Asks the source to stop by a deadline, without blocking.
@@ -262,10 +269,10 @@ class Reader:
         self._buffer = buffer
         buffer.attach(self)
 
-    def get(self, limit: int, limit_bytes: int, timeout: float | None) -> list[Parcel]:
+    def get(self, limit: int, limit_bytes: int, timeout: float | None) -> list[Chunk]:
         """At most ``limit`` items of about ``limit_bytes``, once there is any. Raises as the source's ``get``."""
         self.threads.add(threading.current_thread())
-        return self._buffer.take_parcels(self, max(limit, 1), limit_bytes, Deadline(timeout))
+        return self._buffer.take_chunks(self, max(limit, 1), limit_bytes, Deadline(timeout))
 
     def done(self) -> None:
         """Say that everything got so far has been dealt with."""

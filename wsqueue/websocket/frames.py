@@ -23,7 +23,7 @@ _FINAL, _COMPRESSED, _RESERVED, _OPCODE, _MASKED = 0x80, 0x40, 0x30, 0x0F, 0x80
 
 NORMAL, PROTOCOL_ERROR, NO_CODE, ABNORMAL, BAD_DATA, TOO_BIG, INTERNAL_ERROR = 1000, 1002, 1005, 1006, 1007, 1009, 1011
 #: For a connection that will be replaced. Some feeds end a resumable login when they see 1000 or 1001.
-COMING_BACK = 4000
+RECONNECTING = 4000
 
 _HEAD = struct.Struct("!HH")
 _DEFLATE_TAIL = b"\x00\x00\xff\xff"  # senders leave this off every compressed message
@@ -32,8 +32,8 @@ _INFLATE_STEP = 256 * 1024
 Data = str | bytes
 
 
-class Batch(NamedTuple):
-    """Messages that follow each other, and the bytes of memory they take."""
+class MessageBatch(NamedTuple):
+    """Consecutive messages, and the bytes of memory they take."""
 
     messages: list[Data]
     size: int
@@ -85,7 +85,7 @@ class Parser:
         self._inflater = _Inflater() if deflate else None
         self._data = b""
         self._at = 0
-        self._message: _Message | None = None  # begun and not finished
+        self._message: _MessageAssembler | None = None  # begun and not finished
         self._missing: int | None = None  # what is still to come of the current frame, or None between frames
         self._final = False  # whether the current frame is its message's last
         self._error: ProtocolError | None = None
@@ -94,16 +94,16 @@ class Parser:
         self._data = self._data[self._at :] + block
         self._at = 0
 
-    def parse(self, most: int, budget: int) -> Batch | Ping | Close | None:
+    def parse(self, limit: int, limit_bytes: int) -> MessageBatch | Ping | Close | None:
         """What comes next, or None if that needs more bytes.
 
-        A batch ends at ``most`` messages, or once it takes ``budget`` bytes. A ProtocolError is raised only after
+        A batch ends at ``limit`` messages, or once it takes ``limit_bytes`` bytes. A ProtocolError is raised only after
         all the messages before it have been returned, and from then on.
         """
         messages: list[Data] = []
         size = 0
         try:
-            while self._error is None and len(messages) < most and size < budget and self._at < len(self._data):
+            while self._error is None and len(messages) < limit and size < limit_bytes and self._at < len(self._data):
                 before = self._at
                 first = self._data[before]
                 if self._missing is None and first & 0x08:
@@ -111,7 +111,7 @@ class Parser:
                         break
                     if control := self._control():
                         return control
-                elif self._message is None and (run := self._run(first, most - len(messages), budget - size)):
+                elif self._message is None and (run := self._run(first, limit - len(messages), limit_bytes - size)):
                     messages += run
                     size += sum(map(type(run[0]).__sizeof__, run))
                 elif (message := self._piece()) is not None:
@@ -126,23 +126,23 @@ class Parser:
         except zlib.error:
             self._error = ProtocolError("a compressed message that does not inflate", BAD_DATA)
         if messages:
-            return Batch(messages, size)
+            return MessageBatch(messages, size)
         if self._error is not None:
             raise self._error
         return None
 
-    def _run(self, first: int, most: int, budget: int) -> list[Data]:
-        """The fast path: the whole, plain messages of one kind that come next. It leaves all trouble alone."""
+    def _run(self, first: int, limit: int, limit_bytes: int) -> list[Data]:
+        """The fast path: the whole, plain messages of one kind that come next. It stops before anything else."""
         messages: list[Data] = []
         is_text = first == _FINAL | TEXT
         if not is_text and first != _FINAL | BINARY:
             return messages
         data, at, unpack = self._data, self._at, _HEAD.unpack_from
-        end = min(len(data), at + budget, at + self._limit)
+        end = min(len(data), at + limit_bytes, at + self._limit)
         empty = first << 8  # the first two bytes of a frame with no payload
         medium = empty + 126  # and of one whose length is in the next two
         with suppress(struct.error, UnicodeDecodeError):
-            for _ in repeat(None, most):
+            for _ in repeat(None, limit):
                 head, length = unpack(data, at)
                 if head == medium:
                     start = at + 4
@@ -176,7 +176,7 @@ class Parser:
         return (start, int.from_bytes(data[at + 2 : start], "big")) if start <= len(data) else None
 
     def _control(self) -> Ping | Close | None:
-        """Take a control frame if it is whole. A pong says nothing that its bytes have not said by arriving."""
+        """Take a control frame if it is whole. A pong is skipped: any byte counts as a sign of life."""
         if (header := self._header()) is None:
             return None
         start, length = header
@@ -221,7 +221,9 @@ class Parser:
         if self._message is None:
             if opcode == CONTINUATION:
                 raise ProtocolError("a continuation frame with nothing to continue")
-            self._message = _Message(opcode == TEXT, self._limit, self._inflater if first & _COMPRESSED else None)
+            self._message = _MessageAssembler(
+                opcode == TEXT, self._limit, self._inflater if first & _COMPRESSED else None
+            )
         elif opcode != CONTINUATION:
             raise ProtocolError("a new message in the middle of another")
         self._message.expect(length)
@@ -246,8 +248,8 @@ class _Inflater:
     def __init__(self) -> None:
         self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
 
-    def inflate(self, piece: bytes, last: bool, message: _Message) -> bytes:
-        """Inflate in steps, so that the message can refuse a bomb. All go to it but the last, which is returned."""
+    def inflate(self, piece: bytes, last: bool, message: _MessageAssembler) -> bytes:
+        """Inflate in steps, each checked against the size limit. The last is returned, and the others stored."""
         stream = self._stream
         step = stream.decompress(piece + _DEFLATE_TAIL if last else piece, _INFLATE_STEP)
         while len(step) == _INFLATE_STEP and not stream.eof:
@@ -262,7 +264,7 @@ class _Inflater:
         return step
 
 
-class _Message:
+class _MessageAssembler:
     """A message that is put together from pieces, in time and memory linear in its size."""
 
     __slots__ = ("_cut", "_inflater", "_is_text", "_limit", "_parts", "_size")

@@ -18,8 +18,8 @@ import websocket
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import ConnectError, HandshakeError
 from wsqueue.websocket.address import Address
-from wsqueue.websocket.settings import Settings
-from wsqueue.websocket.wire import Wire
+from wsqueue.websocket.settings import SourceSettings
+from wsqueue.websocket.transport import Transport
 
 MAX_HEAD = 64 * 1024
 MAX_RETRY_AFTER = 86_400.0
@@ -56,24 +56,28 @@ class ResponseHeaders(dict[str, str]):
         return super().get(name.lower(), default)
 
 
-class _Response(NamedTuple):
+class _HttpResponse(NamedTuple):
     status: int
     headers: ResponseHeaders
     rest: bytes
 
 
 def open_connection(
-    wire: Wire, target: Address, headers: list[tuple[str, str]], proxy: Address | None, settings: Settings
+    transport: Transport,
+    target: Address,
+    headers: list[tuple[str, str]],
+    proxy: Address | None,
+    settings: SourceSettings,
 ) -> Upgrade:
     """Connect and upgrade. A failure is a ConnectError, caused by the OSError if there was one."""
     deadline = Deadline(settings.connect_timeout)
     try:
-        wire.connect((proxy or target).host, (proxy or target).port, deadline)
+        transport.connect((proxy or target).host, (proxy or target).port, deadline)
         if proxy is not None:
-            _tunnel(wire, target, proxy, deadline)
+            _tunnel(transport, target, proxy, deadline)
         if target.scheme == "wss":
-            wire.start_tls(settings.tls(), target.host, deadline)
-        return _upgrade(_Exchange(wire, target, deadline), target, headers, settings)
+            transport.start_tls(settings.tls(), target.host, deadline)
+        return _upgrade(_HandshakeSocket(transport, target, deadline), target, headers, settings)
     except OSError as error:
         late = isinstance(error, TimeoutError)
         why = f"no answer within connect_timeout ({settings.connect_timeout:g} s)" if late else error
@@ -81,7 +85,7 @@ def open_connection(
         raise ConnectError(f"cannot connect to {target}{through}: {why}") from error
 
 
-def points_to_a_setting(error: BaseException) -> bool:
+def is_configuration_error(error: BaseException) -> bool:
     """Whether trying again is unlikely to help, if the source has never got through."""
     if isinstance(error, HandshakeError):
         return error.status is not None and error.status < 500 and error.status not in (408, 425, 429)
@@ -102,16 +106,18 @@ def retry_after(headers: Mapping[str, str]) -> float:
     return min(seconds, MAX_RETRY_AFTER) if seconds > 0 else 0
 
 
-def _tunnel(wire: Wire, target: Address, proxy: Address, deadline: Deadline) -> None:
+def _tunnel(transport: Transport, target: Address, proxy: Address, deadline: Deadline) -> None:
     lines = [f"CONNECT {target.authority} HTTP/1.1", f"Host: {target.authority}"]
     if proxy.authorization:
         lines.append(f"Proxy-Authorization: {proxy.authorization}")
-    status, headers, _ = _ask(wire, "\r\n".join([*lines, "", ""]).encode(), deadline)
+    status, headers, _ = _ask(transport, "\r\n".join([*lines, "", ""]).encode(), deadline)
     if not 200 <= status < 300:
         raise HandshakeError(f"the proxy {proxy} refused a tunnel to {target}: {_describe(status)}", status, headers)
 
 
-def _upgrade(exchange: _Exchange, target: Address, headers: list[tuple[str, str]], settings: Settings) -> Upgrade:
+def _upgrade(
+    exchange: _HandshakeSocket, target: Address, headers: list[tuple[str, str]], settings: SourceSettings
+) -> Upgrade:
     given = {name.lower(): value for name, value in headers}
     lines = [f"{name}: {value}" for name, value in headers if name.lower() != "host"]
     if target.authorization and "authorization" not in given:
@@ -148,24 +154,24 @@ def _upgrade(exchange: _Exchange, target: Address, headers: list[tuple[str, str]
     raise HandshakeError(f"{target} {problem}", status, answer)
 
 
-class _Exchange:
+class _HandshakeSocket:
     """The socket that websocket-client shakes hands on.
 
     It brings what the library lacks: a deadline, a size limit, and the whole path (the library drops ``;params``).
     The library sees only the headers that it has to verify, so it stores no cookie and follows no redirect.
     """
 
-    def __init__(self, wire: Wire, target: Address, deadline: Deadline):
-        self._wire = wire
+    def __init__(self, transport: Transport, target: Address, deadline: Deadline):
+        self._transport = transport
         self._target = target
         self._deadline = deadline
-        self._outcome: _Response | OSError = ConnectionError("the request was not sent")
+        self._outcome: _HttpResponse | OSError = ConnectionError("the request was not sent")
         self._shown = io.BytesIO()
 
     def send(self, request: bytes) -> int:
         ours = request.replace(b"/", self._target.resource.encode(), 1)
         try:
-            self._outcome = response = _ask(self._wire, ours, self._deadline)
+            self._outcome = response = _ask(self._transport, ours, self._deadline)
         except OSError as error:
             self._outcome = error  # the library would turn it into one of its own
         else:
@@ -180,23 +186,23 @@ class _Exchange:
         return 0
 
     def close(self) -> None:
-        """The wire's owner closes it."""
+        """The transport's owner closes it."""
 
-    def response(self) -> _Response:
+    def response(self) -> _HttpResponse:
         if isinstance(self._outcome, OSError):
             raise self._outcome
         return self._outcome
 
 
-def _ask(wire: Wire, request: bytes, deadline: Deadline) -> _Response:
+def _ask(transport: Transport, request: bytes, deadline: Deadline) -> _HttpResponse:
     """Send an HTTP request and read the head of its response."""
     with suppress(ConnectionError, ssl.SSLEOFError):  # if the server has hung up, what it said first tells why
-        wire.write_all(request, deadline)
+        transport.write_all(request, deadline)
     data = b""
     while not (end := _END_OF_HEAD.search(data, 0, MAX_HEAD)):
         if len(data) >= MAX_HEAD:
             raise ConnectionError(f"the response has more than {MAX_HEAD:,} bytes of headers")
-        data += wire.read_some(MAX_HEAD, deadline)
+        data += transport.read_some(MAX_HEAD, deadline)
     if not (status := _STATUS_LINE.match(data)):
         raise ConnectionError("the answer is not HTTP")
     try:
@@ -204,7 +210,7 @@ def _ask(wire: Wire, request: bytes, deadline: Deadline) -> _Response:
     except http.client.HTTPException:
         raise ConnectionError("the response has too many headers") from None
     headers = ResponseHeaders({name.lower(): ", ".join(map(str.strip, fields.get_all(name, []))) for name in fields})
-    return _Response(int(status[1]), headers, data[end.end() :])
+    return _HttpResponse(int(status[1]), headers, data[end.end() :])
 
 
 def _describe(status: int) -> str:

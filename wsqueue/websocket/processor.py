@@ -1,4 +1,4 @@
-"""Processor: a pool of threads that works off a source in memory."""
+"""Processor: a pool of threads that handles a source's items in memory."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from wsqueue.core import checks, fork
 from wsqueue.core.service import STOP_TIMEOUT, Run, Service
 from wsqueue.errors import Fatal, SourceClosed
-from wsqueue.websocket.backlog import Backlog, Job, Waiting
-from wsqueue.websocket.buffer import Parcel
+from wsqueue.websocket.buffer import Chunk
+from wsqueue.websocket.keyed_queue import HandlerCall, KeyedQueue, QueuedItem
 from wsqueue.websocket.source import WebSocketSource
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,8 @@ log = logging.getLogger(__name__)
 # How far to read ahead of the workers, to find other keys behind a slow one.
 _AHEAD = 1000
 _AHEAD_BYTES = 1024 * 1024
-# How often a wait for the source looks up to see whether the run has given up.
-_LOOK_UP = 0.5
+# How often the feeder, while it waits for the source, checks whether the run should quit.
+_POLL_INTERVAL = 0.5
 
 
 class Processor(Service):
@@ -52,21 +53,23 @@ class Processor(Service):
     ):
         self.source = checks.instance("source", source, WebSocketSource)
         self.name = f"{source.name}.processor"
-        self._handler = checks.function("handler", handler)
-        self._concurrency = checks.integer("concurrency", concurrency)
-        self._batch_size = checks.optional_integer("batch_size", batch_size)
-        self._batch_timeout = checks.seconds("batch_timeout", batch_timeout, zero=True)
-        self._key = checks.optional_function("key", key)
-        self._on_error = checks.optional_function("on_error", on_error)
-        self._shared = _Shared()
+        self._settings = _ProcessorSettings(
+            handler=checks.function("handler", handler),
+            concurrency=checks.integer("concurrency", concurrency),
+            batch_size=checks.optional_integer("batch_size", batch_size),
+            batch_timeout=checks.seconds("batch_timeout", batch_timeout, zero=True),
+            key=checks.optional_function("key", key),
+            on_error=checks.optional_function("on_error", on_error),
+        )
+        self._state = _ProcessorState()
         super().__init__()
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._shared = _Shared()
+        self._state = _ProcessorState()
 
     def _new_run(self) -> Run:
-        return _Pool(self)
+        return _ProcessorRun(self, self._settings, self._state)
 
     def __repr__(self) -> str:
         return f"<Processor of {self.source!r}>"
@@ -84,44 +87,55 @@ class Processor(Service):
         return False
 
     def stats(self) -> dict[str, Any]:
-        """The processor's figures, in items, as a flat dict."""
+        """The processor's statistics, in items, as a flat dict."""
         fork.notice()
-        shared = self._shared
+        state = self._state
         return {
-            "handled": shared.handled,
-            "failed": shared.failed,
-            "running": shared.running,
-            "waiting": shared.backlog.count + self.source.stats()["buffered"],
+            "handled": state.handled,
+            "failed": state.failed,
+            "running": state.running,
+            "waiting": state.queued.count + self.source.stats()["buffered"],
         }
 
 
-class _Shared:
+@dataclass(frozen=True)
+class _ProcessorSettings:
+    handler: Callable[[Any], object]
+    concurrency: int
+    batch_size: int | None
+    batch_timeout: float
+    key: Callable[[Any], Hashable] | None
+    on_error: Callable[[Exception, Any], object] | None
+
+
+class _ProcessorState:
     """What outlasts a run, so that a restart loses no item and keeps each key's order."""
 
     def __init__(self) -> None:
         lock = threading.RLock()  # guards all of this. Reentrant, since a signal handler may call stop()
         self.for_workers = threading.Condition(lock)
         self.for_feeder = threading.Condition(lock)
-        self.backlog = Backlog()
+        self.queued = KeyedQueue()
         self.handled = self.failed = self.running = 0
-        self.calls = 0  # of the handler, an earlier run's included
-        self.feeding = threading.Lock()  # keeps a run's items behind those that an earlier one is still lining up
+        self.calls = 0  # handler calls in progress, including those of an earlier run
+        self.feeding = threading.Lock()  # keeps a run's items behind those that an earlier one is still enqueuing
 
 
-class _Pool(Run):
-    """One thread feeds the backlog from the source, and the others take jobs from it."""
+class _ProcessorRun(Run):
+    """The feeder thread moves items from the source to the keyed queue, and the workers take them from there."""
 
-    def __init__(self, processor: Processor):
+    def __init__(self, processor: Processor, settings: _ProcessorSettings, state: _ProcessorState):
         super().__init__(processor.name)
         self._processor = processor
-        self._shared = processor._shared
-        self._job_size = processor._batch_size or 1
-        self._enough = processor._concurrency * self._job_size
-        # What is read ahead can no longer be dropped, and a live view wants the newest.
+        self._settings = settings
+        self._state = state
+        self._call_size = settings.batch_size or 1
+        self._enough = settings.concurrency * self._call_size
+        # drop_oldest cannot drop what was read ahead, so with it read no more than the workers need.
         self._ahead = self._enough if processor.source.overflow == "drop_oldest" else max(self._enough, _AHEAD)
-        self._fed = False  # the source has ended and everything is in the backlog
+        self._source_ended = False  # and all of its items are in the keyed queue
         self._halted = False  # by a handler's Fatal, or by a stop's deadline
-        self._reader = processor.source._reader(settle_before_connect=False)
+        self._reader = processor.source.attach_reader(settle_before_connect=False)
         self._source_run = processor.source.start().latest_run
 
     def wake(self) -> None:
@@ -130,134 +144,138 @@ class _Pool(Run):
         self._notify_all()
 
     def _notify_all(self) -> None:
-        with self._shared.for_workers:
-            self._shared.for_workers.notify_all()
-            self._shared.for_feeder.notify_all()
+        with self._state.for_workers:
+            self._state.for_workers.notify_all()
+            self._state.for_feeder.notify_all()
 
     def left(self) -> str:
         stats = self._processor.stats()
         return f"{stats['running']} items are being handled and {stats['waiting']} are waiting"
 
-    def _given_up(self) -> bool:
+    def _should_quit(self) -> bool:
         if self.stopping.is_set() and (self.deadline.passed or self._processor.latest_run is not self):
             self._halted = True  # for good: a later stop's deadline brings no worker back
         return self._halted
 
     def work(self) -> None:
-        shared = self._shared
+        state = self._state
         try:
-            for number in range(self._processor._concurrency):
-                self.spawn(f"worker-{number + 1}", self._work_off)
-            with shared.feeding, suppress(SourceClosed):
+            for number in range(self._settings.concurrency):
+                self.spawn(f"worker-{number + 1}", self._run_worker)
+            with state.feeding, suppress(SourceClosed):
                 self._feed()
         finally:  # the source's fatal error, too, waits until its items are handled
-            self._fed = True
+            self._source_ended = True
             self._notify_all()
-            with shared.for_feeder:
-                while (shared.backlog.count or shared.running) and not self._given_up():
-                    shared.for_feeder.wait(self.deadline.left())
+            with state.for_feeder:
+                while (state.queued.count or state.running) and not self._should_quit():
+                    state.for_feeder.wait(self.deadline.left())
             self._reader.close()
             if self._source_run is not None and self._source_run.stopping.is_set():
                 self._source_run.join(self.deadline)
 
     def _feed(self) -> None:
-        shared = self._shared
+        state = self._state
         while True:
-            with shared.for_feeder:
-                while not self._hungry() and not self._given_up():
-                    shared.for_feeder.wait(self.deadline.left())
-                if self._given_up():
+            with state.for_feeder:
+                while not self._needs_items() and not self._should_quit():
+                    state.for_feeder.wait(self.deadline.left())
+                if self._should_quit():
                     return
-                wanted = self._ahead - shared.backlog.count
+                wanted = self._ahead - state.queued.count
             try:
-                parcels = self._reader.get(wanted, _AHEAD_BYTES, _LOOK_UP)
+                chunks = self._reader.get(wanted, _AHEAD_BYTES, _POLL_INTERVAL)
             except queue.Empty:
                 continue
-            self._line_up(parcels)
+            self._enqueue(chunks)
 
-    def _hungry(self) -> bool:
-        backlog = self._shared.backlog
-        return backlog.count < self._enough or (backlog.count <= self._ahead // 2 and backlog.size < _AHEAD_BYTES)
+    def _needs_items(self) -> bool:
+        queued = self._state.queued
+        return queued.count < self._enough or (queued.count <= self._ahead // 2 and queued.size < _AHEAD_BYTES)
 
-    def _line_up(self, parcels: list[Parcel]) -> None:
-        # One worker keeps every order there is.
-        key = self._processor._key if self._processor._concurrency > 1 else None
+    def _enqueue(self, chunks: list[Chunk]) -> None:
+        # A single worker handles all items in order, so it needs no keys.
+        key = self._settings.key if self._settings.concurrency > 1 else None
         now = time.monotonic()
         keyed = []
-        for parcel in parcels:
-            size = parcel.size // len(parcel.items)
-            for item in parcel.items:
+        for chunk in chunks:
+            size = chunk.size // len(chunk.items)
+            for item in chunk.items:
                 try:
-                    hash(line := key(item) if key else None)
+                    hash(item_key := key(item) if key else None)
                 except BaseException as error:
-                    with self._shared.for_workers:
-                        self._shared.failed += 1
+                    with self._state.for_workers:
+                        self._state.failed += 1
                     self._report("key", error, item)
                 else:
-                    keyed.append((line, Waiting(item, size, now)))
-        with self._shared.for_workers:
-            for line, waiting in keyed:
-                self._shared.backlog.add(line, waiting)
-            self._shared.for_workers.notify()
+                    keyed.append((item_key, QueuedItem(item, size, now)))
+        with self._state.for_workers:
+            for item_key, waiting in keyed:
+                self._state.queued.add(item_key, waiting)
+            self._state.for_workers.notify()
 
-    def _work_off(self) -> None:
-        processor, shared = self._processor, self._shared
+    def _run_worker(self) -> None:
+        settings, state = self._settings, self._state
         self._reader.threads.add(threading.current_thread())
-        while job := self._next_job():
-            argument = job.items if processor._batch_size else job.items[0]
-            count, succeeded = len(job.items), False
+        while call := self._next_call():
+            argument = call.items if settings.batch_size else call.items[0]
+            count, succeeded = len(call.items), False
             try:
-                checks.ran("handler", processor._handler(argument))
+                checks.ran("handler", settings.handler(argument))
                 succeeded = True
             except BaseException as error:
                 self._report("the handler", error, argument)
-            with shared.for_workers:
-                shared.backlog.finish(job)
-                shared.running -= count
-                shared.calls -= 1
+            with state.for_workers:
+                state.queued.finish(call)
+                state.running -= count
+                state.calls -= 1
                 if succeeded:
-                    shared.handled += count
+                    state.handled += count
                 else:
-                    shared.failed += count
-                if self._fed:
+                    state.failed += count
+                if self._source_ended:
                     self._notify_all()
 
-    def _next_job(self) -> Job | None:
-        shared, backlog = self._shared, self._shared.backlog
-        with shared.for_workers:
-            while not self._given_up() and (backlog.count or not self._fed):
+    def _next_call(self) -> HandlerCall | None:
+        state, queued = self._state, self._state.queued
+        with state.for_workers:
+            while not self._should_quit() and (queued.count or not self._source_ended):
                 wait = self.deadline.left()
-                free = shared.calls < self._processor._concurrency
-                if free and backlog.available and (wait := min(wait, self._batch_wait())) <= 0:
-                    job = backlog.take(self._job_size)
-                    shared.running += len(job.items)
-                    shared.calls += 1
-                    if backlog.available:
-                        shared.for_workers.notify()
-                    if self._hungry():
-                        shared.for_feeder.notify_all()
-                    return job
-                shared.for_workers.wait(wait)
-            self._notify_all()  # a line that this worker has freed may be for a later run's
+                free = state.calls < self._settings.concurrency
+                if free and queued.available and (wait := min(wait, self._batch_wait())) <= 0:
+                    call = queued.take(self._call_size)
+                    state.running += len(call.items)
+                    state.calls += 1
+                    if queued.available:
+                        state.for_workers.notify()
+                    if self._needs_items():
+                        state.for_feeder.notify_all()
+                    return call
+                state.for_workers.wait(wait)
+            self._notify_all()  # a later run's worker may be waiting for a key that this one has freed
             return None
 
     def _batch_wait(self) -> float:
         """How much longer the available items wait for more to join them."""
-        backlog = self._shared.backlog
-        if backlog.available >= self._job_size or self._fed or self.stopping.is_set() or not self._hungry():
+        queued = self._state.queued
+        if (
+            queued.available >= self._call_size
+            or self._source_ended
+            or self.stopping.is_set()
+            or not self._needs_items()
+        ):
             return 0
-        return backlog.oldest() + self._processor._batch_timeout - time.monotonic()
+        return queued.oldest() + self._settings.batch_timeout - time.monotonic()
 
-    def _report(self, culprit: str, error: BaseException, item: object) -> None:
-        processor = self._processor
-        processor.events.emit(f"{self.name}.failed", error=type(error).__name__)
+    def _report(self, callback: str, error: BaseException, item: object) -> None:
+        self._processor.events.emit(f"{self.name}.failed", error=type(error).__name__)
         try:
             if isinstance(error, Fatal) or not isinstance(error, Exception):
                 self._halt(error)
-            elif processor._on_error is None:
-                log.error("%s: %s raised %s", self.name, culprit, type(error).__name__, exc_info=error)
+            elif self._settings.on_error is None:
+                log.error("%s: %s raised %s", self.name, callback, type(error).__name__, exc_info=error)
             else:
-                processor._on_error(error, item)
+                self._settings.on_error(error, item)
         except Fatal as fatal:
             self._halt(fatal)
         except Exception:

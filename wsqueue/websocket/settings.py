@@ -12,7 +12,7 @@ from wsqueue.websocket.address import Address
 
 
 @dataclass(repr=False)
-class Settings:
+class SourceSettings:
     name: str
     url: Address | Callable[[], object]
     headers: list[tuple[str, str]] | Callable[[], object]

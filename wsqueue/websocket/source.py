@@ -15,11 +15,11 @@ from wsqueue.core.service import Service
 from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
 from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Headers
-from wsqueue.websocket.attempts import Attempts
-from wsqueue.websocket.buffer import Buffer, Reader
+from wsqueue.websocket.buffer import BufferReader, ItemBuffer
 from wsqueue.websocket.connection import SEND_TIMEOUT, Connection
-from wsqueue.websocket.pump import Counters
-from wsqueue.websocket.settings import Settings
+from wsqueue.websocket.receiver import SourceCounters
+from wsqueue.websocket.reconnect import ReconnectLoop
+from wsqueue.websocket.settings import SourceSettings
 
 _MIB = 1024 * 1024
 _BACKOFF = Backoff()
@@ -51,7 +51,7 @@ class WebSocketSource(Service):
     :param name: Starts the names of the events, and names the source in logs and errors.
     """
 
-    latest_run: Attempts | None
+    latest_run: ReconnectLoop | None
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class WebSocketSource(Service):
         self.name = checks.name("name", name)
         self.overflow = checks.choice("overflow", overflow, ("block", "drop_oldest"))
         self._limits = checks.integer("buffer_size", buffer_size), checks.integer("buffer_bytes", buffer_bytes)
-        self._settings = Settings(
+        self._settings = SourceSettings(
             name=name,
             url=checks.function("url", url) if callable(url) else address.parse_url(url),
             headers=checks.function("headers", headers) if callable(headers) else address.parse_headers(headers),
@@ -101,19 +101,19 @@ class WebSocketSource(Service):
             proxy=bool(proxy) if proxy is None or isinstance(proxy, bool) else address.parse_proxy(proxy),
             compression=checks.instance("compression", compression, bool),
         )
-        self._start_afresh()
+        self._reset()
         super().__init__()
 
-    def _start_afresh(self) -> None:
-        self._buffer = Buffer(self.name, *self._limits, drop_oldest=self.overflow == "drop_oldest")
-        self._counters = Counters()
+    def _reset(self) -> None:
+        self._buffer = ItemBuffer(self.name, *self._limits, drop_oldest=self.overflow == "drop_oldest")
+        self._counters = SourceCounters()
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._start_afresh()  # what was buffered is the parent's to read
+        self._reset()  # what was buffered is the parent's to read
 
-    def _new_run(self) -> Attempts:
-        return Attempts(self._settings, self._buffer, self._counters, self.events)
+    def _new_run(self) -> ReconnectLoop:
+        return ReconnectLoop(self._settings, self._buffer, self._counters, self.events)
 
     def __repr__(self) -> str:
         url = self._settings.url
@@ -149,7 +149,7 @@ class WebSocketSource(Service):
     def take(self, n: int, timeout: float | None = None) -> list[Any]:
         """The next ``n`` items, or fewer if the timeout or the end comes first. With none, raises as :meth:`get` does.
 
-        They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to hold them.
+        They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to pause them.
         """
         deadline = _deadline(timeout)
         with frontend.current.waiting_for_items(lambda: self._buffer.fill()[0], checks.integer("n", n)):
@@ -158,27 +158,26 @@ class WebSocketSource(Service):
     @property
     def connected(self) -> bool:
         """Whether a connection is up, with its ``on_connect`` done."""
-        ws = self._connection()
-        return ws is not None and ws._up
+        return self._established() is not None
 
-    def _connection(self) -> Connection | None:
+    def _established(self) -> Connection | None:
         fork.notice()
-        return None if self.latest_run is None else self.latest_run.connection
+        return None if self.latest_run is None else self.latest_run.established
 
     def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
         """:meth:`Connection.send` on the connection that is up. Raises :class:`ConnectError` if there is none."""
-        ws = self._connection()
-        if ws is None or not ws._up:
+        if (ws := self._established()) is None:
             raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
         ws.send(data, timeout)
 
     def reconnect(self) -> None:
         """End the current connection, if there is one, and open another after the backoff."""
-        if ws := self._connection():
+        fork.notice()
+        if self.latest_run is not None and (ws := self.latest_run.connection):
             ws.reconnect()
 
     def stats(self) -> dict[str, Any]:
-        """The source's figures, as a flat dict."""
+        """The source's statistics, as a flat dict."""
         connected = self.connected
         counters, buffer = self._counters, self._buffer
         count, size = buffer.fill()
@@ -196,11 +195,11 @@ class WebSocketSource(Service):
             "last_message_age": None if counters.last_message is None else time.monotonic() - counters.last_message,
         }
 
-    def _reader(self, *, settle_before_connect: bool) -> Reader:
-        """Attach the service that owns this source, before it starts it."""
+    def attach_reader(self, *, settle_before_connect: bool) -> BufferReader:
+        """For wsqueue's own use: attach the Ingest or Processor that owns this source, before it starts it."""
         if self.running and self._buffer.reader is not None:
             raise WSQueueError(f"{self.name} is being read by another Ingest or Processor: give each its own source")
-        return Reader(self._buffer, self._ask_to_stop, settle_before_connect=settle_before_connect)
+        return BufferReader(self._buffer, self._ask_to_stop, settle_before_connect=settle_before_connect)
 
     def _ask_to_stop(self, deadline: Deadline) -> None:
         if self.latest_run is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import select
 import socket
 import ssl
 import threading
@@ -14,59 +13,25 @@ from typing import Any
 
 from wsqueue.core import fork
 from wsqueue.core.deadline import Deadline
+from wsqueue.core.selector import READ, WRITE, Waker
 from wsqueue.core.service import start_thread
 
-BLOCK = 256 * 1024
+READ_SIZE = 256 * 1024
 
-_NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_LONGEST_POLL = 3600.0  # poll() counts milliseconds in a C int
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
-class Stopped(Exception):
+class ConnectAborted(Exception):
     """The source was told to stop while it was opening a connection."""
 
 
-class Alarm:
-    """Wakes the one thread that waits. A ring before the wait is not lost."""
-
-    def __init__(self) -> None:
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._lock = threading.RLock()  # keeps a ring off a descriptor that was closed and given out again
-        fork.register(self._after_fork)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self.close()
-
-    def ring(self) -> None:
-        with self._lock, suppress(OSError):  # full of rings already, or closed
-            self._bell.send(b"!")
-
-    def wait(self, timeout: float, sock: socket.socket | None = None, events: int = 0) -> bool:
-        """Wait for a ring, the timeout, or the poll events on the socket. Returns whether the socket is ready."""
-        poll = select.poll()
-        poll.register(self._ear, select.POLLIN)
-        if sock is not None and events:
-            poll.register(sock, events)
-        ready = dict(poll.poll(max(0.0, min(timeout, _LONGEST_POLL)) * 1000))
-        if ready.pop(self._ear.fileno(), None):
-            self._ear.recv(4096)
-        return bool(ready)
-
-    def close(self) -> None:
-        with self._lock:
-            self._bell.close()
-            self._ear.close()
-
-
-class Wire:
-    """The socket of one attempt. Only the source's thread uses it: TLS does not survive two."""
+class Transport:
+    """The socket of one attempt. Only the source's thread uses it, because a TLS socket is not thread-safe."""
 
     _sock: socket.socket
 
-    def __init__(self, alarm: Alarm, stopping: threading.Event):
-        self.alarm = alarm
+    def __init__(self, waker: Waker, stopping: threading.Event):
+        self.waker = waker
         self.stopping = stopping
         self._open = False
         self._failure: OSError | None = None  # met after some bytes were read, and raised by the next read
@@ -88,7 +53,7 @@ class Wire:
                 status = self._sock.connect_ex(address)
                 if status == errno.EINPROGRESS:
                     share = Deadline(deadline.left() / left)
-                    while not self._await(select.POLLOUT, share):
+                    while not self._await(WRITE, share):
                         pass
                     status = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
                 if status:
@@ -110,7 +75,7 @@ class Wire:
                 answer.set_result(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
             except Exception as error:
                 answer.set_exception(error)
-            self.alarm.ring()
+            self.waker.wake()
 
         thread = start_thread("resolver", look_up)
         while not answer.done():
@@ -124,32 +89,32 @@ class Wire:
             try:
                 return secure.do_handshake()
             except ssl.SSLWantReadError:
-                self._await(select.POLLIN, deadline)
+                self._await(READ, deadline)
             except ssl.SSLWantWriteError:
-                self._await(select.POLLOUT, deadline)
+                self._await(WRITE, deadline)
 
     def write_all(self, data: bytes, deadline: Deadline) -> None:
         while data := data[self.write(data) :]:
-            self._await(select.POLLOUT, deadline)
+            self._await(WRITE, deadline)
 
     def read_some(self, size: int, deadline: Deadline) -> bytes:
         while not (block := self.read(size)):
-            self._await(select.POLLIN, deadline)
+            self._await(READ, deadline)
         return block
 
     def _await(self, events: int, deadline: Deadline) -> bool:
         """One wait while opening, which a stop or the deadline ends with an exception."""
         if self.stopping.is_set():
-            raise Stopped
+            raise ConnectAborted
         if deadline.passed:
             raise TimeoutError
-        return self.alarm.wait(deadline.left(), self._sock if events else None, events)
+        return self.waker.wait(deadline.left(), self._sock if events else None, events)
 
     def wait(self, timeout: float, *, read: bool, write: bool) -> None:
-        """Wait for the socket or the alarm. Read first: bytes that TLS has decrypted already wake nobody."""
-        self.alarm.wait(timeout, self._sock, select.POLLIN * read | select.POLLOUT * write)
+        """Wait for the socket or a wake-up. Call read() first: data buffered by TLS does not end the wait."""
+        self.waker.wait(timeout, self._sock, READ * read | WRITE * write)
 
-    def read(self, size: int = BLOCK) -> bytes:
+    def read(self, size: int = READ_SIZE) -> bytes:
         """What has arrived, which may be nothing. Raises an OSError at the end of the stream."""
         if self._failure is not None:
             raise self._failure
@@ -164,7 +129,7 @@ class Wire:
                 wanted -= len(block)
                 if not isinstance(self._sock, ssl.SSLSocket):
                     break
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             pass
         except OSError as error:
             if not blocks:
@@ -176,7 +141,7 @@ class Wire:
         """Write what the socket takes now. After 0, TLS needs the next call to begin with the same bytes."""
         try:
             return self._sock.send(data)
-        except _NOT_NOW:
+        except _WOULD_BLOCK:
             return 0
 
     def close(self) -> None:

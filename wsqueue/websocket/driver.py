@@ -1,0 +1,239 @@
+"""Running the protocol over a transport: the I/O, the lock and the clock that :class:`Protocol` leaves out.
+
+The thread that made the driver does all of its I/O. Other threads only queue frames and wake that thread.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+from wsqueue.core import fork
+from wsqueue.core.deadline import LONGEST_WAIT, Deadline
+from wsqueue.errors import ConnectError
+from wsqueue.websocket import frames
+from wsqueue.websocket.frames import MessageBatch
+from wsqueue.websocket.handshake import Upgrade
+from wsqueue.websocket.keepalive import Keepalive
+from wsqueue.websocket.locks import held_by_this_thread
+from wsqueue.websocket.protocol import ConnectionEnded, Protocol
+from wsqueue.websocket.settings import SourceSettings
+from wsqueue.websocket.transport import READ_SIZE, Transport
+
+#: How long a close waits for a server that neither reads nor hangs up.
+CLOSE_TIMEOUT = 0.5
+# Compressed data can inflate a thousandfold, and a stop buffers all that was read. So read less of it at a time.
+_COMPRESSED_READ_SIZE = 32 * 1024
+
+
+class ProtocolDriver:
+    def __init__(self, transport: Transport, upgrade: Upgrade, settings: SourceSettings):
+        self.subprotocol = upgrade.subprotocol
+        self.io_thread: threading.Thread | None = threading.current_thread()  # None once closed
+        self.established = False  # whether on_connect has finished
+        self.reconnect_requested = False
+        self._transport = transport
+        self._settings = settings
+        self._read_size = _COMPRESSED_READ_SIZE if upgrade.deflate else READ_SIZE
+        self._protocol = Protocol(
+            frames.Parser(settings.max_message_size, deflate=upgrade.deflate),
+            Keepalive(settings.ping_interval, settings.ping_timeout, settings.idle_timeout),
+        )
+        self._protocol.receive_data(upgrade.rest)
+        # Guards the protocol's state and outbox, and is notified when the outbox shrinks. Only the I/O thread uses
+        # the parser and the timers.
+        self._outbox_changed = threading.Condition()
+        self._ahead: deque[frames.Data] = deque()  # messages that were read ahead, and not returned yet
+        self._ahead_size = 0
+        self._next_ping = Deadline(settings.ping_interval)  # for pause(), during which the protocol's timers stop
+        fork.register(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._outbox_changed = threading.Condition()
+        self._protocol.abort()
+        self.io_thread = None
+
+    def request_reconnect(self) -> None:
+        self.reconnect_requested = True
+        self._transport.waker.wake()
+
+    def local_ending(self) -> ConnectionEnded | None:
+        """Why our side wants to end this connection, if it does."""
+        if self._transport.stopping.is_set():
+            return ConnectionEnded("the source was stopped", frames.NORMAL)
+        if self.reconnect_requested:
+            return ConnectionEnded("a reconnect was asked for", frames.RECONNECTING)
+        return None
+
+    def locked_by_this_thread(self) -> bool:
+        return held_by_this_thread(self._outbox_changed)
+
+    # Sending
+
+    @property
+    def congested(self) -> bool:
+        return self._protocol.congested
+
+    def send(self, frame: bytes, deadline: Deadline) -> None:
+        """Queue a frame from any thread, waiting while the connection is congested."""
+        if threading.current_thread() is self.io_thread:
+            # This does not raise if the server has gone: the messages that it sent before are still to be delivered.
+            while self.congested:
+                self._raise_if_passed(deadline)
+                if self.local_ending():
+                    self._flush_or_abort()
+                else:
+                    self.pause(deadline.left())
+            self.write(frame)
+            return
+        with self._outbox_changed:
+            while self.congested:
+                self._raise_if_passed(deadline)
+                self._outbox_changed.wait(deadline.left(LONGEST_WAIT))
+            was_empty = not self._protocol.unwritten
+            if not self._protocol.send_frame(frame):
+                raise ConnectError(f"{self._settings.name} cannot send: the connection has ended")
+            if was_empty:  # otherwise the I/O thread is already waiting to write
+                self._transport.waker.wake()
+
+    def write(self, frame: bytes) -> None:
+        """Send from the I/O thread, without waiting."""
+        with self._outbox_changed:
+            self._protocol.send_frame(frame)
+        self._flush()
+
+    def _raise_if_passed(self, deadline: Deadline) -> None:
+        if deadline.passed:
+            raise ConnectError(f"{self._settings.name} cannot send: the server is not reading")
+
+    def _flush(self) -> bool:
+        """Write what the socket takes. Returns whether it took anything."""
+        progress = False
+        while self._protocol.unwritten:
+            with self._outbox_changed:
+                data = self._protocol.data_to_send(READ_SIZE)
+            try:
+                written = self._transport.write(data)
+            except OSError:
+                self._abort()  # reading goes on, and finds the end of the stream after the last message
+                break
+            with self._outbox_changed:
+                self._protocol.data_sent(written)
+                if not written:
+                    break
+                self._outbox_changed.notify_all()
+            progress = True
+        return progress
+
+    def _flush_or_abort(self) -> None:
+        """On a connection that is ending, wait at most CLOSE_TIMEOUT for the server to read something."""
+        deadline = Deadline(CLOSE_TIMEOUT)
+        while self._protocol.unwritten and not self._flush():
+            if deadline.passed:
+                self._abort()
+            self._wait(deadline.left(), read=False)
+
+    def _abort(self) -> None:
+        with self._outbox_changed:
+            self._protocol.abort()
+            self._outbox_changed.notify_all()
+
+    def _wait(self, timeout: float, *, read: bool) -> None:
+        self._transport.wait(timeout, read=read, write=self._protocol.unwritten > 0)
+
+    # Receiving
+
+    def already_read(self, limit: int, limit_bytes: int) -> MessageBatch | None:
+        """The next messages among the bytes that have been read from the socket."""
+        if not self._ahead:
+            return self._parse(limit, limit_bytes)
+        messages: list[frames.Data] = []
+        size = 0
+        while self._ahead and len(messages) < limit and size < limit_bytes:
+            messages.append(self._ahead.popleft())
+            size += messages[-1].__sizeof__()
+        self._ahead_size -= size
+        return MessageBatch(messages, size)
+
+    def _parse(self, limit: int, limit_bytes: int) -> MessageBatch | None:
+        with self._outbox_changed:  # parsing queues pongs
+            batch = self._protocol.next_messages(limit, limit_bytes)
+        self._flush()
+        return batch
+
+    def receive(self, limit: int, limit_bytes: int, timeout: float) -> MessageBatch | None:
+        """Read at most once, and return the next messages if there are any. Raises ConnectionEnded after the last."""
+        protocol = self._protocol
+        began = time.monotonic()
+        if batch := self.already_read(limit, limit_bytes):
+            self._flush()
+            return batch
+        with self._outbox_changed:
+            if protocol.check_timers():
+                self._next_ping = Deadline(self._settings.ping_interval)
+        if protocol.ending is not None:
+            raise protocol.ending
+        self._flush()
+        if not (data := self._read()) and protocol.ending is None:
+            self._wait(min(timeout, protocol.next_timer()), read=True)
+            data = self._read()
+        read_at = time.monotonic()
+        protocol.advance(read_at - began)
+        if not data:
+            return None
+        protocol.receive_data(data)
+        if not (batch := self._parse(limit, limit_bytes)):
+            protocol.advance(time.monotonic() - read_at)  # or a flood of pings would keep idle_timeout from expiring
+        return batch
+
+    def _read(self) -> bytes:
+        try:
+            return self._transport.read(self._read_size)
+        except OSError as error:
+            self._protocol.receive_eof(str(error))
+            return b""
+
+    def read_ahead(self, limit_bytes: int, timeout: float) -> None:
+        """As :meth:`pause`, but read once, answer pings, and keep up to ``limit_bytes`` of messages for later."""
+        if self._protocol.ending is not None or self._ahead_size >= limit_bytes:
+            self.pause(timeout)
+        elif batch := self._parse(READ_SIZE, limit_bytes - self._ahead_size):
+            self._ahead += batch.messages
+            self._ahead_size += batch.size
+        elif self._protocol.ending is None:
+            if data := self._read():
+                self._protocol.receive_data(data)
+            else:
+                self.pause(timeout, until_readable=True)
+
+    def pause(self, timeout: float, *, until_readable: bool = False) -> None:
+        """Wait without reading, until the timeout or a wake-up. Queued frames and our pings still go out."""
+        if self._next_ping.passed:
+            self._next_ping = Deadline(self._settings.ping_interval)
+            with self._outbox_changed:
+                self._protocol.send_ping()
+        if not self._flush():
+            self._wait(self._next_ping.left(timeout), read=until_readable)
+
+    # Closing
+
+    def close(self, code: int, deadline: Deadline) -> None:
+        """Write what is queued and the close frame, and give the server a moment to hang up.
+
+        Closing a socket with unread bytes resets it, which can destroy the last frames we sent. So read to the end.
+        """
+        with self._outbox_changed:
+            self._protocol.send_close(code)
+            self._outbox_changed.notify_all()
+        self._flush()
+        stalled = Deadline(0 if code == frames.ABNORMAL else CLOSE_TIMEOUT)
+        with suppress(OSError):
+            while not stalled.passed and not deadline.passed:
+                if not self._transport.read():
+                    self._wait(stalled.left(deadline.left()), read=True)
+                if self._flush():
+                    stalled = Deadline(CLOSE_TIMEOUT)
+        self._abort()
+        self.io_thread = None  # from now on send() raises in every thread
