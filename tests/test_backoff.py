@@ -15,8 +15,15 @@ def test_waits_grow_to_the_maximum():
     assert [Backoff(jitter=0)(n) for n in (1, 2, 3, 5, 6, 5000)] == [1, 2, 4, 16, 30, 30]
 
 
-@given(st.builds(Backoff, SECONDS, st.floats(1, 1e300), SECONDS, st.floats(0, 1)), st.integers(1, 10**6))
-def test_no_attempt_gets_a_wait_out_of_bounds(backoff, attempt):
+def test_the_first_wait_is_never_capped_below_initial():
+    assert [Backoff(initial=60, jitter=0)(1), Backoff(maximum=0.5, jitter=0)(1)] == [60, 0.5]
+    with pytest.raises(ValueError, match="maximum must be at least initial"):
+        Backoff(initial=60, maximum=30)
+
+
+@given(SECONDS, SECONDS, st.floats(1, 1e300), st.floats(0, 1), st.integers(1, 10**6))
+def test_no_attempt_gets_a_wait_out_of_bounds(one, other, factor, jitter, attempt):
+    backoff = Backoff(min(one, other), factor, max(one, other), jitter)
     assert 0 <= backoff(attempt) <= backoff.maximum
 
 

@@ -18,21 +18,31 @@ Schedule = Callable[[int], float]
 _random = random.SystemRandom()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Backoff:
     """Waits that grow from ``initial`` by ``factor`` up to ``maximum`` seconds.
 
-    Each is varied at random by up to the fraction ``jitter``, but never past ``maximum``.
+    Each is varied at random by up to the fraction ``jitter``, but never past ``maximum``. ``initial`` is 1 by default
+    and ``maximum`` 30, but neither default contradicts the other value: ``Backoff(60)`` waits about a minute each time.
     """
 
-    initial: float = 1
-    factor: float = 2
-    maximum: float = 30
-    jitter: float = 0.1
+    initial: float
+    factor: float
+    maximum: float
+    jitter: float
 
-    def __post_init__(self) -> None:
-        checks.seconds("initial", self.initial, zero=True)
-        checks.seconds("maximum", self.maximum, zero=True)
+    def __init__(
+        self, initial: float | None = None, factor: float = 2, maximum: float | None = None, jitter: float = 0.1
+    ):
+        checks.optional_seconds("initial", initial, zero=True)
+        checks.optional_seconds("maximum", maximum, zero=True)
+        if initial is None:
+            initial = 1 if maximum is None else min(1, maximum)
+        if maximum is None:
+            maximum = max(30, initial)
+        if maximum < initial:
+            raise ValueError(f"maximum must be at least initial, {initial!r}, not {maximum!r}")
+        vars(self).update(initial=initial, factor=factor, maximum=maximum, jitter=jitter)  # the class is frozen
         for argument, value in (("factor", self.factor), ("jitter", self.jitter)):
             if not isinstance(value, (int, float)):
                 raise TypeError(f"{argument} must be a number, not {type(value).__name__}")

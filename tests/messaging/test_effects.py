@@ -209,7 +209,7 @@ def test_more_handlers_than_connections_neither_deadlock_nor_lose_the_lease(dsn,
 
 
 @pytest.mark.parametrize("committed", [True, False])
-@pytest.mark.parametrize("needle", [b".finish(", b".exchange("])
+@pytest.mark.parametrize("needle", [b".ack_in_transaction(", b".ack_and_claim("])
 def test_a_connection_cut_during_commit_neither_doubles_nor_loses(broker, server, schema, effects, needle, committed):
     struck = []
 
@@ -230,7 +230,7 @@ def test_a_connection_cut_during_commit_neither_doubles_nor_loses(broker, server
 
 
 def test_a_commit_also_removes_the_earlier_messages_of_its_line(broker, server, schema, effects):
-    """Were they left to the next exchange, a crash would bring them back after their successor."""
+    """Were they left to the next claim, a crash would bring them back after their successor."""
     left_behind = []
 
     def handler(message):

@@ -147,7 +147,10 @@ def test_a_consumer_goes_on_after_losing_its_lease_during_a_last_chance(broker, 
     server.sql(f"UPDATE {schema}.message SET crashes = 2")
     with Consumer(broker, "default", lambda message: (inbox(message), release.wait(60))) as consumer:
         assert inbox.payloads(1) == [1]
-        server.sql(f"UPDATE {schema}.consumer SET lease = 0; SELECT {schema}.evict_lapsed('default', 0)")
+        evict = (
+            f"WITH gone AS (DELETE FROM {schema}.consumer c RETURNING c) SELECT {schema}.take_back(c, true) FROM gone"
+        )
+        server.sql(evict)
         eventually(lambda: consumer.stats()["leases_lost"])
         release.set()
         broker.publish("t", 2)
@@ -160,7 +163,7 @@ def test_a_statement_that_was_given_up_does_not_stay_on_the_server(broker, serve
         with pytest.raises(DatabaseError, match="in time"):
             broker.database.query("SELECT 1 FROM wsqueue.dedupe", timeout=0.5)
         eventually(lambda: not server.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
-        assert broker.database.query("SELECT wsqueue.beat(0, NULL)", timeout=5) == [(None,)]
+        assert broker.database.query("SELECT renewed FROM wsqueue.renew_consumer(0, NULL)", timeout=5) == [(False,)]
 
 
 def test_a_lost_listener_comes_back_and_finds_what_it_missed(broker, server, schema, inbox):
@@ -241,7 +244,7 @@ def test_a_consumer_that_cannot_renew_says_so_and_claims_nothing(cluster, inbox,
         with consumer:
             limit(1)
             renewers = (
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'worker' AND query ~ 'beat'"
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'worker' AND query ~ 'renew'"
             )
             eventually(lambda: cluster.sql(renewers))
             eventually(lambda: not consumer.stats()["connected"])
@@ -254,7 +257,7 @@ def test_a_consumer_that_cannot_renew_says_so_and_claims_nothing(cluster, inbox,
 
 def test_a_dropped_schema_is_fatal(broker, server, schema, inbox):
     consumer = Consumer(broker, "default", inbox, poll_interval=0.05).start()
-    server.sql(f"DROP FUNCTION {schema}.exchange")
+    server.sql(f"DROP FUNCTION {schema}.ack_and_claim")
     with pytest.raises(DatabaseError, match="refused a statement"):
         consumer.wait(20)
 
@@ -317,7 +320,7 @@ def test_nothing_is_lost_doubled_or_reordered_whatever_fails(cluster, spawn, soa
         proxy = stack.enter_context(Proxy(port))
         chaos = Chaos(
             *(pooled, lambda: spawn(WORKER, cluster.dsn_at(proxy.port)), 3, cluster, proxy),
-            commits=[b".finish(", b".exchange("],
+            commits=[b".ack_in_transaction(", b".ack_and_claim("],
             freeze_for=lambda victim: time.sleep(3),
         )
         chaos.rage(25 if soak else 1, publish_and_see_progress)

@@ -84,11 +84,8 @@ class Queue(RuleBasedStateMachine):
         assert bool(got) == bool(expected)
         if not got:
             return
-        # A line that has just been freed goes by its first message's priority, until that is handled.
-        [message] = [message for message in self.messages if message.id == got[0].id]
-        assert message.state == "ready" and got[0].attempt == message.attempts + 1
-        assert message is next(m for m in self.having("ready", "retry", "dead") if self.line(m) == self.line(message))
-        assert message is expected or (not self.ordered and expected.key is not None)
+        message = expected
+        assert (got[0].id, got[0].attempt) == (message.id, message.attempts + 1)
         if outcome.startswith("done"):
             self.messages.remove(message)
         elif outcome != "interrupt":

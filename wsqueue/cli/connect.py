@@ -11,6 +11,7 @@ import click
 from wsqueue.cli.group import CommandError
 from wsqueue.messaging import Broker
 from wsqueue.monitoring import snapshot
+from wsqueue.postgres.database import check_schema
 from wsqueue.postgres.local.folder import Folder
 
 #: The key in click's ``Context.meta`` of the function that returns an application's broker.
@@ -75,4 +76,4 @@ def schema() -> str:
     """The schema's checked name, found without starting a server."""
     if APP_BROKER in click.get_current_context().meta:
         return broker().database.schema
-    return Broker("", schema=given().get("schema", "wsqueue")).database.schema
+    return check_schema(given().get("schema", "wsqueue"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import threading
 import time
-from contextvars import ContextVar
 
 #: The longest that a user's thread sleeps at a stretch. Python handles a signal that went to another thread, or that
 #: came just before the sleep, only once the main thread wakes.
@@ -34,7 +33,3 @@ class Deadline:
             if self.passed:
                 return event.is_set()
         return True
-
-
-#: When the work in this thread will be given up. A consumer sets it, so that the limiter stops waiting in time.
-ambient: ContextVar[Deadline | None] = ContextVar("wsqueue_deadline", default=None)

@@ -19,6 +19,7 @@ from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
+from wsqueue.messaging.settings import BrokerSettings
 
 __all__ = ["WSQueue"]
 
@@ -37,7 +38,7 @@ class WSQueue(FrameworkIntegration):
         self._options = {**options, "connection": lambda: connections[using]}
         if "dsn" in options or "connection" in options:
             raise TypeError("WSQueue takes no dsn= or connection=: the database is the one that using= names")
-        Broker("", **self._options)  # checks the options now, and connects to nothing
+        BrokerSettings(**self._options)  # checks the options now
         self._deployments: dict[str, Deployment] = {}
         connection_created.connect(self._close_for_test_database)
 

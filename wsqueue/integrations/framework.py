@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from wsqueue.core import checks
 from wsqueue.core.service import Service
 from wsqueue.messaging import Broker, Consumer, Message
-from wsqueue.messaging.consumer.settings import Handler
+from wsqueue.messaging.consumer.settings import ConsumerSettings, Handler
 from wsqueue.messaging.transactions import Begin
 
 H = TypeVar("H", bound=Handler)
@@ -61,7 +61,7 @@ class FrameworkIntegration(ABC):
             raise TypeError("handler takes no transaction=: the framework's transaction is used")
 
         def declare(handler: H) -> H:
-            Consumer(Broker(""), queue, handler, **options)  # checks the arguments now, and connects to nothing
+            ConsumerSettings(queue, handler, **options)  # checks the arguments now
             if queue in self._handlers and _source(self._handlers[queue][0]) != _source(handler):
                 raise ValueError(f"the queue {queue!r} has a handler already; give it one Router that holds both")
             self._handlers[queue] = handler, options

@@ -6,15 +6,13 @@ import enum
 import functools
 import hashlib
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
 
-from wsqueue.core import checks, frontend
-from wsqueue.core.deadline import ambient
+from wsqueue.core import checks, frontend, scope
 from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
 from wsqueue.events import Events
 from wsqueue.limiter.aside import run_aside
@@ -232,7 +230,7 @@ class RateLimiter(frontend.Displayable):
     def _call(self, lane: Lane, cost: int, key: str, patience: int | None) -> Call:
         """A call that arrives now."""
         # A handler that timed out while it waited here would be blamed for it. The other half is for the call.
-        if (handler := ambient.get()) is not None and handler.at < math.inf:
+        if (inside := scope.current.get()) is not None and (handler := inside.deadline) is not None:
             patience = min(nanoseconds(handler.left() / 2), NEVER if patience is None else patience)
         return Call(lane, cost, key, self._now(), patience)
 

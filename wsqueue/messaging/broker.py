@@ -1,25 +1,25 @@
-"""The front door of the queue."""
+"""Broker: the object through which a program uses the queues of one schema."""
 
 from __future__ import annotations
 
-import math
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from wsqueue.core import checks, fork, frontend
+from wsqueue.core import checks, frontend, scope
 from wsqueue.core.deadline import Deadline
-from wsqueue.errors import DatabaseUnavailable, TransactionError
+from wsqueue.errors import TransactionError
 from wsqueue.events import Events
 from wsqueue.messaging import codec, drivers
 from wsqueue.messaging.admin import Admin, BlockedLine
-from wsqueue.messaging.consumer.claims import Lease
-from wsqueue.messaging.consumer.executor import Handling, Worker
-from wsqueue.messaging.consumer.settings import Handler, Settings
+from wsqueue.messaging.consumer import inline
+from wsqueue.messaging.consumer.executor import Executor
+from wsqueue.messaging.consumer.settings import ConsumerSettings, Handler
+from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message, StoredMessage
 from wsqueue.messaging.publisher import Delay, Publisher
+from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import Begin, PooledTransaction, savepoint
 from wsqueue.postgres.connections import TIMEOUT
 from wsqueue.postgres.database import Database
@@ -58,6 +58,17 @@ class Broker(frontend.Displayable):
         loads: Callable[[str], Any] | None = None,
         dedupe_window: float = 3600,
     ):
+        settings = BrokerSettings(
+            schema=schema,
+            pool_size=pool_size,
+            listen_dsn=listen_dsn,
+            notify=notify,
+            connection=connection,
+            require_transaction=require_transaction,
+            dumps=dumps,
+            loads=loads,
+            dedupe_window=dedupe_window,
+        )
         self.events = Events()
         self.database = Database(
             Dsn(os.environ.get("WSQUEUE_DSN", "") if dsn is None else dsn),
@@ -68,15 +79,7 @@ class Broker(frontend.Displayable):
         )
         self.codec = codec.Codec(dumps, loads)
         self.admin = Admin(self.database, self.codec.loads)
-        self.publisher = Publisher(
-            self.database,
-            self.codec,
-            self.events,
-            notify=notify,
-            dedupe_window=dedupe_window,
-            connection=connection,
-            require_transaction=require_transaction,
-        )
+        self.publisher = Publisher(self.database, Encoder(self.codec), self.events, settings)
         self._server: LocalServer | None = None
         frontend.current.broker_created(self)
 
@@ -143,26 +146,23 @@ class Broker(frontend.Displayable):
         :param isolation: ``"read committed"``, ``"repeatable read"`` or ``"serializable"``, if not the default.
         """
         checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
-        fork.notice()
-        ambient = self.publisher.ambient
-        if ambient.scope is not None:
+        if (outer := scope.of(self.database)) is not None:
             if isolation is not None:
                 raise TransactionError("isolation cannot be chosen inside another transaction or a handler")
-            with savepoint(drivers.unwrap(ambient.scope.conn)):
-                yield ambient.scope.conn
+            with savepoint(drivers.unwrap(outer.conn)):
+                yield outer.conn
             return
         self.database.prepare()
         opening = f"SET TRANSACTION ISOLATION LEVEL {isolation}" if isolation else ""
         session = self.database.transactions.acquire(Deadline(TIMEOUT))
-        transaction = ambient.scope = PooledTransaction(self.database, session, opening)
+        transaction = PooledTransaction(self.database, session, opening)
         try:
-            yield transaction.conn
+            with scope.entered(transaction):
+                yield transaction.conn
             transaction.commit()
         except BaseException as error:
             transaction.rollback(error)
             raise
-        finally:
-            ambient.scope = None
 
     # Consuming
 
@@ -171,31 +171,9 @@ class Broker(frontend.Displayable):
 
         Failures are retried later, as by a :class:`Consumer` with default settings.
         """
-        return self._process(Settings(queue, handler, transaction=transaction), checks.integer("limit", limit))
-
-    def _process(self, settings: Settings, limit: int) -> int:
-        handling = self._handling(settings, self.events, threading.Event())
-        worker = Worker()
-        lease = Lease(self.database, settings, news=lambda: None)
-        lease.enrol()
-        try:
-            while limit:
-                answer = lease.exchange(1, 1, alone=True)
-                if not answer.rows and answer.outcome != "again" and (answer.next_due or 1) > 0:
-                    break
-                limit -= len(answer.rows)
-                handling.work(worker, lease, answer.rows, math.inf)
-            lease.exchange(leaving=True)
-        except BaseException:
-            with suppress(DatabaseUnavailable):
-                lease.exchange(leaving=True, timeout=2)
-            raise
-        finally:
-            lease.close()
-        return worker.handled
-
-    def _handling(self, settings: Settings, events: Events, stopping: threading.Event) -> Handling:
-        return Handling(self.database, self.publisher, self.codec.loads, settings, events, stopping)
+        settings = ConsumerSettings(queue, handler, transaction=transaction)
+        executor = Executor(self.database, self.codec.loads, settings, self.events)
+        return inline.process(self.database, executor, checks.integer("limit", limit)).handled
 
     # Inspecting
 

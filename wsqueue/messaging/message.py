@@ -7,10 +7,11 @@ import functools
 import traceback
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any
 from uuid import UUID
 
 from wsqueue.core import checks
+from wsqueue.core.scope import Scope
 from wsqueue.errors import SerializationError
 from wsqueue.messaging import codec
 from wsqueue.messaging.row import (
@@ -75,7 +76,7 @@ class Message:
     :param dedupe_id: a message is not stored if its queue has lately seen this id. It is stored as text.
     """
 
-    __slots__ = ("_json", "dedupe_id", "key", "metadata", "payload", "priority", "schema_version", "type")
+    __slots__ = ("dedupe_id", "json_text", "key", "metadata", "payload", "priority", "schema_version", "type")
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class Message:
         self.key = None if key is None else check_key("key", key)
         self.priority = priority
         self.dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
-        self._json: str | None = None
+        self.json_text: str | None = None
         if schema_version is not _FIRST_VERSION or priority is not _NORMAL_PRIORITY:
             checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
             checks.integer("priority", priority, least=-_INT32, most=_INT32 - 1)
@@ -105,13 +106,13 @@ class Message:
     def from_json(cls, type: str, text: str, **options: Any) -> Message:
         """A message whose payload is stored as exactly this JSON text."""
         message = cls(type, codec.parse(checks.instance("text", text, str)), **options)
-        message._json = text
+        message.json_text = text
         return message
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):
             return NotImplemented
-        return all(getattr(self, name) == getattr(other, name) for name in Message.__slots__ if name != "_json")
+        return all(getattr(self, name) == getattr(other, name) for name in Message.__slots__ if name != "json_text")
 
     def __repr__(self) -> str:
         return f"<Message {self.type}>"
@@ -121,7 +122,7 @@ def _column(index: int, doc: str) -> Any:
     return property(lambda self: self._row[index], doc=doc)
 
 
-class _Read:
+class BaseMessage:
     """A message that was read from the database. Its payload is decoded when it is first asked for."""
 
     __slots__ = ("_loads", "_payload", "_row", "queue")
@@ -163,14 +164,7 @@ class _Read:
         return f"<{type(self).__name__} {self.id} {self.type} in {self.queue}>"
 
 
-class Scope(Protocol):
-    """A transaction, or something that begins one when it is asked for its connection."""
-
-    @property
-    def conn(self) -> Any: ...
-
-
-class Delivery(_Read):
+class Delivery(BaseMessage):
     """A message as its handler gets it."""
 
     __slots__ = ("_scope",)
@@ -191,7 +185,7 @@ class Delivery(_Read):
         return self._scope.conn
 
 
-class StoredMessage(_Read):
+class StoredMessage(BaseMessage):
     """A message as an operator sees it."""
 
     __slots__ = ()

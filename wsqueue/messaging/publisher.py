@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from itertools import chain, islice
 from typing import Any
 
-from wsqueue.core import checks, fork
+from wsqueue.core import checks, scope
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import TransactionError
 from wsqueue.events import Events
-from wsqueue.messaging import codec, drivers
+from wsqueue.messaging import drivers
+from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message
-from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record, make_record, size_of
-from wsqueue.messaging.transactions import Ambient, savepoint
+from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record, size_of
+from wsqueue.messaging.settings import BrokerSettings
+from wsqueue.messaging.transactions import savepoint
 from wsqueue.postgres.connections import TIMEOUT, PinnedConnection, Statement
 from wsqueue.postgres.database import Database
 
@@ -72,46 +74,14 @@ def _look_ahead(chunks: Iterator[list[Record]]) -> tuple[Iterator[list[Record]],
 
 
 class Publisher:
-    def __init__(
-        self,
-        database: Database,
-        codec: codec.Codec,
-        events: Events,
-        *,
-        notify: bool,
-        dedupe_window: float,
-        connection: Callable[[], Any] | None,
-        require_transaction: bool,
-    ):
+    def __init__(self, database: Database, encoder: Encoder, events: Events, settings: BrokerSettings):
         self._database = database
-        self._codec = codec
         self._events = events
-        self._settings = {"notify": bool(notify), "dedupe_window": checks.seconds("dedupe_window", dedupe_window)}
-        self._connection = checks.optional_function("connection", connection)
-        self._require_transaction = require_transaction
-        self.ambient = Ambient()
-        fork.register(self._after_fork)
-
-    def _after_fork(self) -> None:
-        self.ambient = Ambient()
-
-    def encode(self, payload: object) -> tuple[str, bool]:
-        """The payload as it is stored, and whether it is bytes."""
-        if isinstance(payload, (bytes, bytearray)):
-            return codec.from_bytes(payload), True
-        return self._codec.dumps(payload), False
-
-    def record(self, message: Message, key: str | None = None, metadata: str | None = None) -> Record:
-        """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace the message's."""
-        if not isinstance(message, Message):
-            raise TypeError(f"expected a Message, not {type(message).__name__}")
-        if metadata is None and message.metadata:
-            metadata = codec.dumps(message.metadata, "the metadata")
-        payload, is_bytes = self.encode(message.payload) if message._json is None else (message._json, False)
-        return make_record(
-            payload, is_bytes, message.type, key or message.key, metadata,
-            message.dedupe_id, message.priority, message.schema_version,
-        )  # fmt: skip
+        self._settings = {"notify": bool(settings.notify), "dedupe_window": float(settings.dedupe_window)}
+        self._connection = settings.connection
+        self._require_transaction = settings.require_transaction
+        self.encode = encoder.encode
+        self.record = encoder.record
 
     def arguments(self, queue: str, records: list[Record], *, brief: bool) -> Sql:
         """The named arguments of ``wsqueue.store`` for these records. ``brief`` says that it commits at once."""
@@ -156,9 +126,8 @@ class Publisher:
 
     def _joined(self, conn: Any) -> Any:
         """The connection whose transaction a publish joins, or None."""
-        fork.notice()
-        if conn is None and self.ambient.scope is not None:
-            conn = self.ambient.scope.conn
+        if conn is None and (joined := scope.of(self._database)) is not None:
+            conn = joined.conn
         if conn is None and self._connection is not None:
             conn = self._connection()
         raw = None if conn is None else drivers.unwrap(conn)

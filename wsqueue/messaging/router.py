@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import groupby
+from types import BuiltinMethodType, MethodType
 from typing import Any, TypeVar
 
 from wsqueue.core import checks
@@ -15,6 +16,11 @@ from wsqueue.messaging.message import Delivery
 H = TypeVar("H", bound=Handler)
 
 _REMEMBERED_TYPES = 1000
+
+
+def _identity(handler: Handler) -> object:
+    """Equal for two registrations of one handler. It may be unhashable, or a bound method that is made anew."""
+    return handler if isinstance(handler, (MethodType, BuiltinMethodType)) else id(handler)
 
 
 class Router:
@@ -58,7 +64,7 @@ class Router:
         handlers = known.get(type_)
         if handlers is None:
             matching = (handler for patterns, handler in self._routes if any(p.matches(type_) for p in patterns))
-            handlers = list(dict.fromkeys(matching))
+            handlers = list({_identity(handler): handler for handler in matching}.values())
             if len(known) < _REMEMBERED_TYPES:
                 known[type_] = handlers
         if not handlers and not self._drop:

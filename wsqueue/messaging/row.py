@@ -13,10 +13,10 @@ Record = tuple[Any, ...]
 #: The columns of ``wsqueue.message`` that a record fills.
 RECORD_COLUMNS = ("payload", "is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schema_version", "error")
 #: The columns of a row. The last three are read only for operators.
-COLUMNS = (*RECORD_COLUMNS, "id", "attempts", "state", "queued_at", "due")
+COLUMNS = (*RECORD_COLUMNS, "id", "attempts", "deferrals", "state", "queued_at", "due")
 
 PAYLOAD, IS_BYTES, TYPE, KEY, METADATA, DEDUPE_ID, PRIORITY, SCHEMA_VERSION, ERROR = range(len(RECORD_COLUMNS))
-ID, ATTEMPTS, STATE, QUEUED_AT, DUE = range(len(RECORD_COLUMNS), len(COLUMNS))
+ID, ATTEMPTS, DEFERRALS, STATE, QUEUED_AT, DUE = range(len(RECORD_COLUMNS), len(COLUMNS))
 
 
 def select_list(last: int, **expressions: str) -> str:

@@ -13,9 +13,9 @@ import psycopg2
 from psycopg2 import extensions
 
 from wsqueue.core import fork
+from wsqueue.core.scope import Scope
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
-from wsqueue.messaging.message import Scope
 from wsqueue.postgres.connections import READ_ONLY, TransactionConnection
 from wsqueue.postgres.database import Database
 
@@ -26,12 +26,6 @@ _GUARD = "DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT wsqueue.re
 _UNGUARD = "CLOSE wsqueue_guard"
 # Begins a transaction in which every statement fails, and which nobody can commit.
 _DOOM = "BEGIN; DO $$ BEGIN RAISE 'the transaction was ended early; leave commit and rollback to wsqueue'; END $$"
-
-
-class Ambient(threading.local):
-    """The transaction that a publish in this thread joins."""
-
-    scope: Scope | None = None
 
 
 def _end(run: Callable[[str], object], sql: str) -> None:
@@ -110,7 +104,7 @@ class GuardedConnection:
 
     commit = rollback = close = reset = set_session = set_isolation_level = __enter__ = __exit__ = _refuse
 
-    def _die(self) -> None:
+    def invalidate(self) -> None:
         self._raw = None
         for reference in self._cursors.copy():
             if (cursor := reference()) is not None:
@@ -118,11 +112,11 @@ class GuardedConnection:
                     cursor.close()
 
 
-class PooledTransaction:
+class PooledTransaction(Scope):
     """A transaction on a pooled session, which it gives back. ``opening`` is SQL to run at its start."""
 
     def __init__(self, database: Database, session: TransactionConnection, opening: str):
-        self._database = database
+        self.database = self._database = database
         self._session = session
         self._lock = threading.Lock()  # guards _ours: the session goes back to the pool or is written off, not both
         self._ours = True
@@ -133,21 +127,25 @@ class PooledTransaction:
             self._give_back()
             raise
         self._raw = self._session.raw
-        self.conn = GuardedConnection(self._raw)
+        self._conn = GuardedConnection(self._raw)
+
+    @property
+    def conn(self) -> GuardedConnection:
+        return self._conn
 
     def commit(self, closing: str = "") -> None:
         """Run ``closing`` and commit. After an error, call :meth:`rollback`."""
         fork.notice()
         if self._session.raw is not self._raw:
             raise TransactionError("a transaction cannot be carried into a forked child")
-        self.conn._die()
+        self.conn.invalidate()
         _end(self._session.commit, self._database.sql(f"{_UNGUARD}; {closing}"))
         self._give_back()
 
     def rollback(self, error: BaseException) -> None:
         fork.notice()
         try:
-            self.conn._die()
+            self.conn.invalidate()
             if drivers.sqlstate(error) == READ_ONLY:
                 self._session.close()
             self._session.rollback()

@@ -32,8 +32,8 @@ READ_ONLY = "25006"
 _LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
 
 # SQLSTATEs that are worth a retry: a broken connection, a read-only server, a deadlock, exhausted resources,
-# a lock timeout, a cancelled statement or a shutdown, and an I/O error.
-_TRANSIENT = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58")
+# a lock timeout, a cancelled statement or a shutdown, an I/O error, and an internal error, as poolers report theirs.
+_TRANSIENT = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58", "XX000")
 
 
 class SqlError(DatabaseError):

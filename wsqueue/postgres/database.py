@@ -23,6 +23,15 @@ from wsqueue.postgres.pool import Pool
 _AFTER_UPGRADE = ("0A", "22", "23", "42", "P0")
 
 
+def check_schema(schema: str) -> str:
+    if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", checks.name("schema", schema)):
+        raise ValueError(
+            "schema must be at most 63 lower-case letters, digits and underscores,"
+            f" and begin with neither a digit nor 'pg_', not {schema!r}"
+        )
+    return schema
+
+
 class Database:
     """Connects on first use, and prepares the schema then.
 
@@ -31,13 +40,8 @@ class Database:
     """
 
     def __init__(self, dsn: Dsn, *, schema: str, pool_size: int, migrate: bool, listen_dsn: Dsn | None = None):
-        if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", checks.name("schema", schema)):
-            raise ValueError(
-                "schema must be at most 63 lower-case letters, digits and underscores,"
-                f" and begin with neither a digit nor 'pg_', not {schema!r}"
-            )
         self.dsn = dsn
-        self.schema = schema
+        self.schema = check_schema(schema)
         self.transactions = Pool(lambda: TransactionConnection(dsn), checks.integer("pool_size", pool_size))
         self.listener = Listener(listen_dsn or dsn, schema)
         self._pools: weakref.WeakSet[Pool[InternalConnection]] = weakref.WeakSet()

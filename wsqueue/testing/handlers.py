@@ -7,11 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from wsqueue.core import checks
+from wsqueue.core.scope import Scope
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError, WSQueueError
-from wsqueue.events import Event
 from wsqueue.messaging import Broker, Consumer, Delivery, Message
+from wsqueue.messaging.codec import Codec
+from wsqueue.messaging.consumer import inline
+from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.settings import Handler, check_handler
+from wsqueue.messaging.encoder import Encoder
 
 _ROUNDS = 100
 _ROUND_SIZE = 1000
@@ -63,37 +67,17 @@ def _consumers(what: tuple[Any, ...], options: dict[str, Any]) -> list[Consumer]
     return consumers
 
 
-class _Failed(BaseException):
-    """Ends ``process`` from one of its events, which an ``Exception`` cannot do. It carries the message's id."""
-
-
 def _process(consumer: Consumer, limit: int) -> int:
-    broker, settings = consumer.broker, consumer._settings
-    raised: list[BaseException] = []
-
-    def handle(given: Delivery | list[Delivery]) -> None:
-        try:
-            checks.ran("handler", settings.handler(given))
-        except BaseException as error:
-            raised.append(error)
-            raise
-
-    def stop_at_failure(event: Event) -> None:
-        if event.name in ("message.retry", "message.dead") and event.data["queue"] == consumer.queue:
-            raise _Failed(event.data["id"])
-
-    unsubscribe = broker.events.subscribe(stop_at_failure)
-    try:
-        return broker._process(replace(settings, handler=handle, handler_timeout=None), limit)
-    except _Failed as failure:
-        [message_id] = failure.args
-    finally:
-        unsubscribe()
-    if raised:
-        raise raised[0]
-    stored = broker.database.query("SELECT error FROM wsqueue.message WHERE id = %s", (message_id,))
-    cause = stored[0][0] if stored else "it committed, and then something else raised; see the log"
-    raise TransactionError(f"the transaction of message {message_id} failed: {cause}")
+    broker = consumer.broker
+    settings = replace(consumer.settings, handler_timeout=None)
+    executor = Executor(broker.database, broker.codec.loads, settings, broker.events)
+    worker = inline.process(broker.database, executor, limit, stop_at_failure=True)
+    if (failure := worker.failure) is None:
+        return worker.handled
+    if failure.step == "call":
+        raise failure.error
+    cause = f"{type(failure.error).__name__}: {failure.error}"
+    raise TransactionError(f"the transaction of message {failure.message_id} failed: {cause}") from failure.error
 
 
 def _check_empty(waiting: dict[Consumer, dict[str, Any]]) -> None:
@@ -126,15 +110,15 @@ def deliver(
     failed = checks.integer("attempt", attempt) - 1
     if not messages:
         raise TypeError("deliver() needs at least one Message")
-    broker = Broker("", dumps=dumps, loads=loads)  # for its encoding alone: it never connects
+    codec = Codec(dumps, loads)
     deliveries = []
-    for number, record in enumerate(map(broker.publisher.record, messages), 1):
-        deliveries.append(Delivery((*record, number, failed), queue, broker.codec.loads, _Given(conn)))
+    for number, record in enumerate(map(Encoder(codec).record, messages), 1):
+        deliveries.append(Delivery((*record, number, failed, 0), queue, codec.loads, _GivenConnection(conn)))
     for given in [deliveries] if batch else deliveries:
         checks.ran("handler", handler(given))
 
 
-class _Given:
+class _GivenConnection(Scope):
     def __init__(self, conn: Any):
         self._conn = conn
 

@@ -5,35 +5,51 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from wsqueue.core.deadline import Deadline
+from wsqueue.core.scope import Scope
 from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.messaging import drivers
-from wsqueue.messaging.consumer.claims import Lease, array
+from wsqueue.messaging.consumer.claims import Claims
+from wsqueue.messaging.consumer.lease import array
 from wsqueue.messaging.row import ID
 from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTransaction
 from wsqueue.postgres.connections import Row
-from wsqueue.postgres.database import Database
 
 _REMAINS = "SET LOCAL enable_seqscan = off; SELECT 1 FROM wsqueue.message WHERE id = %s"
 
 
-class Attempt:
-    """``rows`` go to the handler, and ``rest`` are the groups that the same worker has in hand for later."""
+class Assignment:
+    """The lines that one worker has taken, split into the handler's calls, and how far it has come with them."""
 
-    __slots__ = ("_database", "excused", "lease", "over", "rest", "rows", "started", "tag", "transaction")
+    __slots__ = ("calls", "claims", "committed", "done", "fresh_until", "split")
 
-    def __init__(self, database: Database, lease: Lease, rows: list[Row], rest: deque[list[Row]], started: float):
-        self._database = database
-        self.lease = lease
+    def __init__(self, claims: Claims, calls: deque[Sequence[Row]], fresh_until: float):
+        self.claims = claims
+        self.calls = calls  # those that have not started
+        self.fresh_until = fresh_until
+        self.split = False  # whether a batch has been halved
+        self.committed: Sequence[Row] = ()  # by its latest transaction
+        self.done: list[Row] = []  # without a transaction, since then
+
+
+class Attempt(Scope):
+    """The scope of one call. ``rows`` are the messages that the handler gets."""
+
+    #: Seconds that do not count toward ``handler_timeout``.
+    excused = 0.0
+    #: Whether the call has returned or timed out.
+    over = False
+    tag: int | None = None
+    transaction: PooledTransaction | ForeignTransaction | None = None
+
+    def __init__(self, database: Any, assignment: Assignment, rows: Sequence[Row], started: float):
+        self.database = database
+        self.assignment = assignment
         self.rows = rows
-        self.rest = rest
         self.started = started
-        self.excused = 0.0  # seconds that do not count toward handler_timeout
-        self.over = False
-        self.tag: int | None = None
-        self.transaction: PooledTransaction | ForeignTransaction | None = None
 
     @property
     def conn(self) -> Any:
@@ -44,27 +60,30 @@ class Attempt:
         return self.transaction.conn
 
     def begin(self, foreign: Begin | None) -> None:
-        self.tag = self.lease.new_tag()
+        self.tag = self.assignment.claims.lease.new_tag()
         opening = f"SELECT pg_advisory_xact_lock_shared({self.tag})"
         if foreign is not None:
-            self.transaction = ForeignTransaction(self._database, opening, foreign)
+            self.transaction = ForeignTransaction(self.database, opening, foreign)
         else:
-            # Other handlers have the connections. Waiting for them takes what it takes, and is not this one's fault.
+            # A wait for other handlers to give back the pool's connections is not this handler's fault.
             asked, self.excused = time.monotonic(), math.inf
             try:
-                session = self._database.transactions.acquire(Deadline(None))
+                connection = self.database.transactions.acquire(Deadline(None))
             finally:
                 self.excused = time.monotonic() - asked
-            self.transaction = PooledTransaction(self._database, session, opening)
+            self.transaction = PooledTransaction(self.database, connection, opening)
 
-    def commit(self, earlier: list[int]) -> None:
-        """Commit the open transaction, with the removal of the messages and of the ``earlier`` ones of their lines."""
+    def commit(self) -> None:
+        """Commit the open transaction, together with the removal of the messages."""
         assert self.transaction is not None
         if self.over:
             raise TransactionError("the handler timed out")
-        handled = array([row[ID] for row in self.rows])
+        assignment = self.assignment
+        lists = (array(row[ID] for row in rows) for rows in (self.rows, assignment.done, assignment.committed[:1]))
         try:
-            self.transaction.commit(f"SELECT wsqueue.finish({self.lease.id}, '{array(earlier)}', '{handled}')")
+            self.transaction.commit(
+                "SELECT wsqueue.ack_in_transaction({}, '{}', '{}', '{}')".format(assignment.claims.lease.id, *lists)
+            )
         except DatabaseUnavailable as error:
             # This counts against the message, for it may be the handler's doing, as by a timeout on idle transactions.
             raise TransactionError(f"the connection was lost before or during the commit: {error}") from None
@@ -72,14 +91,18 @@ class Attempt:
             if drivers.sqlstate(error) == "WQ001":
                 raise DatabaseUnavailable("the lease on the message was lost, so its transaction rolled back") from None
             raise
-        # Someone else's context manager can roll back without a word.
-        if isinstance(self.transaction, ForeignTransaction) and self._database.query(_REMAINS, (self.rows[0][ID],)):
+        # Someone else's context manager can roll back without raising.
+        if isinstance(self.transaction, ForeignTransaction) and self.database.query(_REMAINS, (self.rows[0][ID],)):
             raise TransactionError("transaction= ended without committing; Session.begin commits, for example")
+
+    def rollback(self, error: BaseException) -> None:
+        if self.transaction is not None:
+            self.transaction.rollback(error)
 
     def abandon(self) -> None:
         """End the transaction from another thread."""
         self.over = True
         if self.tag is not None:
-            self.lease.abandoned_tags.append(self.tag)
+            self.assignment.claims.abandoned_tags.append(self.tag)
         if self.transaction is not None:
             self.transaction.abandon()

@@ -1,17 +1,24 @@
-"""The service that works a queue off."""
+"""The service that consumes a queue."""
 
 from __future__ import annotations
 
 from collections import Counter
-from functools import partial
 from typing import Any
 
-from wsqueue.backoff import Schedule, schedule
+from wsqueue.backoff import Schedule
 from wsqueue.core import checks
 from wsqueue.core.service import Service
 from wsqueue.messaging.broker import Broker
-from wsqueue.messaging.consumer.dispatcher import Dispatcher
-from wsqueue.messaging.consumer.settings import DEFAULT_BACKOFF, LEASE, MAX_ATTEMPTS, MAX_CRASHES, Handler, Settings
+from wsqueue.messaging.consumer.executor import Executor
+from wsqueue.messaging.consumer.settings import (
+    DEFAULT_BACKOFF,
+    LEASE,
+    MAX_ATTEMPTS,
+    MAX_CRASHES,
+    ConsumerSettings,
+    Handler,
+)
+from wsqueue.messaging.consumer.workers import ConsumerRun
 from wsqueue.messaging.transactions import Begin
 
 
@@ -32,7 +39,7 @@ class Consumer(Service):
     :param lease: for how many seconds a frozen consumer keeps its messages.
     """
 
-    latest_run: Dispatcher | None
+    latest_run: ConsumerRun | None
 
     def __init__(
         self,
@@ -56,13 +63,13 @@ class Consumer(Service):
         self.broker = checks.instance("broker", broker, Broker)
         self.queue = queue
         self._earlier: Counter[str] = Counter()  # what the runs before the latest have done
-        self._settings = Settings(
+        self.settings = ConsumerSettings(
             queue,
             handler,
             concurrency=concurrency,
             ordered=bool(ordered),
             batch_size=batch_size,
-            backoff=schedule(backoff, DEFAULT_BACKOFF),
+            backoff=backoff,
             max_attempts=max_attempts,
             max_crashes=max_crashes,
             skip_dead=bool(skip_dead),
@@ -72,9 +79,9 @@ class Consumer(Service):
             lease=lease,
         )
 
-    def _new_run(self) -> Dispatcher:
-        settings, events = self._settings, self.events
-        run = Dispatcher(self.broker.database, settings, events, partial(self.broker._handling, settings, events))
+    def _new_run(self) -> ConsumerRun:
+        database = self.broker.database
+        run = ConsumerRun(database, Executor(database, self.broker.codec.loads, self.settings, self.events))
         if self.latest_run is not None:
             self._earlier += self.latest_run.counts()
         return run
@@ -82,17 +89,20 @@ class Consumer(Service):
     def poll_now(self) -> None:
         """Look for messages without waiting for a NOTIFY or the next poll."""
         if self.latest_run is not None:
-            self.latest_run.poll_now()
+            self.latest_run.dispatcher.notify()
 
     def stats(self) -> dict[str, Any]:
         """What this consumer has done, and what it is doing."""
         run = self.latest_run if self.latest_run and not self.latest_run.ended.is_set() else None
         counts = self._earlier + (self.latest_run.counts() if self.latest_run else Counter())
         return {
-            **{name: counts[name] for name in ("handled", "retried", "dead", "timeouts", "leases_lost")},
-            "running": len(run.handling.running) if run else 0,
-            "held": len(run.lease.held) if run else 0,
-            "connected": bool(run and run.connected and not run.lease.unsure),
+            **{
+                name: counts[name]
+                for name in ("handled", "retried", "dead", "timeouts", "batches_split", "leases_lost")
+            },
+            "running": len(run.executor.running) if run else 0,
+            "held": len(run.dispatcher.claims.held) if run else 0,
+            "connected": bool(run and not run.dispatcher.outage.active and not run.dispatcher.claims.lease.in_doubt),
         }
 
     def __repr__(self) -> str:

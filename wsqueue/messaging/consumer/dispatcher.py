@@ -1,243 +1,152 @@
-"""A running consumer: one thread that claims, and the pool that it feeds."""
+"""The claim loop: it reports outcomes, claims messages and hands them to whatever runs the executor."""
 
 from __future__ import annotations
 
 import logging
 import math
-import queue
 import threading
 import time
-from collections import Counter, deque
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
 
-from wsqueue.core.service import Run
-from wsqueue.errors import DatabaseUnavailable
-from wsqueue.events import Events
-from wsqueue.messaging.consumer.claims import Lease
-from wsqueue.messaging.consumer.executor import Handling, Worker
-from wsqueue.messaging.consumer.prefetch import TICK, Pace
-from wsqueue.messaging.consumer.quarantine import Solitude
-from wsqueue.messaging.consumer.settings import Settings
-from wsqueue.postgres.connections import Row
+from wsqueue.messaging.consumer.batch import ClaimedBatch
+from wsqueue.messaging.consumer.claims import ClaimResult, Claims, Phase
+from wsqueue.messaging.consumer.executor import Executor
+from wsqueue.messaging.consumer.lease import Lease
+from wsqueue.messaging.consumer.prefetch import TICK, PollSchedule
+from wsqueue.messaging.consumer.quarantine import quarantine
 from wsqueue.postgres.database import Database
 
 log = logging.getLogger(__name__)
 
-#: Messages that have not started this long after their claim are given back, for other consumers and a new choice.
+#: Messages that have not started this long after their claim are released, for other consumers and a new choice.
 FRESH_FOR = 1.0
 
 
-class Batch(NamedTuple):
-    """One claim. Every worker helps to empty ``lines``, so a slow message holds up only its own line."""
+class Dispatcher(ABC):
+    """A subclass says how much to claim, who handles it, and when the loop ends."""
 
-    lease: Lease
-    lines: deque[list[Row]]
-    fresh_until: float
+    #: Whether it lives for long enough to notice by its heartbeat that another consumer has died.
+    long_lived: bool
 
-    def take(self, least: int) -> list[Row]:
-        """Whole lines, until they come to ``least`` messages or none is left."""
-        rows: list[Row] = []
-        try:
-            while len(rows) < least:
-                rows += self.lines.popleft()
-        except IndexError:
-            pass
-        return rows
-
-
-class Dispatcher(Run):
-    def __init__(
-        self, database: Database, settings: Settings, events: Events, handling: Callable[[threading.Event], Handling]
-    ):
-        super().__init__(f"consumer-{settings.queue}")
+    def __init__(self, database: Database, executor: Executor):
+        self.executor = executor
+        self.leases_lost = 0
         self._database = database
-        self._settings = settings
-        self._events = events
-        self.handling = handling(self.stopping)
-        self._workers = [Worker() for _ in range(settings.concurrency)]
-        self._leases_lost = 0
-        self.connected = True
-        self._pace = Pace(settings.concurrency, settings.batch_size, settings.poll_interval)
-        self._inbox: queue.Queue[Batch | None] = queue.Queue()
-        self._batches: list[Batch] = []
-        self._unfed: list[Batch] = []  # those that the workers have not been told of
-        self._busy: set[Worker] = set()
-        self._news = threading.Event()  # ends the claiming thread's wait
-        self._called = False  # something says that there may be messages
-        self._worker_freed = False  # so the reports should go now: they may free a line
-        self._solitude = Solitude()
-        self._unsubscribe = database.listener.subscribe(f"queue:{settings.queue}", self.poll_now)
-        try:
-            self.lease = self._enrol()
-        except BaseException:
-            self._unsubscribe()
-            raise
+        self._settings = executor.settings
+        self._schedule = PollSchedule(self._settings.poll_interval)
+        self._batches: list[ClaimedBatch] = []  # those with lines that no worker has taken
+        self._wakeup = threading.Event()  # ends the loop's wait
+        self._notified = False  # something says that there may be messages
+        self._urgent = False  # the next call should not wait for its usual time
+        self._stop_recorded = False
+        self.claims = self._register()
 
-    def _enrol(self) -> Lease:
-        lease = Lease(self._database, self._settings, self.poll_now)
-        lease.enrol(prove=True)
-        return lease
+    @abstractmethod
+    def _finished(self) -> bool:
+        """Whether to end the loop. Before it says yes, it takes the consumer's row away."""
 
-    def poll_now(self) -> None:
-        self._called = True
-        self._news.set()
+    @abstractmethod
+    def _demand(self) -> tuple[int, int]:
+        """How many messages to claim, and how many of those could start at once."""
 
-    def wake(self) -> None:
-        self._news.set()
+    @abstractmethod
+    def _dispatch(self, batch: ClaimedBatch | None, result: ClaimResult) -> None:
+        """Follows each claim, with its messages if there were any."""
 
-    def counts(self) -> Counter[str]:
-        handled = sum(worker.handled for worker in self._workers)
-        return Counter(handled=handled, leases_lost=self._leases_lost, **self.handling.counts)
+    @abstractmethod
+    def _start_workers(self) -> None:
+        """Called when the loop is about to wait, for the database or for time to pass."""
 
-    def left(self) -> str:
-        running = sum(len(attempt.rows) for attempt in [*self.handling.running, *self.handling.timed_out])
-        unreported = "; the database has yet to hear of others" if self.lease.unsent else ""
-        return f"{running} messages are still being handled{unreported}. What is not acknowledged will come again"
+    @abstractmethod
+    def _call_database(self, call: Callable[[], object]) -> bool:
+        """Make the call, and return whether it got through."""
 
-    def work(self) -> None:
-        try:
-            for number, worker in enumerate(self._workers, 1):
-                self.spawn(f"worker-{number}", partial(self._serve, worker))
-            while not (self.stopping.is_set() and len(self._busy) <= len(self.handling.timed_out) and self._leave()):
-                self._step()
-        finally:
-            for _ in self._workers:
-                self._inbox.put(None)
-            self._solitude.leave()
-            self.lease.close()
-            self._unsubscribe()
+    def run(self) -> None:
+        while not self._finished():
+            self._step()
 
-    def _serve(self, worker: Worker) -> None:
-        """A worker's thread."""
-        least = self._settings.batch_size or 1
-        while (batch := self._inbox.get()) is not None:
-            if not batch.lines:
-                continue
-            self._busy.add(worker)
-            try:
-                while rows := batch.take(least):
-                    self.handling.work(worker, batch.lease, rows, batch.fresh_until)
-            finally:
-                self._busy.discard(worker)
-                self._worker_freed = True
-                self._news.set()
+    def notify(self) -> None:
+        """Say that there may be messages. Any thread may."""
+        self._notified = True
+        self._wakeup.set()
+
+    def hurry(self) -> None:
+        """Have the loop call the database now. Any thread may."""
+        self._urgent = True
+        self.notify()
+
+    def stop(self) -> None:
+        """Claim and start nothing more. Any thread may."""
+        self.executor.stopping.set()
+        self._wakeup.set()
+
+    def _register(self) -> Claims:
+        lease = Lease(self._database, self._settings, self.hurry)
+        lease.register(long_lived=self.long_lived)
+        return Claims(self._database, lease, self._settings.queue)
 
     def _step(self) -> None:
-        """Exchange with the database if it is time to, or else wait."""
-        self._news.clear()
-        now = time.monotonic()
-        self.handling.time_out(now)
-        self._recall(stale_at=math.inf if self.stopping.is_set() else now)
-        freed, self._worker_freed = self._worker_freed, False
-        self.lease.gather_reports()
-        if self._called:
-            self._called = False
-            self._pace.note_call(now)
-        want, startable = self._appetite()
-        reports = self.lease.has_reports
-        urgent = (reports and freed) or self.lease.alarmed or self._solitude.may_start(len(self.lease.held))
-        wait = self._pace.next_exchange(want=want > 0, reports=reports, urgent=urgent) - now
+        """Call the database if it is time to, or else wait."""
+        self._wakeup.clear()
+        now, claims, stopping = time.monotonic(), self.claims, self.executor.stopping.is_set()
+        self.executor.time_out(now)
+        self._release_unstarted(math.inf if stopping else now)
+        urgent = self._reports_are_urgent()
+        claims.collect_reports()
+        if self._notified:
+            self._notified = False
+            self._schedule.notified(now)
+        blocked = stopping or claims.lease.in_doubt or quarantine.demanded or (claims.held and self._settings.ordered)
+        want, startable = (0, 0) if blocked else self._demand()
+        urgent = (urgent and claims.out_of_sync) or self._urgent or claims.lease.lost or stopping > self._stop_recorded
+        wait = self._schedule.next_call(want=want > 0, reports=claims.out_of_sync, urgent=urgent) - now
         if wait <= 0:
-            self._try(lambda: self._exchange(want, startable))
+            self._call_database(lambda: self._ack_and_claim(want, startable, stopping))
         else:
-            self._feed_workers()
-            self._news.wait(min(wait, TICK) if self.lease.held or self._busy else wait)
+            self._start_workers()
+            self._wakeup.wait(min(wait, TICK) if claims.held or self.executor.timed_out or blocked else wait)
 
-    def _appetite(self) -> tuple[int, int]:
-        """How many messages to claim, and how many of those could start at once."""
-        held = len(self.lease.held)
-        if self.stopping.is_set() or self.lease.unsure or (held and (self._solitude or self._settings.ordered)):
-            return 0, 0
-        self._pace.measure(sum(w.seen for w in self._workers), sum(w.busy_time for w in self._workers))
-        waiting = sum(len(batch.lines) for batch in self._batches)
-        startable = self._pace.startable(len(self._workers) - len(self._busy), waiting)
-        return self._pace.want(startable, len(self._batches), held), startable
-
-    def _recall(self, stale_at: float = math.inf) -> None:
-        """Give back what no worker has taken, of the batches that are stale at that time, or of all."""
-        for batch in self._batches:
-            if batch.lines and batch.fresh_until <= stale_at:
-                self._pace.forget()
-                while rows := batch.take(1):
-                    batch.lease.give_back(rows)
-        self._batches = [batch for batch in self._batches if batch.lines]
-        if stale_at == math.inf:
-            self.lease.give_back(self._solitude.pop())
-
-    def _try(self, talk: Callable[[], object]) -> bool:
-        """Talk to the database, and outlast its absence."""
-        try:
-            talk()
-        except DatabaseUnavailable as error:
-            self._pace.note_failure(time.monotonic())
-            if self.connected:
-                self.connected = False
-                log.warning("the consumer of %r waits for the database: %s", self._settings.queue, error)
-                self._events.emit("consumer.disconnected", queue=self._settings.queue, reason=str(error))
-            return False
-        if not self.connected:
-            self.connected = True
-            log.info("the consumer of %r has the database again", self._settings.queue)
-            self._events.emit("consumer.reconnected", queue=self._settings.queue)
+    def _reports_are_urgent(self) -> bool:
+        """Whether outcomes that have come in by now should be sent without waiting for more."""
         return True
 
-    def _exchange(self, want: int, startable: int) -> None:
-        if self.lease.lost:
-            self._start_afresh()
-        alone = self._solitude.inside and bool(self.lease.held)
-        rows, outcome, next_due = self.lease.exchange(want, startable, alone=alone, sent=self._feed_workers)
-        now = time.monotonic()
-        self._pace.note_answer(now, len(rows), more=len(rows) >= want or outcome == "again", next_due=next_due)
-        if not alone:
-            self._solitude.leave()
-        if outcome in ("paused", "lost"):
-            self._recall()
-        elif outcome == "alone":
-            self._solitude.waiting = rows
-        elif rows := self._solitude.pop() if alone else rows:
-            self._line_up(rows, now)
+    def _release_unstarted(self, stale_at: float = math.inf) -> bool:
+        """Release what no worker has taken from the batches that are stale by then. Returns whether there was any."""
+        stale = [batch for batch in self._batches if batch.lines and batch.fresh_until <= stale_at]
+        for batch in stale:
+            batch.release()
+        self._batches = [batch for batch in self._batches if batch.lines]
+        return bool(stale)
 
-    def _line_up(self, rows: list[Row], now: float) -> None:
-        lines: dict[object, list[Row]] = {}
-        line_of = self.handling.line_of
-        for row in rows:
-            lines.setdefault(line_of(row), []).append(row)
-        self._pace.note_claim(len(rows), len(lines))
-        batch = Batch(self.lease, deque(lines.values()), now + FRESH_FOR)
-        self._batches.append(batch)
-        self._unfed.append(batch)
+    def _ack_and_claim(self, want: int, startable: int, stopping: bool) -> None:
+        self._urgent = False
+        if self.claims.lease.lost:
+            self._register_again()
+        phase: Phase = "stopping" if stopping else "running"
+        result = self.claims.ack_and_claim(want, startable, phase=phase, sent=self._start_workers)
+        self._stop_recorded = stopping
+        now, rows = time.monotonic(), result.rows
+        more = len(rows) >= want or result.status in ("again", "suspect")
+        self._schedule.answered(now, len(rows), more=more, next_due=result.next_due)
+        if result.status in ("paused", "lost"):
+            self._release_unstarted()
+        batch = None
+        if rows:
+            fresh_until = math.inf if result.crashes else now + FRESH_FOR  # a suspect may have to wait for its turn
+            batch = ClaimedBatch(self.claims, rows, self._settings.ordered, fresh_until, result.crashes)
+            self._batches.append(batch)
+        self._dispatch(batch, result)
 
-    def _feed_workers(self) -> None:
-        """Done only once the next exchange is on its way, if one follows at once.
-
-        Busy workers keep the GIL for milliseconds at a time, and the server would sit idle until they had finished.
-        """
-        for batch in self._unfed:
-            for _ in range(min(len(batch.lines), len(self._workers))):
-                self._inbox.put(batch)
-        self._unfed.clear()
-
-    def _start_afresh(self) -> None:
-        """Others have taken our messages. Handlers that still run on them can no longer commit."""
-        self._recall()
-        self.lease.close()
-        self.lease = self._enrol()
-        self._leases_lost += 1
+    def _register_again(self) -> None:
+        """The lease is lost, and others may have our messages. Handlers that still run on them can no longer commit."""
+        lost = self.claims
+        self._release_unstarted()
+        if lost.lease.cut_off:
+            lost.clear_blame()
+            lost.lease.cut_off = False
+        lost.lease.close()
+        self.claims = self._register()
+        self.leases_lost += 1
         log.warning("the consumer of %r lost its lease, and what it had is delivered again", self._settings.queue)
-        self._events.emit("consumer.lease_lost", queue=self._settings.queue)
-
-    def _leave(self) -> bool:
-        """Report and sign off. With something to report, keep trying until a little after ``stop`` has given up."""
-        self._recall()
-        if self.lease.lost:
-            return True
-        self.lease.gather_reports()
-        if not self.lease.unsent:
-            with suppress(DatabaseUnavailable):
-                self.lease.exchange(leaving=True, timeout=2)
-            return True
-        due = self._pace.next_exchange(urgent=True) <= time.monotonic()
-        return (due and self._try(lambda: self.lease.exchange(leaving=True))) or time.monotonic() > self.deadline.at + 1
+        self.executor.events.emit("consumer.lease_lost", queue=self._settings.queue)

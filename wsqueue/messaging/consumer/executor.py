@@ -1,205 +1,259 @@
-"""Running the handler on claimed messages, and deciding what becomes of each."""
+"""Running the handler on claimed messages.
+
+Each call goes through the steps *begin*, *call* and *commit*, and ends in an :class:`Outcome`, which is reported to the
+claims, the log and the events.
+"""
 
 from __future__ import annotations
 
+import enum
 import logging
 import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from wsqueue.core import checks, deadline
-from wsqueue.errors import DatabaseUnavailable, Reject, Retry, Throttled
+from wsqueue.core import checks, scope
+from wsqueue.core.deadline import Deadline
+from wsqueue.errors import Retry, Throttled
 from wsqueue.events import Events
-from wsqueue.messaging import drivers
-from wsqueue.messaging.consumer.attempt import Attempt
-from wsqueue.messaging.consumer.claims import Failure, Lease
-from wsqueue.messaging.consumer.settings import Settings
+from wsqueue.messaging.consumer import retries
+from wsqueue.messaging.consumer.attempt import Assignment, Attempt
+from wsqueue.messaging.consumer.batch import ClaimedBatch, line_of
+from wsqueue.messaging.consumer.quarantine import Suspect, quarantine
+from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import Delivery, describe
-from wsqueue.messaging.publisher import Publisher
-from wsqueue.messaging.row import ATTEMPTS, ID, KEY, TYPE
-from wsqueue.postgres.connections import READ_ONLY, Row
+from wsqueue.messaging.row import ATTEMPTS, ID, TYPE
+from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
 
 log = logging.getLogger(__name__)
 
-_LEAST_THROTTLE = 0.1  # a full limiter queue must not make a backlog spin
+Step = Literal["begin", "call", "commit"]
 
 
-class _NotStarted(Exception):
-    """The transaction for a handler could not be begun, which is no fault of the message."""
+class Outcome(enum.Enum):
+    HANDLED = enum.auto()
+    RETRY = enum.auto()  # the messages come again after a wait
+    DEAD = enum.auto()
+    SPLIT = enum.auto()  # a batch failed, and its halves are tried next
+    RELEASED = enum.auto()  # a stop ended the handler's wait, and the messages can be claimed again at once
+    TIMED_OUT = enum.auto()  # and the claim loop has reported that already
+
+
+class StepFailure(NamedTuple):
+    step: Step
+    error: BaseException
+    message_id: int
 
 
 class Worker:
-    """One thread's share of the work. Only that thread writes the figures."""
+    """What one thread has done. Only that thread writes to it."""
 
-    __slots__ = ("busy_time", "handled", "seen")
+    __slots__ = ("busy_time", "failure", "handled", "seen")
 
     def __init__(self) -> None:
         self.handled = 0
-        self.seen = 0
+        self.seen = 0  # whatever their outcome
         self.busy_time = 0.0
+        self.failure: StepFailure | None = None  # of the latest call, until the worker takes another batch
 
 
-class Handling:
-    """What all the workers of one consumer share. ``stopping`` keeps them from starting anything more."""
+class Executor:
+    """Shared by the workers of one consumer."""
 
-    def __init__(
-        self,
-        database: Database,
-        publisher: Publisher,
-        loads: Callable[[str], Any],
-        settings: Settings,
-        events: Events,
-        stopping: threading.Event,
-    ):
-        self._database = database
-        self._publisher = publisher
-        self._loads = loads
-        self._settings = settings
-        self._events = events
-        self._stopping = stopping
-        self._counting = threading.Lock()  # guards counts
-        self.counts: Counter[str] = Counter()
-        # Whoever removes an attempt from here reports on its messages: its worker, or the one who times it out.
+    def __init__(self, database: Database, loads: Callable[[str], Any], settings: ConsumerSettings, events: Events):
+        self.settings = settings
+        self.events = events
+        #: Once set, no further call starts, and the running ones stop waiting in limiters.
+        self.stopping = scope.Cancellation()
+        #: Whoever removes an attempt from here reports on its messages: its worker, or :meth:`time_out`.
         self.running: dict[Attempt, bool] = {}
-        self.timed_out: set[Attempt] = set()  # those whose threads have not come back
+        #: The attempts that have timed out, and whose threads have not come back.
+        self.timed_out: set[Attempt] = set()
+        self.counts: Counter[str] = Counter()
+        self._counting = threading.Lock()  # guards counts
+        self._database = database
+        self._loads = loads
 
-    def line_of(self, row: Row) -> object:
-        """Something that is equal for the messages that must keep their order, and for no others."""
-        return None if self._settings.ordered else row[KEY] or row[ID]
+    def run(self, worker: Worker, batch: ClaimedBatch) -> None:
+        """Take lines from the batch and handle them, until it has none left."""
+        least = self.settings.batch_size or 1
+        with quarantine.admit(self._suspect(batch), lambda: self.stopping.is_set() or not batch.lines) as admitted:
+            if not admitted:
+                batch.release()
+            while rows := batch.take(least):
+                self._work_off(worker, Assignment(batch.claims, self._calls(rows), batch.fresh_until))
 
-    def work(self, worker: Worker, lease: Lease, rows: list[Row], fresh_until: float) -> None:
-        """Handle the rows in order. What cannot start before ``fresh_until`` is given back, for a new choice."""
-        groups = self._groups(rows)
-        earlier: list[int] = []
-        now = time.monotonic()
-        while groups:
-            if now >= fresh_until or self._stopping.is_set() or not lease.certain(now):
-                lease.give_back(chain.from_iterable(groups))
-                return
-            attempt = Attempt(self._database, lease, groups.popleft(), groups, now)
-            self.running[attempt] = True
-            error = self._call(attempt, earlier)
-            now = time.monotonic()
-            if not self.running.pop(attempt, False):
-                self.timed_out.discard(attempt)
-                return
-            worker.seen += len(attempt.rows)
-            worker.busy_time += now - attempt.started
-            if error is None:
-                ids = [row[ID] for row in attempt.rows]
-                lease.done.extend(ids)
-                worker.handled += len(ids)
-                if attempt.transaction is None:
-                    earlier += ids
-                else:
-                    earlier = []
-                if self._events.subscribers:
-                    for row in attempt.rows:
-                        self._emit("message.handled", row, duration=now - attempt.started)
-            elif len(attempt.rows) > 1 and self._counts(error):
-                # Halve the batch until the bad message is alone. Given back, it would only form the same batch again.
-                half = len(attempt.rows) // 2
-                groups.extendleft((attempt.rows[half:], attempt.rows[:half]))
-                fresh_until = math.inf
-            else:
-                self._fail(attempt, error)
+    def _suspect(self, batch: ClaimedBatch) -> Suspect | None:
+        if not batch.crashes or not (lines := batch.lines.copy()):
+            return None
+        message_id, lease = lines[0][0][ID], batch.claims.lease
+        return Suspect(
+            batch.crashes, self.settings.max_crashes, lambda on: lease.set_isolated(message_id if on else None)
+        )
 
-    def _groups(self, rows: list[Row]) -> deque[list[Row]]:
+    def _calls(self, rows: list[Row]) -> deque[Sequence[Row]]:
         """Split the rows into the handler's calls. A message that has failed before is kept out of batches."""
-        size = self._settings.batch_size
+        size = self.settings.batch_size
         if size is None:
-            return deque([[row] for row in rows])
-        groups: deque[list[Row]] = deque()
+            return deque(zip(rows))
+        calls: deque[Sequence[Row]] = deque()
         for failed_before, stretch in groupby(rows, lambda row: row[ATTEMPTS] > 0):
             alike, step = list(stretch), 1 if failed_before else size
-            groups.extend(alike[start : start + step] for start in range(0, len(alike), step))
-        return groups
+            calls.extend(alike[start : start + step] for start in range(0, len(alike), step))
+        return calls
 
-    def _call(self, attempt: Attempt, earlier: list[int]) -> BaseException | None:
-        settings, ambient = self._settings, self._publisher.ambient
-        outer, ambient.scope = ambient.scope, attempt
+    def _work_off(self, worker: Worker, assignment: Assignment) -> None:
+        lease, calls = assignment.claims.lease, assignment.calls
+        while calls:
+            now = time.monotonic()
+            stale = now >= assignment.fresh_until or self.stopping.is_set()
+            if stale or (now >= lease.valid_until and not lease.await_renewal()):
+                assignment.claims.release(chain.from_iterable(calls))
+                return
+            if self._execute(worker, Attempt(self._database, assignment, calls.popleft(), now)) is Outcome.TIMED_OUT:
+                return
+
+    def _execute(self, worker: Worker, attempt: Attempt) -> Outcome:
+        self.running[attempt] = True
+        failure = self._run_steps(attempt)
+        if not self.running.pop(attempt, False):
+            self.timed_out.discard(attempt)
+            return Outcome.TIMED_OUT
+        duration = time.monotonic() - attempt.started
+        worker.seen += len(attempt.rows)
+        worker.busy_time += duration
+        if failure is None:
+            return self._acknowledge(worker, attempt, duration)
+        worker.failure = failure
+        blameless = failure.step == "begin" or retries.is_blameless(failure.error)
+        if isinstance(failure.error, Throttled) and self.stopping.is_set():
+            return self._release(attempt)
+        if len(attempt.rows) > 1 and not blameless:
+            return self._split(attempt, failure.error)
+        return self._fail(attempt, failure.error, blameless=blameless)
+
+    # The steps
+
+    def _run_steps(self, attempt: Attempt) -> StepFailure | None:
+        settings = self.settings
+        attempt.stopping = self.stopping
         if settings.handler_timeout is not None:
-            deadline.ambient.set(deadline.Deadline(settings.handler_timeout))
+            attempt.deadline = Deadline(settings.handler_timeout)
+        attempt.nest_in(scope.current.get())
+        scope.current.set(attempt)
+        step: Step = "begin"
         try:
             if settings.transaction is not None:
-                try:
-                    attempt.begin(settings.transaction)
-                except Exception as error:
-                    raise _NotStarted(f"transaction= failed with {type(error).__name__}") from error
-            if settings.batch_size is None:
-                result = settings.handler(Delivery(attempt.rows[0], settings.queue, self._loads, attempt))
-            else:
-                result = settings.handler([Delivery(row, settings.queue, self._loads, attempt) for row in attempt.rows])
-            if result is not None:
-                checks.ran("handler", result)
+                attempt.begin(settings.transaction)
+            step = "call"
+            self._call(attempt)
+            step = "commit"
             if attempt.transaction is not None:
-                attempt.commit(earlier)
+                attempt.commit()
         except BaseException as error:
-            if attempt.transaction is not None:
-                attempt.transaction.rollback(error)
+            attempt.rollback(error)
             if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
                 raise
-            return error
+            return StepFailure(step, error, attempt.rows[0][ID])
         finally:
             attempt.over = True
-            ambient.scope = outer
+            scope.current.set(attempt.outer)
         return None
 
+    def _call(self, attempt: Attempt) -> None:
+        settings = self.settings
+        if settings.batch_size is None:
+            result = settings.handler(Delivery(attempt.rows[0], settings.queue, self._loads, attempt))
+        else:
+            result = settings.handler([Delivery(row, settings.queue, self._loads, attempt) for row in attempt.rows])
+        if result is not None:
+            checks.ran("handler", result)
+
+    # The outcomes
+
+    def _acknowledge(self, worker: Worker, attempt: Attempt, duration: float) -> Outcome:
+        assignment, ids = attempt.assignment, [row[ID] for row in attempt.rows]
+        if attempt.transaction is None:
+            assignment.claims.done.extend(ids)
+            assignment.done += attempt.rows
+        else:
+            assignment.claims.committed.extend(ids)
+            assignment.committed, assignment.done = attempt.rows, []
+        worker.handled += len(ids)
+        if self.events.subscribers:
+            for row in attempt.rows:
+                self._emit("message.handled", row, duration=duration)
+        return Outcome.HANDLED
+
+    def _release(self, attempt: Attempt) -> Outcome:
+        attempt.assignment.calls.appendleft(attempt.rows)
+        attempt.assignment.claims.release(chain.from_iterable(attempt.assignment.calls))
+        attempt.assignment.calls.clear()
+        return Outcome.RELEASED
+
+    def _split(self, attempt: Attempt, error: BaseException) -> Outcome:
+        """Halve the batch until the bad message is alone. If it were released, the same batch would form again."""
+        rows, queue = attempt.rows, self.settings.queue
+        attempt.assignment.calls.extendleft((rows[len(rows) // 2 :], rows[: len(rows) // 2]))
+        attempt.assignment.fresh_until = math.inf
+        # The halves may fail in turn, and one traceback for all of them is enough.
+        traceback = None if attempt.assignment.split else error
+        attempt.assignment.split = True
+        log.warning(
+            "a batch of %d messages in the queue %r failed with %s, and its halves are tried",
+            *(len(rows), queue, type(error).__name__),
+            exc_info=traceback,
+        )
+        self._count("batches_split")
+        self.events.emit("batch.split", queue=queue, size=len(rows), error=type(error).__name__)
+        return Outcome.SPLIT
+
+    def _fail(self, attempt: Attempt, error: BaseException, *, blameless: bool) -> Outcome:
+        claims, calls, text = attempt.assignment.claims, attempt.assignment.calls, describe(error)
+        for row in attempt.rows:
+            if blameless:
+                report = retries.deferral(row, error, text, self.settings)
+            else:
+                report = retries.failure(row, error, text, self.settings, alone=len(attempt.rows) == 1)
+            claims.failures.append(report)
+            self._announce(row, error, report.delay)
+        # Later messages of the same lines have to wait for these.
+        ordered = self.settings.ordered
+        held_up = {line_of(row, ordered) for row in attempt.rows}
+        for _ in range(len(calls)):
+            rows = calls.popleft()
+            claims.release(row for row in rows if line_of(row, ordered) in held_up)
+            if free := [row for row in rows if line_of(row, ordered) not in held_up]:
+                calls.append(free)
+        return Outcome.DEAD if report.delay is None else Outcome.RETRY
+
     def time_out(self, now: float) -> None:
-        """Fail the attempts that have run for longer than ``handler_timeout``."""
-        timeout = self._settings.handler_timeout
+        """Fail the calls that have run for longer than ``handler_timeout``. The claim loop calls this."""
+        if (timeout := self.settings.handler_timeout) is None:
+            return
         for attempt in self.running.copy():
-            if timeout is None or now - attempt.started - attempt.excused <= timeout:
+            if now - attempt.started - attempt.excused <= timeout:
                 continue
-            self.timed_out.add(attempt)  # first, for its worker may come back at any moment
+            self.timed_out.add(attempt)  # first, because its worker may come back at any moment
             if not self.running.pop(attempt, False):
                 self.timed_out.discard(attempt)
                 continue
             attempt.abandon()
-            attempt.lease.give_back(chain.from_iterable(attempt.rest))
-            attempt.rest.clear()
+            attempt.assignment.claims.release(chain.from_iterable(attempt.assignment.calls))
+            attempt.assignment.calls.clear()
             self._count("timeouts")
             for row in attempt.rows:
                 self._emit("message.timeout", row)
-            self._fail(attempt, TimeoutError(f"the handler ran for more than handler_timeout, {timeout:g} s"))
-
-    @staticmethod
-    def _counts(error: BaseException) -> bool:
-        """Whether the error counts against the message."""
-        blameless = (Retry, Throttled, DatabaseUnavailable, _NotStarted)
-        return not isinstance(error, blameless) and drivers.sqlstate(error) != READ_ONLY
-
-    def _fail(self, attempt: Attempt, error: BaseException) -> None:
-        lease, text = attempt.lease, describe(error)
-        for row in attempt.rows:
-            attempts = row[ATTEMPTS] + self._counts(error)
-            delay = self._delay(error, row[ATTEMPTS] + 1, alone=len(attempt.rows) == 1)
-            lease.failures.append(Failure(row[ID], attempts, delay, text))
-            self._announce(row, error, delay)
-        # What comes later in the same lines has to wait for these.
-        held_up = {self.line_of(row) for row in attempt.rows}
-        for _ in range(len(attempt.rest)):
-            group = attempt.rest.popleft()
-            lease.give_back(row for row in group if self.line_of(row) in held_up)
-            if free := [row for row in group if self.line_of(row) not in held_up]:
-                attempt.rest.append(free)
-
-    def _delay(self, error: BaseException, attempt: int, *, alone: bool) -> float | None:
-        """The seconds until the next attempt, or None to give up. A batch has no known culprit to give up on."""
-        if isinstance(error, Retry) and error.after is not None:
-            return error.after
-        if isinstance(error, Throttled) and error.retry_after is not None:
-            return min(max(error.retry_after, _LEAST_THROTTLE), checks.MAX_SECONDS)
-        last = isinstance(error, Reject) or attempt >= (self._settings.max_attempts or math.inf)
-        return None if last and alone and self._counts(error) else self._settings.backoff(attempt)
+            error = TimeoutError(f"the handler ran for more than handler_timeout, {timeout:g} s")
+            self._fail(attempt, error, blameless=False)
 
     def _announce(self, row: Row, error: BaseException, delay: float | None) -> None:
-        what = f"message {row[ID]} ({row[TYPE]}) in the queue {self._settings.queue!r}, attempt {row[ATTEMPTS] + 1}"
+        what = f"message {row[ID]} ({row[TYPE]}) in the queue {self.settings.queue!r}, attempt {row[ATTEMPTS] + 1}"
         if delay is None:
             log.error("%s, is a dead letter", what, exc_info=error)
         elif isinstance(error, (Retry, Throttled)):
@@ -214,6 +268,4 @@ class Handling:
             self.counts[what] += 1
 
     def _emit(self, name: str, row: Row, **data: object) -> None:
-        self._events.emit(
-            name, queue=self._settings.queue, id=row[ID], type=row[TYPE], attempt=row[ATTEMPTS] + 1, **data
-        )
+        self.events.emit(name, queue=self.settings.queue, id=row[ID], type=row[TYPE], attempt=row[ATTEMPTS] + 1, **data)

@@ -1,31 +1,28 @@
-"""How much to claim and when to look again. Pure: it is handed the time."""
+"""How much to claim, and when to call the database. Pure: it is handed the time."""
 
 from __future__ import annotations
 
 import math
 
-from wsqueue.core.outage import RECONNECT
-
 #: Fetch about this many seconds of work ahead, and never more than this many messages at once.
 LOOKAHEAD = 0.05
 MAX_CLAIM = 1000
-#: Publishers that overlap share one NOTIFY, so after any sign of life the queue is polled quickly for this long.
+#: Publishers that overlap share one NOTIFY, so after any sign of activity the queue is polled quickly for this long.
 LINGER = 0.07
 #: Outcomes are reported in groups, at least this often.
 TICK = 0.05
 _MEMORY = 0.5  # the weight that older measurements keep
 
 
-class Pace:
-    def __init__(self, concurrency: int, batch_size: int | None, poll_interval: float):
+class Prefetch:
+    """Sizes each claim by the handler's speed."""
+
+    def __init__(self, concurrency: int, batch_size: int | None):
         self._concurrency = concurrency
         self._per_call = batch_size or 1
-        self._poll_interval = poll_interval
         self._most = max(MAX_CLAIM, self._per_call)
         self._totals = (0, 0.0)
         self._messages = self._seconds = 0.0
-        self._active_at = self._answered_at = self._poll_at = self._visit_at = self._retry_at = 0.0
-        self._failures = 0  # in a row
         self._few_lines = False
 
     def measure(self, messages: int, seconds: float) -> None:
@@ -35,8 +32,8 @@ class Pace:
             self._seconds = self._seconds * _MEMORY + seconds - self._totals[1]
             self._totals = (messages, seconds)
 
-    def note_claim(self, messages: int, lines: int) -> None:
-        """After a claim of a few long lines, what lies ahead is more of those, and cannot be had until they end."""
+    def claimed(self, messages: int, lines: int) -> None:
+        """After a claim of a few long lines, the next messages are likely in those too, and cannot be prefetched."""
         self._few_lines = messages > 8 * lines
 
     def forget(self) -> None:
@@ -55,28 +52,37 @@ class Pace:
             ahead = int(min(LOOKAHEAD * speed, self._most, 2 * self._most - held))
         return max(startable, ahead - ahead % self._per_call)
 
-    def note_call(self, now: float) -> None:
+
+class PollSchedule:
+    """Says when the claim loop calls the database next."""
+
+    def __init__(self, poll_interval: float):
+        self._poll_interval = poll_interval
+        self._active_at = self._answered_at = 0.0
+        self._poll_at = 0.0  # for a consumer that wants messages
+        self._upkeep_at = 0.0  # for one that does not: it still lets delayed messages and retries into their lines
+        self._retry_at: float | None = None
+
+    def notified(self, now: float) -> None:
         """Something says that there may be messages."""
         self._active_at = self._poll_at = now
 
-    def note_answer(self, now: float, messages: int, *, more: bool, next_due: float | None) -> None:
+    def answered(self, now: float, messages: int, *, more: bool, next_due: float | None) -> None:
         if messages:
             self._active_at = now
-        self._failures = 0
+        self._retry_at = None
         self._answered_at = now
-        self._visit_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
+        self._upkeep_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
         quiet = now - self._active_at
         soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
-        self._poll_at = min(now + soon, self._visit_at)
+        self._poll_at = min(now + soon, self._upkeep_at)
 
-    def note_failure(self, now: float) -> None:
-        self._failures += 1
-        self._retry_at = now + RECONNECT(self._failures)
+    def failed(self, retry_at: float) -> None:
+        self._retry_at = retry_at
 
-    def next_exchange(self, *, want: bool = False, reports: bool = False, urgent: bool = False) -> float:
-        """When to call the database. Even a consumer with full hands does, to let due messages into their lines."""
-        if self._failures:
+    def next_call(self, *, want: bool = False, reports: bool = False, urgent: bool = False) -> float:
+        if self._retry_at is not None:
             return self._retry_at
         if urgent:
             return -math.inf
-        return min(self._poll_at if want else self._visit_at, self._answered_at + TICK if reports else math.inf)
+        return min(self._poll_at if want else self._upkeep_at, self._answered_at + TICK if reports else math.inf)

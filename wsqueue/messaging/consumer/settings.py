@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from wsqueue.backoff import Backoff, Schedule
+from wsqueue.backoff import Backoff, Schedule, schedule
 from wsqueue.core import checks
 from wsqueue.messaging.transactions import Begin
 
@@ -29,15 +30,15 @@ def check_handler(handler: H) -> H:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """A consumer's checked arguments. The defaults are those of ``broker.process``."""
+class ConsumerSettings:
+    """The arguments of :class:`~wsqueue.Consumer`, checked. The defaults are those of ``broker.process``."""
 
     queue: str
     handler: Handler
     concurrency: int = 1
     ordered: bool | None = None  # None follows the queue's consumers
     batch_size: int | None = None
-    backoff: Schedule = DEFAULT_BACKOFF
+    backoff: float | Schedule = DEFAULT_BACKOFF
     max_attempts: int | None = MAX_ATTEMPTS
     max_crashes: int = MAX_CRASHES
     skip_dead: bool = False
@@ -51,9 +52,14 @@ class Settings:
         check_handler(self.handler)
         checks.integer("concurrency", self.concurrency, most=10_000)
         checks.optional_integer("batch_size", self.batch_size, most=100_000)
+        checks.function("backoff", self.retry_delay)
         checks.optional_integer("max_attempts", self.max_attempts)
         checks.integer("max_crashes", self.max_crashes, most=1_000_000)
         checks.optional_seconds("handler_timeout", self.handler_timeout)
         checks.optional_function("transaction", self.transaction)
         checks.seconds("poll_interval", self.poll_interval)
         checks.seconds("lease", self.lease)
+
+    @functools.cached_property
+    def retry_delay(self) -> Schedule:
+        return schedule(self.backoff, DEFAULT_BACKOFF)

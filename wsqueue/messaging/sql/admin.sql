@@ -57,7 +57,7 @@ CREATE OR REPLACE FUNCTION wsqueue.redrive(of_queue text, ids bigint[]) RETURNS 
 LANGUAGE plpgsql AS $$
 BEGIN
     ids := wsqueue.select_idle(of_queue, ids, '{dead}');
-    UPDATE wsqueue.message SET attempts = 0, crashes = 0, error = NULL WHERE id = ANY (ids);
+    UPDATE wsqueue.message SET attempts = 0, deferrals = 0, crashes = 0, error = NULL WHERE id = ANY (ids);
     PERFORM wsqueue.restore(of_queue, ids);
     RETURN cardinality(ids);
 END
