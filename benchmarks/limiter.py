@@ -187,8 +187,8 @@ def shared_grant(trial, count=500):
     """Seconds and round trips for one grant, under a daily limit whose window holds the trial's count already."""
     with Broker(trial.dsn) as broker, make(Limit(trial.count + count + 1, per=86_400), broker=broker) as limiter:
         broker.database.query(
-            "INSERT INTO wsqueue.limiter_grant (at, cost, total, pool, book)"
-            " SELECT now - %(held)s + n, 1, n, %(pool)s, wsqueue.limiter_book(%(pool)s, '', queue)"
+            "INSERT INTO wsqueue.limiter_grant (at, cost, total, pool, log)"
+            " SELECT now - %(held)s + n, 1, n, %(pool)s, wsqueue.limiter_log(%(pool)s, '', queue)"
             " FROM wsqueue.limiter_now() AS now, generate_series(1, %(held)s) AS n, unnest(ARRAY['', 'q']) AS queue",
             {"held": trial.count, "pool": "api"},
         )
@@ -226,7 +226,7 @@ BENCHMARKS = [
                 figure="seconds",
                 unit=MICROSECONDS,
                 floor=1.5,
-                goal=4,
+                goal=3,
             )
         ],
         database=False,

@@ -4,8 +4,8 @@ from concurrent.futures import Future
 import pytest
 
 from wsqueue import CallQueue, RateLimiter
-from wsqueue.limiter import shared
 from wsqueue.limiter.clock import SECOND
+from wsqueue.limiter.postgres import backend
 from wsqueue.testing.clock import FakeClock
 
 
@@ -33,10 +33,10 @@ def make(request):
 
 
 @pytest.fixture
-def aside():
+def in_thread():
     """Calls a function on a thread of its own, and returns its future."""
 
-    def aside(function, *args, **kwargs):
+    def in_thread(function, *args, **kwargs):
         future = Future()
 
         def body():
@@ -48,10 +48,10 @@ def aside():
         threading.Thread(target=body, daemon=True).start()
         return future
 
-    return aside
+    return in_thread
 
 
 @pytest.fixture
-def patient(monkeypatch):
+def slow_database(monkeypatch):
     """On a loaded machine the database may take over a second, which these tests must not take for an outage."""
-    monkeypatch.setattr(shared, "ANSWER_TIME", 20 * SECOND)
+    monkeypatch.setattr(backend, "ANSWER_TIME", 20 * SECOND)

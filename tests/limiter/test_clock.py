@@ -5,10 +5,10 @@ import pytest
 from wsqueue import Limit, RateLimitTimeout, RatePool
 
 
-def test_advancing_serves_each_waiting_call_at_its_own_time(make, clock, aside):
+def test_advancing_serves_each_waiting_call_at_its_own_time(make, clock, in_thread):
     limiter = make(RatePool(Limit(2, per=60)), clock=clock)
     limiter.run(int, "q", cost=2)
-    calls = [aside(limiter.run, lambda: 1, "q") for _ in range(20)]
+    calls = [in_thread(limiter.run, lambda: 1, "q") for _ in range(20)]
     clock.wait_for_calls(20)
     clock.advance(299)
     assert (limiter.stats()["granted"], clock.waiting) == (1 + 8, 12)
@@ -17,10 +17,10 @@ def test_advancing_serves_each_waiting_call_at_its_own_time(make, clock, aside):
     assert limiter.stats()["wait_time"] == 2 * sum(range(60, 601, 60))
 
 
-def test_timeouts_and_pauses_go_by_it(make, clock, aside):
+def test_timeouts_and_pauses_go_by_it(make, clock, in_thread):
     limiter = make(RatePool(Limit(5)), clock=clock)
     limiter.pause("api", 3600)
-    hasty, patient = aside(limiter.run, pytest.fail, "q", timeout=600), aside(limiter.run, clock.time, "q")
+    hasty, patient = in_thread(limiter.run, pytest.fail, "q", timeout=600), in_thread(limiter.run, clock.time, "q")
     clock.wait_for_calls(2)
     clock.advance(3600)
     assert isinstance(hasty.exception(20), RateLimitTimeout)

@@ -13,13 +13,13 @@ HOUR = 3600
 
 
 @pytest.fixture(params=["local", "shared"])
-def make(request, patient):
+def make(request, slow_database):
     broker = request.getfixturevalue("broker") if request.param == "shared" else None
     make = request.getfixturevalue("make")  # after the broker, so that it ends before it
     return lambda pool, **queues: make(pool, broker=broker, **queues)
 
 
-def passes(limiter, queue="q", most=100, **options):
+def admitted(limiter, queue="q", most=100, **options):
     """How many calls go without waiting."""
     for count in range(most):
         try:
@@ -38,87 +38,87 @@ def test_a_result_and_an_exception_pass_through_from_the_callers_thread(make):
     with pytest.raises(ZeroDivisionError):
         limiter.run(lambda: 1 / 0, "q")
     assert limiter.run(threading.current_thread, "q", timeout=0) is threading.current_thread()
-    assert passes(limiter) == 0
+    assert admitted(limiter) == 0
 
 
 def test_the_tightest_limit_decides_and_a_refusal_says_when_to_come_back(make):
     limiter = make(RatePool(Limit(10, per=60), Limit(7, per=HOUR)))
-    assert passes(limiter, cost=3) == 2
-    assert passes(limiter) == 1
+    assert admitted(limiter, cost=3) == 2
+    assert admitted(limiter) == 1
     with pytest.raises(RateLimitTimeout, match=r"queue 'q' of the pool 'api' had no slot within 0\.02 s") as caught:
         limiter.run(pytest.fail, "q", timeout=0.02)
     assert HOUR - 60 < caught.value.retry_after <= HOUR + 1
 
 
-def test_a_share_leaves_the_rest_to_other_queues_even_of_a_later_order(make, aside):
+def test_a_share_leaves_the_rest_to_other_queues_even_of_a_later_order(make, in_thread):
     limiter = make(RatePool(Limit(10, per=HOUR)), bulk={"share": 0.8}, rest={"order": 2})
-    assert passes(limiter, "bulk") == 8
-    aside(limiter.run, pytest.fail, "bulk")
+    assert admitted(limiter, "bulk") == 8
+    in_thread(limiter.run, pytest.fail, "bulk")
     waiting(limiter, 1)
-    assert passes(limiter, "rest") == 2
+    assert admitted(limiter, "rest") == 2
 
 
-def test_threads_that_come_together_get_exactly_the_limit(make, aside):
+def test_threads_that_come_together_get_exactly_the_limit(make, in_thread):
     limiter = make(RatePool(Limit(150, per=HOUR)))
-    calls = [aside(passes, limiter, most=1) for _ in range(150)]
+    calls = [in_thread(admitted, limiter, most=1) for _ in range(150)]
     assert sum(call.result(30) for call in calls) == 150
-    assert passes(limiter) == 0
+    assert admitted(limiter) == 0
 
 
-def test_an_urgent_call_passes_hundreds_that_wait(make, aside):
+def test_an_urgent_call_passes_hundreds_that_wait(make, in_thread):
     limiter = make(RatePool(Limit(1, per=HOUR)), web={"order": 1}, bulk={"order": 2})
     limiter.pause("api", HOUR)
-    bulk = [aside(limiter.run, int, "bulk") for _ in range(300)]
+    bulk = [in_thread(limiter.run, int, "bulk") for _ in range(300)]
     waiting(limiter, 300)
-    urgent = aside(limiter.run, lambda: "first", "web")
+    urgent = in_thread(limiter.run, lambda: "first", "web")
     waiting(limiter, 301)
     limiter.resume("api")
     assert urgent.result(20) == "first"
     assert not any(call.done() for call in bulk)
 
 
-def test_calls_of_one_order_go_as_they_came_whatever_their_queue(make, aside):
+def test_calls_of_one_order_go_as_they_came_whatever_their_queue(make, in_thread):
     limiter = make(RatePool(max_concurrency=1), a={}, b={})
     order, calls = [], []
     with limiter.slot("a"):
         for number in range(6):
-            calls.append(aside(limiter.run, lambda number=number: order.append(number), "abbaab"[number]))
+            calls.append(in_thread(limiter.run, lambda number=number: order.append(number), "abbaab"[number]))
             waiting(limiter, number + 1)
     for call in calls:
         call.result(20)
     assert order == list(range(6))
 
 
-def test_a_long_line_drains_at_once_when_there_is_room(make, aside):
+def test_a_long_line_drains_at_once_when_there_is_room(make, in_thread):
     limiter = make(RatePool(Limit(100, per=HOUR)))
     limiter.pause("api", HOUR)
-    calls = [aside(limiter.run, lambda: 1, "q") for _ in range(100)]
+    calls = [in_thread(limiter.run, lambda: 1, "q") for _ in range(100)]
     waiting(limiter, 100)
     limiter.resume("api")
     assert sum(call.result(20) for call in calls) == 100
 
 
-def test_a_costly_call_holds_its_place_and_hands_it_on_when_it_gives_up(make, aside):
+def test_a_costly_call_holds_its_place_and_hands_it_on_when_it_gives_up(make, in_thread):
     limiter = make(RatePool(Limit(5, per=HOUR)))
     limiter.run(int, "q", cost=2)
-    costly = aside(limiter.run, pytest.fail, "q", cost=5, timeout=0.3)
+    costly = in_thread(limiter.run, pytest.fail, "q", cost=5, timeout=0.3)
     eventually(lambda: limiter.stats()["waiting"] or costly.done())
     assert limiter.run(lambda: limiter.stats()["timeouts"], "q", timeout=20) == 1
     assert isinstance(costly.exception(20), RateLimitTimeout)
-    assert passes(limiter) == 2
+    assert admitted(limiter) == 2
 
 
-def test_a_slow_call_delays_nobody(make, aside):
+def test_a_slow_call_delays_nobody(make, in_thread):
     limiter = make(RatePool(Limit(10, per=HOUR)))
     started, done = threading.Event(), threading.Event()
-    slow = aside(limiter.run, lambda: started.set() or done.wait(20), "q")
+    slow = in_thread(limiter.run, lambda: started.set() or done.wait(20), "q")
     assert started.wait(20)
-    assert passes(limiter) == 9
+    assert admitted(limiter) == 9
     done.set()
     assert slow.result(20)
 
 
-def test_no_more_than_max_concurrency_run_together(make, aside):
+def test_no_more_than_max_concurrency_run_together(make, in_thread):
     limiter = make(RatePool(max_concurrency=3))
     inside, counts, full = set(), [], threading.Barrier(3)
 
@@ -129,29 +129,29 @@ def test_no_more_than_max_concurrency_run_together(make, aside):
         full.wait(20)
         inside.remove(threading.current_thread())
 
-    for future in [aside(limiter.run, call, "q") for _ in range(30)]:
+    for future in [in_thread(limiter.run, call, "q") for _ in range(30)]:
         future.result(30)
     assert set(counts) == {3}
     assert limiter.stats()["running"] == 0
 
 
-def test_one_keys_wait_or_pause_or_slot_does_not_stall_another(make, aside):
+def test_one_keys_wait_or_pause_or_slot_does_not_stall_another(make, in_thread):
     limiter = make(RatePool(Limit(2, per=HOUR), max_concurrency=1))
-    assert passes(limiter, key="spent") == 2
-    aside(limiter.run, pytest.fail, "q", key="spent")
+    assert admitted(limiter, key="spent") == 2
+    in_thread(limiter.run, pytest.fail, "q", key="spent")
     waiting(limiter, 1)
     limiter.pause("api", HOUR, key="paused")
     with limiter.slot("q", key="busy"):
-        assert [passes(limiter, key=key) for key in ("paused", "busy", "other", "", None)] == [0, 0, 2, 2, 2]
+        assert [admitted(limiter, key=key) for key in ("paused", "busy", "other", "", None)] == [0, 0, 2, 2, 2]
     limiter.resume("api", key="paused")
-    assert passes(limiter, key="paused") == 2
+    assert admitted(limiter, key="paused") == 2
 
 
 def test_a_key_is_its_text(make):
     limiter = make(RatePool(Limit(1, per=HOUR)))
     tenant = uuid.uuid4()
     keys = [7, "7", b"7", tenant, str(tenant), "\0\ud800'", "x" * 10**6]
-    assert [passes(limiter, key=key) for key in keys] == [1, 0, 0, 1, 0, 1, 1]
+    assert [admitted(limiter, key=key) for key in keys] == [1, 0, 0, 1, 0, 1, 1]
 
 
 def test_a_pause_of_the_pool_holds_every_key_and_is_never_shortened(make):
@@ -163,7 +163,7 @@ def test_a_pause_of_the_pool_holds_every_key_and_is_never_shortened(make):
         limiter.run(pytest.fail, "q", key="tenant", timeout=0)
     assert HOUR - 60 < caught.value.retry_after <= HOUR + 1
     limiter.resume("api")
-    assert passes(limiter, key="tenant", most=3) == 3
+    assert admitted(limiter, key="tenant", most=3) == 3
 
 
 def test_a_pause_ends_by_itself(make):
@@ -173,11 +173,11 @@ def test_a_pause_ends_by_itself(make):
     assert limiter.run(time.monotonic, "q", timeout=20) - start >= 0.1
 
 
-def test_max_waiting_refuses_only_calls_that_would_wait(make, aside):
+def test_max_waiting_refuses_only_calls_that_would_wait(make, in_thread):
     limiter = make(RatePool(Limit(1, per=HOUR)), q={"max_waiting": 2}, never={"max_waiting": 0})
     limiter.run(int, "never")
     for _ in range(2):
-        aside(limiter.run, pytest.fail, "q")
+        in_thread(limiter.run, pytest.fail, "q")
     waiting(limiter, 2)
     for queue in ("q", "never"):
         with pytest.raises(QueueFull, match=f"queue '{queue}' of the pool 'api' is full") as caught:
@@ -196,7 +196,7 @@ def test_an_overdue_call_runs_on_and_keeps_its_slot(make):
         limiter.run(pytest.fail, "bounded", timeout=None)
     done.set()
     assert caught.value.future.result(20) == "late"
-    assert passes(limiter, most=1) == 1
+    assert admitted(limiter, most=1) == 1
 
 
 def test_a_call_within_total_timeout_returns_or_raises_as_itself(make):
@@ -220,12 +220,12 @@ def test_a_slot_object_can_be_entered_again_and_holds_a_slot_each_time(make):
                 pytest.fail("a third at once")
             raise ZeroDivisionError
         assert limiter.stats()["running"] == 1
-    assert passes(limiter) == 2
+    assert admitted(limiter) == 2
 
 
 def test_any_printable_name_will_do(make):
     name = "wsqueue.x 'é😀' \\ %s \"{}"
-    assert passes(make(RatePool(Limit(4, per=HOUR)), **{name: {"share": 0.5}}), name) == 2
+    assert admitted(make(RatePool(Limit(4, per=HOUR)), **{name: {"share": 0.5}}), name) == 2
 
 
 def test_the_decorator_keeps_the_function_and_takes_key_and_cost_from_its_arguments(make):
@@ -242,10 +242,10 @@ def test_the_decorator_keeps_the_function_and_takes_key_and_cost_from_its_argume
         upload("a", [1, 2])
 
 
-def test_closing_turns_away_waiting_and_later_calls_but_lets_running_ones_end(make, aside):
+def test_closing_turns_away_waiting_and_later_calls_but_lets_running_ones_end(make, in_thread):
     limiter = make(RatePool(max_concurrency=1))
     with limiter.slot("q"):
-        waiter = aside(limiter.run, pytest.fail, "q")
+        waiter = in_thread(limiter.run, pytest.fail, "q")
         waiting(limiter, 1)
         limiter.close()
         assert isinstance(waiter.exception(20), Throttled)
@@ -262,7 +262,7 @@ def test_stats_and_events_tell_what_happened_and_never_a_key(make):
     limiter.events.subscribe(seen.append)
     limiter.events.subscribe(lambda event: 1 / 0)
     limiter.run(int, "q")
-    assert passes(limiter) == 1
+    assert admitted(limiter) == 1
     limiter.pause("api", 5, key="secret")
     with pytest.raises(QueueFull) as caught:
         limiter.run(int, "full", key="secret")

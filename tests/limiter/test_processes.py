@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tests.limiter.test_limiter import HOUR, passes
+from tests.limiter.test_limiter import HOUR, admitted
 from tests.support import eventually
 from wsqueue import Limit, RatePool
 
@@ -19,7 +19,7 @@ def make(pool):
 def waiting(limiter, count):
     while limiter.stats()["waiting"] != count:
         time.sleep(0.005)
-def aside(function):
+def in_thread(function):
     thread = threading.Thread(target=function, daemon=True)
     thread.start()
     return thread
@@ -42,7 +42,7 @@ def test_four_processes_keep_one_limit_together(start, broker):
         DECLARE callers text;
         BEGIN
             GET DIAGNOSTICS callers = PG_CONTEXT;
-            INSERT INTO wsqueue.given SELECT NEW.* WHERE callers ~ 'limiter_decide';
+            INSERT INTO wsqueue.given SELECT NEW.* WHERE callers ~ 'limiter_admit';
             RETURN NEW;
         END $$;
         CREATE TRIGGER note BEFORE INSERT ON wsqueue.limiter_grant FOR EACH ROW EXECUTE FUNCTION wsqueue.note()
@@ -54,7 +54,7 @@ def test_four_processes_keep_one_limit_together(start, broker):
             for _ in range(10):
                 limiter.run(lambda: times.append(time.time()), "web")
         input("ready\\n")
-        for thread in [aside(work) for _ in range(4)]:
+        for thread in [in_thread(work) for _ in range(4)]:
             thread.join()
         print(json.dumps(times))
     """
@@ -64,7 +64,7 @@ def test_four_processes_keep_one_limit_together(start, broker):
         child.tell()
     calls = sorted(at for child in children for at in json.loads(child.line()))
     rows = broker.database.query(
-        "SELECT at, cost FROM wsqueue.given WHERE book = wsqueue.limiter_book('api', '') ORDER BY at"
+        "SELECT at, cost FROM wsqueue.given WHERE log = wsqueue.limiter_log('api', '') ORDER BY at"
     )
     grants = [at for at, cost in rows for _ in range(cost)]
     assert len(calls) == len(grants) == 160
@@ -73,13 +73,13 @@ def test_four_processes_keep_one_limit_together(start, broker):
     assert all(call >= grant / 1e6 - lead for call, grant in zip(calls, grants, strict=True))
 
 
-def test_urgent_calls_in_one_process_pass_bulk_calls_in_another(start, make, broker, patient):
+def test_urgent_calls_in_one_process_pass_bulk_calls_in_another(start, make, broker, slow_database):
     control = make(RatePool(Limit(5, per=HOUR)), broker=broker)
     control.pause("api", HOUR)
     code = """
         limiter = make(RatePool(Limit(5, per=3600)))
         for _ in range({count}):
-            aside(lambda: limiter.run(int, "{queue}"))
+            in_thread(lambda: limiter.run(int, "{queue}"))
         waiting(limiter, {count})
         input("waiting\\n")
         waiting(limiter, {left})
@@ -96,29 +96,29 @@ def test_urgent_calls_in_one_process_pass_bulk_calls_in_another(start, make, bro
     assert [child.line() for child in children] == ["1", "4"]
 
 
-def test_a_process_killed_while_it_waits_blocks_nobody_for_long(start, make, broker, patient):
+def test_a_process_killed_while_it_waits_blocks_nobody_for_long(start, make, broker, slow_database):
     limiter = make(RatePool(Limit(5, per=HOUR)), broker=broker, q={"order": 2})
     limiter.run(int, "q")
     child = start("""
         limiter = make(RatePool(Limit(5, per=3600)))
-        aside(lambda: limiter.run(int, "web", cost=5))
+        in_thread(lambda: limiter.run(int, "web", cost=5))
         waiting(limiter, 1)
         input("waiting\\n")
     """)
     assert child.line() == "waiting"
-    assert passes(limiter) == 0
+    assert admitted(limiter) == 0
     child.kill()
     assert limiter.run(lambda: "served", "q", cost=4, timeout=10) == "served"
 
 
-def test_a_slot_is_kept_while_its_process_lives_and_comes_back_when_it_is_killed(start, make, broker, patient):
+def test_a_slot_is_kept_while_its_process_lives_and_comes_back_when_it_is_killed(start, make, broker, slow_database):
     limiter = make(RatePool(max_concurrency=1), broker=broker)
     child = start("""make(RatePool(max_concurrency=1)).run(lambda: input("holding\\n"), "web")""")
     assert child.line() == "holding"
-    beat = "SELECT beat FROM wsqueue.limiter_seat WHERE running = 1"
+    beat = "SELECT beat FROM wsqueue.limiter_demand WHERE running = 1"
     first = broker.database.query(beat)
     eventually(lambda: broker.database.query(beat) > first)
-    assert passes(limiter) == 0
+    assert admitted(limiter) == 0
     child.kill()
     assert limiter.run(lambda: "served", "q", timeout=12) == "served"  # sooner than a frozen one's lease
 
@@ -130,9 +130,9 @@ def test_ctrl_c_in_a_wait_charges_nothing_and_hands_the_turn_on(start, shared):
         limiter.run(int, "web")
         def behind():
             waiting(limiter, 1)
-            aside(lambda: (waiting(limiter, 2), print("waiting")))
+            in_thread(lambda: (waiting(limiter, 2), print("waiting")))
             limiter.run(int, "web", cost=4)
-        second = aside(behind)
+        second = in_thread(behind)
         try:
             limiter.run(lambda: print("ran"), "web", cost=5)
         except KeyboardInterrupt:
@@ -152,14 +152,14 @@ def test_after_a_fork_it_works_even_if_another_thread_held_its_lock(start, share
         limiter = make(RatePool(Limit(6, per=3600), max_concurrency=2))
         with limiter.slot("web"):
             limiter.pause("api", 3600, key="paused")
-            aside(lambda: limiter.run(int, "web", key="paused"))
+            in_thread(lambda: limiter.run(int, "web", key="paused"))
             waiting(limiter, 1)
             held, free = threading.Event(), threading.Event()
             def hold():
-                with limiter._desks["api"]._lock:
+                with limiter._backends["api"]._lock:
                     held.set()
                     free.wait()
-            aside(hold)
+            in_thread(hold)
             held.wait()
             sys.setswitchinterval(100)  # or a thread that is gone could leave its request for the interpreter's lock
             time.sleep(0.05)

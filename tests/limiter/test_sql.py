@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.limiter import model
 
-Ask = namedtuple("Ask", "queue cost since stay", defaults=[10**12])
+Waiting = namedtuple("Waiting", "queue cost since max_wait", defaults=[10**12])
 
 
 class Tables:
@@ -22,25 +22,28 @@ class Tables:
             " LANGUAGE sql AS $$ SELECT current_setting('test.now')::bigint $$"
         )
 
-    def exchange(self, now, windows, asks=(), *, pool="api", client=1, key="", running=0, **more):
-        asks = [(ask.queue, model.ORDERS[ask.queue], ask.since, ask.cost, 0, 0, ask.stay) for ask in asks]
+    def sync(self, now, windows, waiters=(), *, pool="api", client=1, key="", running=0, **more):
+        waiters = [
+            (waiter.queue, model.ORDERS[waiter.queue], waiter.since, waiter.cost, 0, 0, waiter.max_wait)
+            for waiter in waiters
+        ]
         request = {
             "client": client,
             "number": next(self.numbers),
             "windows": windows,
             "shares": {queue: model.share_of(queue, windows) for queue in model.ORDERS},
-            "tidy": True,
+            "prune": True,
             "pauses": [],
             "refunds": [],
-            "gates": [{"key": key, "running": running, "asks": asks}],
+            "keys": [{"key": key, "running": running, "waiters": waiters}],
             **more,
         }
         [(answer,)] = self.query(
-            "SET LOCAL test.now = %s; UPDATE wsqueue.limiter_seat SET beat = now() + interval '1 min'"
-            " WHERE beat <= now(); SELECT wsqueue.limiter_exchange(%s, %s)",
+            "SET LOCAL test.now = %s; UPDATE wsqueue.limiter_demand SET beat = now() + interval '1 min'"
+            " WHERE beat <= now(); SELECT wsqueue.limiter_sync(%s, %s)",
             (now, pool, json.dumps(request)),
         )
-        return answer["gates"][0]
+        return answer["keys"][0]
 
 
 @pytest.fixture
@@ -57,86 +60,94 @@ def tables(broker):
 )
 def test_two_processes_are_served_as_one_line(tables, windows, steps):
     pool, rules, now = f"pool {next(tables.numbers)}", model.Model(windows), 100
-    waiting = {}  # the client of each ask
+    waiting = {}  # the client of each waiter
     for pause, client, arrivals in steps:
         now += pause
         for queue, cost in arrivals:
-            waiting[Ask(queue, model.capped_cost(queue, cost, windows), next(tables.numbers))] = client
-        own = sorted((ask for ask in waiting if waiting[ask] == client), key=lambda ask: model.ORDERS[ask.queue])
-        verdict = tables.exchange(now, windows, own, pool=pool, client=client)
+            waiting[Waiting(queue, model.capped_cost(queue, cost, windows), next(tables.numbers))] = client
+        own = sorted(
+            (waiter for waiter in waiting if waiting[waiter] == client), key=lambda waiter: model.ORDERS[waiter.queue]
+        )
+        decision = tables.sync(now, windows, own, pool=pool, client=client)
 
         # Serve everybody by the rules. The other process's calls only have room left for them.
         trial, line = model.Model(windows, rules.grants.copy()), list(waiting)
         while first := trial.first(line, now):
             line.remove(first)
             trial.grants.append((now, first.queue, first.cost))
-        granted = [own[place] for place in verdict["granted"]]
-        assert granted == [ask for ask in own if ask not in line]
-        for ask in granted:
-            del waiting[ask]
-            rules.grants.append((now, ask.queue, ask.cost))
+        granted = [own[place] for place in decision["granted"]]
+        assert granted == [waiter for waiter in own if waiter not in line]
+        for waiter in granted:
+            del waiting[waiter]
+            rules.grants.append((now, waiter.queue, waiter.cost))
     rules.check()
 
 
-def test_a_refusal_gives_the_exact_opening(tables):
+def test_a_refusal_gives_the_exact_time(tables):
     windows = [(4, 10), (6, 100)]
     for now in (1, 2, 3, 4):
-        assert tables.exchange(now, windows, [Ask("web", 1, 0)])["granted"] == [0]
-    openings = [tables.exchange(5, windows, [Ask("web", cost, 0)])["openings"]["web"] for cost in (1, 2, 3, 4)]
-    assert openings == [11, 12, 101, 102]
+        assert tables.sync(now, windows, [Waiting("web", 1, 0)])["granted"] == [0]
+    available_at = [tables.sync(5, windows, [Waiting("web", cost, 0)])["available_at"]["web"] for cost in (1, 2, 3, 4)]
+    assert available_at == [11, 12, 101, 102]
 
 
 def test_room_is_left_for_a_call_elsewhere_until_its_timeout_and_no_longer(tables):
     windows = [(3, 1000)]
-    assert tables.exchange(1, windows, [Ask("web", 1, 0), Ask("web", 3, 1, stay=50)])["granted"] == [0]
-    granted = [tables.exchange(now, windows, [Ask("web", 1, now)], client=2)["granted"] for now in (50, 51)]
+    assert tables.sync(1, windows, [Waiting("web", 1, 0), Waiting("web", 3, 1, max_wait=50)])["granted"] == [0]
+    granted = [tables.sync(now, windows, [Waiting("web", 1, now)], client=2)["granted"] for now in (50, 51)]
     assert granted == [[], [0]]
 
 
 @pytest.mark.parametrize("queue", ["web", "mail"], ids=["limit", "share"])
-def test_a_call_that_cannot_wait_holds_up_nobody_in_its_own_exchange(tables, queue):
-    asks = [Ask(queue, 2, 0), Ask(queue, 9, 1, stay=0), Ask(queue, 2, 2, stay=0), Ask(queue, 9, 3), Ask(queue, 1, 4)]
-    assert tables.exchange(1, [(10, 1000)], asks, max_concurrency=2)["granted"] == [0, 2]
+def test_a_call_that_cannot_wait_holds_up_nobody_in_its_own_sync(tables, queue):
+    waiters = [
+        Waiting(queue, 2, 0),
+        Waiting(queue, 9, 1, max_wait=0),
+        Waiting(queue, 2, 2, max_wait=0),
+        Waiting(queue, 9, 3),
+        Waiting(queue, 1, 4),
+    ]
+    assert tables.sync(1, [(10, 1000)], waiters, max_concurrency=2)["granted"] == [0, 2]
 
 
 def test_a_refund_frees_its_own_cost_and_keeps_later_grants_whole(tables):
     windows = [(10, 100)]
-    at = tables.exchange(1, windows, [Ask("mail", 3, 0), Ask("mail", 1, 0)])["at"]
-    tables.exchange(2, windows, [Ask("mail", 1, 0)])
+    at = tables.sync(1, windows, [Waiting("mail", 3, 0), Waiting("mail", 1, 0)])["at"]
+    tables.sync(2, windows, [Waiting("mail", 1, 0)])
     refund = {"key": "", "queue": "mail", "cost": 3, "at": at}
-    assert tables.exchange(3, windows, [Ask("mail", 1, 0)] * 5, refunds=[refund])["granted"] == [0, 1, 2]
-    assert len(tables.exchange(101, windows, [Ask("web", 1, 0)] * 10)["granted"]) == 6
+    assert tables.sync(3, windows, [Waiting("mail", 1, 0)] * 5, refunds=[refund])["granted"] == [0, 1, 2]
+    assert len(tables.sync(101, windows, [Waiting("web", 1, 0)] * 10)["granted"]) == 6
 
 
 def test_a_clock_that_is_set_back_gives_nothing_away(tables):
     windows = [(2, 100)]
-    granted = [tables.exchange(now, windows, [Ask("web", 1, 0)])["granted"] for now in (1000, 500, 700, 1099, 1100)]
+    granted = [tables.sync(now, windows, [Waiting("web", 1, 0)])["granted"] for now in (1000, 500, 700, 1099, 1100)]
     assert granted == [[0], [0], [], [], [0]]
 
 
-def test_an_exchange_that_was_held_up_cannot_free_a_slot(tables):
-    assert tables.exchange(1, [], [Ask("web", 1, 0)], max_concurrency=1, number=9)["granted"] == [0]
-    tables.exchange(2, [], max_concurrency=1, number=8)
-    assert tables.exchange(3, [], [Ask("web", 1, 0)], max_concurrency=1, client=2)["granted"] == []
+def test_a_sync_that_was_held_up_cannot_free_a_slot(tables):
+    assert tables.sync(1, [], [Waiting("web", 1, 0)], max_concurrency=1, number=9)["granted"] == [0]
+    tables.sync(2, [], max_concurrency=1, number=8)
+    assert tables.sync(3, [], [Waiting("web", 1, 0)], max_concurrency=1, client=2)["granted"] == []
 
 
 def test_history_is_kept_for_the_longest_limit_of_any_process_and_no_longer(tables):
     def rows():
         return tables.query("SELECT pool, count(DISTINCT at) FROM wsqueue.limiter_grant GROUP BY 1 ORDER BY 1")
 
-    tables.exchange(1, [(5, 10)], [Ask("web", 1, 0)], pool="abandoned", pauses=[{"key": "k", "duration": 5}])
-    tables.exchange(1, [(3, 1000)], client=2)
+    tables.sync(1, [(5, 10)], [Waiting("web", 1, 0)], pool="abandoned", pauses=[{"key": "k", "duration": 5}])
+    tables.sync(1, [(3, 1000)], client=2)
     for now in (100, 200, 300):
-        tables.exchange(now, [(5, 10)], [Ask("web", 1, 0)])
-    assert tables.exchange(400, [(3, 1000)], [Ask("web", 1, 0)], client=2)["openings"] == {"web": 1100}
-    tables.exchange(1200, [(5, 10)])
+        tables.sync(now, [(5, 10)], [Waiting("web", 1, 0)])
+    assert tables.sync(400, [(3, 1000)], [Waiting("web", 1, 0)], client=2)["available_at"] == {"web": 1100}
+    tables.sync(1200, [(5, 10)])
     assert rows() == [("abandoned", 1), ("api", 1)]
-    tables.exchange(10**8, [(5, 10)])
+    tables.sync(10**8, [(5, 10)])
     assert rows() == tables.query("SELECT * FROM wsqueue.limiter_pause") == []
 
 
-def rows_read(tables, table, *exchange, counter="pg_stat_get_xact_tuples_returned", **more):
-    """How many rows and index entries of the table one exchange goes through, dead ones too, and its verdict."""
+def rows_read(tables, table, *sync, counter="pg_stat_get_xact_tuples_returned", **more):
+    """How many rows and index entries of the table one sync goes through, dead ones too, and its decision."""
     reads = (
         f"(SELECT sum({counter}(oid)) FROM pg_class WHERE relname LIKE 'limiter_{table}%%'"
         " AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'wsqueue.limiter_grant'::regclass))"
@@ -151,10 +162,10 @@ def rows_read(tables, table, *exchange, counter="pg_stat_get_xact_tuples_returne
 
     tables.query = counting
     try:
-        verdict = tables.exchange(*exchange, **more)
+        decision = tables.sync(*sync, **more)
     finally:
         tables.query = query
-    return counts[0], verdict
+    return counts[0], decision
 
 
 @pytest.mark.parametrize("analysed", ["never", "empty", "small"])
@@ -165,20 +176,20 @@ def test_a_grant_reads_a_few_rows_however_many_the_tables_hold(tables, analysed)
         tables.query(analyse)
     unused = {"key": "", "queue": "web", "cost": 0, "at": 19_999}
     # This plans the statements for tables that are all but empty.
-    tables.exchange(1, windows, [Ask("web", 1, 0)], pauses=[{"key": "k", "duration": 10**9}], refunds=[unused])
+    tables.sync(1, windows, [Waiting("web", 1, 0)], pauses=[{"key": "k", "duration": 10**9}], refunds=[unused])
     if analysed == "small":
         tables.query(analyse)
-        tables.exchange(1, windows, [Ask("web", 20_000, 0)], refunds=[unused])
+        tables.sync(1, windows, [Waiting("web", 20_000, 0)], refunds=[unused])
     tables.query(
         "INSERT INTO wsqueue.limiter_grant"
-        " SELECT n, 1, n, 'api', wsqueue.limiter_book('api', '') FROM generate_series(2, 19999) AS n;"
+        " SELECT n, 1, n, 'api', wsqueue.limiter_log('api', '') FROM generate_series(2, 19999) AS n;"
         " INSERT INTO wsqueue.limiter_pause SELECT 'api', n, 1e9 FROM generate_series(1, 1000) AS n"
     )
-    asks = [Ask("web", 1, 0), Ask("web", 9000, 0)]
-    count, verdict = rows_read(tables, "grant", 30_000, windows, asks)
-    assert (verdict["granted"], verdict["openings"]) == ([0], {"web": 10**9 + 9000})
+    waiters = [Waiting("web", 1, 0), Waiting("web", 9000, 0)]
+    count, decision = rows_read(tables, "grant", 30_000, windows, waiters)
+    assert (decision["granted"], decision["available_at"]) == ([0], {"web": 10**9 + 9000})
     assert 0 < count < 20
-    assert rows_read(tables, "pause", 30_001, windows, asks)[0] < 20
+    assert rows_read(tables, "pause", 30_001, windows, waiters)[0] < 20
     blocks = "pg_stat_get_xact_blocks_fetched"
     assert rows_read(tables, "grant", 30_002, windows, refunds=[unused], counter=blocks)[0] < 60
 
@@ -187,34 +198,34 @@ def test_history_that_an_old_transaction_keeps_from_vacuum_is_not_read_again(tab
     windows = [(20_000, 10_000)]
     with broker.transaction() as old, old.cursor() as cursor:
         cursor.execute("SELECT txid_current()")
-        tables.exchange(1, windows, [Ask("web", 1, 0)])
+        tables.sync(1, windows, [Waiting("web", 1, 0)])
         tables.query(
             "INSERT INTO wsqueue.limiter_grant"
-            " SELECT n, 1, n, 'api', wsqueue.limiter_book('api', '') FROM generate_series(2, 5000) AS n"
+            " SELECT n, 1, n, 'api', wsqueue.limiter_log('api', '') FROM generate_series(2, 5000) AS n"
         )
         for now in range(20_000, 20_004):
-            tables.exchange(now, windows, [Ask("web", 1, 0)])
+            tables.sync(now, windows, [Waiting("web", 1, 0)])
         assert tables.query("SELECT min(at) FROM wsqueue.limiter_grant") == [(20_000,)]
-        assert rows_read(tables, "grant", 20_005, windows, [Ask("web", 1, 0)])[0] < 20
+        assert rows_read(tables, "grant", 20_005, windows, [Waiting("web", 1, 0)])[0] < 20
 
 
 @pytest.mark.parametrize("analysed", [False, True])
 def test_slots_that_were_given_back_under_an_old_transaction_are_not_read_again(tables, broker, analysed):
     if analysed:
-        tables.query("ANALYZE wsqueue.limiter_seat, wsqueue.limiter_limit")
+        tables.query("ANALYZE wsqueue.limiter_demand, wsqueue.limiter_limit")
     slot = {"windows": [(1000, 10**9)], "max_concurrency": 2}
     with broker.transaction() as old, old.cursor() as cursor:
         cursor.execute("SELECT txid_current()")
         for now in range(1, 40):
-            assert tables.exchange(now, asks=[Ask("web", 1, 0)], **slot)["granted"] == [0]
-            tables.exchange(now, **slot)
-        tables.exchange(40, client=2, running=1, **slot)
-        for table in ("seat", "limit", "floor"):
-            count, verdict = rows_read(tables, table, 41, asks=[Ask("web", 1, 0)] * 2, **slot)
-            assert (count < 25, verdict["granted"]) == (True, [0]), table
+            assert tables.sync(now, waiters=[Waiting("web", 1, 0)], **slot)["granted"] == [0]
+            tables.sync(now, **slot)
+        tables.sync(40, client=2, running=1, **slot)
+        for table in ("demand", "limit", "watermark"):
+            count, decision = rows_read(tables, table, 41, waiters=[Waiting("web", 1, 0)] * 2, **slot)
+            assert (count < 25, decision["granted"]) == (True, [0]), table
 
 
 def test_history_is_still_forgotten_after_the_clock_was_set_back(tables):
     for now in (1000, 2000, 3000, 100, 5000):
-        tables.exchange(now, [(5, 10)], [Ask("web", 1, 0)], key=str(now))
+        tables.sync(now, [(5, 10)], [Waiting("web", 1, 0)], key=str(now))
     assert tables.query("SELECT DISTINCT at FROM wsqueue.limiter_grant") == [(5000,)]

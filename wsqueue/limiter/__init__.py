@@ -1,7 +1,7 @@
 """Rate limits for outgoing calls, in one process or across all that share a database."""
 
 from wsqueue.limiter.limiter import RateLimiter
+from wsqueue.limiter.postgres.store import quotas as quotas
 from wsqueue.limiter.settings import CallQueue, Limit, RatePool
-from wsqueue.limiter.store import quotas as quotas
 
 __all__ = ["CallQueue", "Limit", "RateLimiter", "RatePool"]

@@ -18,8 +18,8 @@ def nanoseconds(seconds: float) -> int:
     return round(seconds * SECOND)
 
 
-class Alarm:
-    """Where one thread sleeps. Each has its own condition variable, so that ringing it wakes nobody else.
+class ClockCondition:
+    """A condition variable whose timeout is a time of the clock. Each thread has its own, so only that one is woken.
 
     Both methods are called with the lock held.
     """
@@ -27,12 +27,12 @@ class Alarm:
     def __init__(self, lock: threading.RLock):
         self._condition = threading.Condition(lock)
 
-    def sleep(self, until: int) -> None:
-        """Let go of the lock until that time or a ring. May return early."""
+    def wait_until(self, until: int) -> None:
+        """Release the lock until that time or a notification. May return early."""
         longest = LONGEST_WAIT if threading.current_thread() is threading.main_thread() else 3600
         self._condition.wait(min((until - time.monotonic_ns()) / SECOND, longest))
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         self._condition.notify()
 
 
@@ -42,5 +42,5 @@ class Clock:
     def __init__(self) -> None:
         self.now = time.monotonic_ns  # not a method, which would double the cost of reading it
 
-    def alarm(self, lock: threading.RLock) -> Alarm:
-        return Alarm(lock)
+    def condition(self, lock: threading.RLock) -> ClockCondition:
+        return ClockCondition(lock)

@@ -1,4 +1,4 @@
-"""The limiter as users see it: it checks each call, takes it to its pool's desk, and runs it."""
+"""The limiter as users see it: it checks each call, has its pool's backend admit it, and runs it."""
 
 from __future__ import annotations
 
@@ -12,17 +12,16 @@ from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
 
-from wsqueue.core import checks, frontend, scope
-from wsqueue.errors import CallTimeout, QueueFull, RateLimitTimeout
+from wsqueue.core import checks, frontend
 from wsqueue.events import Events
-from wsqueue.limiter.aside import run_aside
-from wsqueue.limiter.clock import NEVER, SECOND, Clock, nanoseconds
-from wsqueue.limiter.desk import Call, Desk, Lane
-from wsqueue.limiter.gates import NO_KEY
-from wsqueue.limiter.local import LocalDesk
+from wsqueue.limiter.admission import NO_KEY
+from wsqueue.limiter.backend import Backend, Permit, QueueState
+from wsqueue.limiter.call_timeout import run_with_timeout
+from wsqueue.limiter.clock import SECOND, Clock, nanoseconds
+from wsqueue.limiter.memory import MemoryBackend
+from wsqueue.limiter.postgres.backend import PostgresBackend
+from wsqueue.limiter.postgres.store import LimiterStore
 from wsqueue.limiter.settings import CallQueue, RatePool, amount
-from wsqueue.limiter.shared import SharedDesk
-from wsqueue.limiter.store import Store
 from wsqueue.postgres.database import Database
 
 P = ParamSpec("P")
@@ -70,24 +69,26 @@ class RateLimiter(frontend.Displayable):
         self.pools = _named("pools", pools, RatePool)
         self.queues = _named("queues", queues, CallQueue)
         self.events = Events()
-        self._subscribers = self.events.subscribers
-        self._clock = Clock() if clock is None else checks.instance("clock", clock, Clock)
-        self._now = self._clock.now
-        self._desks: dict[str, Desk]
+        self._backends: dict[str, Backend]
         if broker is None:
-            self._desks = {name: LocalDesk(name, pool, self._clock) for name, pool in self.pools.items()}
+            clock = Clock() if clock is None else checks.instance("clock", clock, Clock)
+            self._backends = {name: MemoryBackend(name, pool, clock, self.events) for name, pool in self.pools.items()}
         else:
             if not isinstance(getattr(broker, "database", None), Database):
                 raise TypeError(f"broker must be a Broker, not {type(broker).__name__}")
             if clock is not None:
                 raise ValueError("clock cannot be used with broker: shared limits go by the database's clock")
-            store = Store(broker.database)
-            self._desks = {name: SharedDesk(name, pool, store, self.events) for name, pool in self.pools.items()}
-        self._lanes = {
-            name: Lane(name, queue, self._desks[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)])
+            store = LimiterStore(broker.database)
+            self._backends = {
+                name: PostgresBackend(name, pool, store, self.events) for name, pool in self.pools.items()
+            }
+        self._queue_states = {
+            name: QueueState(
+                name, queue, self._backends[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)]
+            )
             for name, queue in self.queues.items()
         }
-        self._slots = {name: _Slot(self, lane, 1, NO_KEY, lane.patience) for name, lane in self._lanes.items()}
+        self._slots = {name: _Slot(state, 1, NO_KEY, state.max_wait) for name, state in self._queue_states.items()}
 
     def run(
         self,
@@ -104,29 +105,27 @@ class RateLimiter(frontend.Displayable):
         :param key: A tenant or a token. Each has its own copy of the pool's limits.
         :param timeout: The longest wait, instead of the queue's. ``None`` is no bound, and 0 does not wait.
         """
-        # The free path, spelled out because one more function call would add a fifth to its cost.
-        if key is None and cost is _ONE and timeout is _QUEUES and not self._subscribers and callable(fn):
-            try:
-                passes = self._lanes[queue].passes
-            except (KeyError, TypeError):
-                pass  # reported below
-            else:
-                if next(passes.left, False):
-                    passes.times.append(self._now())
-                    return fn()
         if not callable(fn):
             raise TypeError(f"fn must be callable, such as lambda: api.get(), not {type(fn).__name__}")
-        lane, cost, hashed, patience = self._checked(queue, cost, key, timeout)
-        if lane.settings.total_timeout is not None:
-            return self._run_within(lane.settings.total_timeout, fn, self._call(lane, cost, hashed, patience))
-        if key is not None and not self._subscribers and lane.desk.admit_at_once(lane, cost, hashed):
-            return fn()
-        call = self._call(lane, cost, hashed, patience)
         try:
-            self._admit(call)
+            state = self._queue_states[queue]
+        except (KeyError, TypeError):
+            state = None
+        if state is not None and key is None and cost is _ONE and timeout is _QUEUES:  # nothing is left to check
+            hashed, max_wait = NO_KEY, state.max_wait
+        else:
+            state, cost, hashed, max_wait = self._checked(queue, cost, key, timeout)
+        if state.total_timeout is not None:
+            return run_with_timeout(fn, state, cost, hashed, max_wait, state.total_timeout)
+        if not state.holds_slots:
+            state.backend.acquire(state, cost, hashed, max_wait, None)
+            return fn()
+        permit = Permit()
+        try:
+            state.backend.acquire(state, cost, hashed, max_wait, permit)
             return fn()
         finally:
-            lane.desk.finish(call)
+            state.backend.release(permit)
 
     def slot(
         self, queue: str, *, cost: int = _ONE, key: Key = None, timeout: float | Default | None = _QUEUES
@@ -134,7 +133,7 @@ class RateLimiter(frontend.Displayable):
         """Like :meth:`run`, for a ``with`` block. A ``total_timeout`` bounds only the wait: a block cannot be left."""
         if key is None and cost is _ONE and timeout is _QUEUES and isinstance(queue, str) and queue in self._slots:
             return self._slots[queue]
-        return _Slot(self, *self._checked(queue, cost, key, timeout))
+        return _Slot(*self._checked(queue, cost, key, timeout))
 
     def limited(
         self,
@@ -171,36 +170,36 @@ class RateLimiter(frontend.Displayable):
 
     def pause(self, pool: str, seconds: float, key: Key = None) -> None:
         """Start no call for that long: of one key, or else of the whole pool. Never shortens a pause."""
-        self._desk(pool).pause(_hashed(key), nanoseconds(checks.seconds("seconds", seconds, zero=True)))
+        self._backend(pool).pause(_hashed(key), nanoseconds(checks.seconds("seconds", seconds, zero=True)))
         self.events.emit("limiter.pool.paused", pool=pool, seconds=seconds, keyed=key is not None)
 
     def resume(self, pool: str, key: Key = None) -> None:
         """End the pause that :meth:`pause` began with the same ``pool`` and ``key``."""
-        self._desk(pool).pause(_hashed(key), None)
+        self._backend(pool).pause(_hashed(key), None)
         self.events.emit("limiter.pool.resumed", pool=pool, keyed=key is not None)
 
     def stats(self) -> dict[str, Any]:
         """This process's figures, as a flat dict: the totals, ``pools.<name>.*`` and ``queues.<name>.*``."""
-        parts: dict[str, Mapping[str, float]] = {f"pools.{name}": desk.stats() for name, desk in self._desks.items()}
-        for name, lane in self._lanes.items():
+        parts: dict[str, Mapping[str, float]] = {f"pools.{name}": each.stats() for name, each in self._backends.items()}
+        for name, state in self._queue_states.items():
             parts[f"queues.{name}"] = {
-                "waiting": lane.waiting,
-                "granted": lane.granted,
-                "timeouts": lane.timeouts,
-                "rejected": lane.rejected,
-                "wait_time": lane.waited / SECOND,
+                "waiting": state.waiting,
+                "granted": state.granted,
+                "timeouts": state.timeouts,
+                "rejected": state.rejected,
+                "wait_time": state.waited / SECOND,
             }
         stats: dict[str, float] = {}
-        for part, figures in parts.items():
-            for figure, value in figures.items():
-                stats[figure] = stats.get(figure, 0) + value
-                stats[f"{part}.{figure}"] = value
+        for part, counters in parts.items():
+            for counter, value in counters.items():
+                stats[counter] = stats.get(counter, 0) + value
+                stats[f"{part}.{counter}"] = value
         return stats
 
     def close(self) -> None:
         """Raise ``Throttled`` in the calls that wait and in all later ones. Those that run go on."""
-        for desk in self._desks.values():
-            desk.close()
+        for backend in self._backends.values():
+            backend.close()
 
     def __enter__(self) -> RateLimiter:
         return self
@@ -211,81 +210,48 @@ class RateLimiter(frontend.Displayable):
     def __repr__(self) -> str:
         return f"<RateLimiter pools={list(self.pools)} queues={list(self.queues)}>"
 
-    def _desk(self, pool: str) -> Desk:
-        return self._desks[checks.choice("pool", checks.instance("pool", pool, str), self._desks)]
+    def _backend(self, pool: str) -> Backend:
+        return self._backends[checks.choice("pool", checks.instance("pool", pool, str), self._backends)]
 
     def _checked(
         self, queue: str, cost: int, key: Key, timeout: float | Default | None
-    ) -> tuple[Lane, int, str, int | None]:
-        """A call's arguments as the desks take them."""
-        if not isinstance(queue, str) or queue not in self._lanes:
-            checks.choice("queue", checks.instance("queue", queue, str), self._lanes)
-        lane = self._lanes[queue]
-        if cost is not _ONE and (cost := amount("cost", cost)) > lane.max_cost:
-            raise ValueError(f"a cost of {cost} can never fit {lane}, which takes costs from 1 to {lane.max_cost}")
+    ) -> tuple[QueueState, int, str, int | None]:
+        """A call's arguments as the backends take them."""
+        if not isinstance(queue, str) or queue not in self._queue_states:
+            checks.choice("queue", checks.instance("queue", queue, str), self._queue_states)
+        state = self._queue_states[queue]
+        if cost is not _ONE and (cost := amount("cost", cost)) > state.max_cost:
+            raise ValueError(f"a cost of {cost} can never fit {state}, which takes costs from 1 to {state.max_cost}")
         if timeout is _QUEUES:
-            return lane, cost, _hashed(key), lane.patience
-        return lane, cost, _hashed(key), lane.patience_for(checks.optional_seconds("timeout", timeout, zero=True))
-
-    def _call(self, lane: Lane, cost: int, key: str, patience: int | None) -> Call:
-        """A call that arrives now."""
-        # A handler that timed out while it waited here would be blamed for it. The other half is for the call.
-        if (inside := scope.current.get()) is not None and (handler := inside.deadline) is not None:
-            patience = min(nanoseconds(handler.left() / 2), NEVER if patience is None else patience)
-        return Call(lane, cost, key, self._now(), patience)
-
-    def _run_within(self, total_timeout: float, fn: Callable[[], T], call: Call) -> T:
-        future = run_aside(fn, call, self._admit, self._clock, call.start + nanoseconds(total_timeout))
-        if future.done():
-            return future.result()
-        self._emit("overdue", call)
-        raise CallTimeout(f"a call in {call.lane} has outlasted total_timeout={total_timeout:g} s and runs on", future)
-
-    def _admit(self, call: Call) -> None:
-        try:
-            call.lane.desk.admit(call)
-        except RateLimitTimeout as error:
-            self._emit("timeout", call, retry_after=error.retry_after)
-            raise
-        except QueueFull as error:
-            self._emit("rejected", call, retry_after=error.retry_after)
-            raise
-        if self._subscribers:
-            self._emit("granted", call)
-
-    def _emit(self, what: str, call: Call, **data: Any) -> None:
-        elapsed = (self._now() - call.start) / SECOND
-        pool = call.lane.desk.name
-        self.events.emit(f"limiter.call.{what}", queue=call.queue, pool=pool, cost=call.cost, elapsed=elapsed, **data)
+            return state, cost, _hashed(key), state.max_wait
+        return state, cost, _hashed(key), state.max_wait_for(checks.optional_seconds("timeout", timeout, zero=True))
 
 
 class _Slot:
     """The context manager for calls with one set of arguments. Any number of threads may use it, again and again."""
 
-    def __init__(self, limiter: RateLimiter, lane: Lane, cost: int, key: str, patience: int | None):
-        self._limiter = limiter
-        self._lane = lane
-        self._arguments = lane, cost, key, patience
-        self._plain = cost == 1 and key == NO_KEY
-        self._holders: list[Call] = []  # all alike, so it does not matter whose is given back
+    def __init__(self, queue: QueueState, cost: int, key: str, max_wait: int | None):
+        self._queue = queue
+        self._cost = cost
+        self._key = key
+        self._max_wait = max_wait
+        self._permits: list[Permit] = []  # all alike, so it does not matter which one a block releases
 
     def __enter__(self) -> None:
-        limiter, passes = self._limiter, self._lane.passes
-        if self._plain and not limiter._subscribers and next(passes.left, False):
-            passes.times.append(limiter._now())
-            return
-        call = limiter._call(*self._arguments)
+        queue = self._queue
+        permit = Permit() if queue.holds_slots else None
         try:
-            limiter._admit(call)
+            queue.backend.acquire(queue, self._cost, self._key, self._max_wait, permit)
         except BaseException:
-            self._lane.desk.finish(call)
+            if permit is not None:
+                queue.backend.release(permit)
             raise
-        if call.holding:
-            self._holders.append(call)
+        if permit is not None:
+            self._permits.append(permit)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._holders:
-            self._lane.desk.finish(self._holders.pop())
+        if self._permits:
+            self._queue.backend.release(self._permits.pop())
 
 
 def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str, T]:

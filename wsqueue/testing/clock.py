@@ -3,39 +3,49 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
 
 from wsqueue.core import checks
-from wsqueue.limiter.clock import NEVER, SECOND, Alarm, Clock, nanoseconds
+from wsqueue.limiter.clock import NEVER, SECOND, Clock, ClockCondition, nanoseconds
 
-_RUNG = -1
+_NOTIFIED = -1  # in place of a sleeper's time, so that it counts as due
+
+
+class _Timeline:
+    """The state that a fake clock shares with its conditions."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()  # guards everything below
+        self.time = 0
+        self.sleepers: dict[_FakeCondition, int] = {}  # and until when each sleeps
+        self.busy_locks: set[threading.RLock] = set()  # those that a woken thread may still hold while it decides
+
+    def wait_until_awake(self, sleeper: _FakeCondition) -> None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.sleepers.get(sleeper, NEVER) > self.time)
 
 
 class FakeClock(Clock):
     """Starts at 0. Limits, pauses and timeouts all go by it, so a call that has to wait needs a thread of its own."""
 
     def __init__(self) -> None:
-        self.now = lambda: self._time
-        self._changed = threading.Condition()  # guards everything below
-        self._time = 0
-        self._asleep: dict[_FakeAlarm, int] = {}  # and until when
-        self._stirring: set[threading.RLock] = set()  # locks under which a thread that woke may still be deciding
+        timeline = self._timeline = _Timeline()
+        self.now = lambda: timeline.time
 
     def time(self) -> float:
         """The seconds that have passed."""
-        return self._time / SECOND
+        return self._timeline.time / SECOND
 
     @property
     def waiting(self) -> int:
         """How many calls are waiting for the time to pass or for their turn."""
-        with self._changed:
-            return sum(until > self._time for until in self._asleep.values())
+        with self._timeline.changed:
+            return sum(until > self._timeline.time for until in self._timeline.sleepers.values())
 
     def wait_for_calls(self, count: int, timeout: float = 10) -> None:
         """Block until at least that many calls are waiting. Raises ``TimeoutError`` after ``timeout`` real seconds."""
         checks.integer("count", count)
-        with self._changed:
-            if not self._changed.wait_for(lambda: self.waiting >= count, checks.seconds("timeout", timeout)):
+        with self._timeline.changed:
+            if not self._timeline.changed.wait_for(lambda: self.waiting >= count, checks.seconds("timeout", timeout)):
                 raise TimeoutError(f"{self.waiting} calls are waiting after {timeout:g} s, not {count}")
 
     def advance(self, seconds: float) -> None:
@@ -44,54 +54,51 @@ class FakeClock(Clock):
         When it returns, each call whose turn or timeout has come has been granted or refused, at its proper time.
         The calls' functions run in their own threads, and may not have begun yet.
         """
-        end = self._time + nanoseconds(checks.seconds("seconds", seconds, zero=True))
+        timeline = self._timeline
+        end = timeline.time + nanoseconds(checks.seconds("seconds", seconds, zero=True))
         while True:
-            with self._changed:
-                stirring, self._stirring = self._stirring, set()
-                due = [alarm for alarm, until in self._asleep.items() if until <= self._time]
-                if not stirring and not due:
-                    if self._time >= end:
+            with timeline.changed:
+                busy_locks, timeline.busy_locks = timeline.busy_locks, set()
+                due = [sleeper for sleeper, until in timeline.sleepers.items() if until <= timeline.time]
+                if not busy_locks and not due:
+                    if timeline.time >= end:
                         return
-                    self._time = min([end, *self._asleep.values()])
-            for lock in stirring:
+                    timeline.time = min([end, *timeline.sleepers.values()])
+            for lock in busy_locks:
                 with lock:
                     pass
-            for alarm in due:
-                with alarm.lock:
-                    alarm.ring()
-                with self._changed:
-                    self._changed.wait_for(partial(self._has_woken, alarm))
+            for sleeper in due:
+                with sleeper.lock:
+                    sleeper.notify()
+                timeline.wait_until_awake(sleeper)
 
-    def _has_woken(self, alarm: _FakeAlarm) -> bool:
-        return self._asleep.get(alarm, NEVER) > self._time
-
-    def alarm(self, lock: threading.RLock) -> Alarm:
-        return _FakeAlarm(self, lock)
+    def condition(self, lock: threading.RLock) -> ClockCondition:
+        return _FakeCondition(self._timeline, lock)
 
 
-class _FakeAlarm(Alarm):
-    def __init__(self, clock: FakeClock, lock: threading.RLock):
+class _FakeCondition(ClockCondition):
+    def __init__(self, timeline: _Timeline, lock: threading.RLock):
         super().__init__(lock)
         self.lock = lock
-        self._clock = clock
+        self._timeline = timeline
 
-    def sleep(self, until: int) -> None:
-        clock = self._clock
+    def wait_until(self, until: int) -> None:
+        timeline = self._timeline
         try:
-            with clock._changed:
-                if until <= clock._time:
+            with timeline.changed:
+                if until <= timeline.time:
                     return
-                clock._asleep[self] = until
-                clock._changed.notify_all()
+                timeline.sleepers[self] = until
+                timeline.changed.notify_all()
             self._condition.wait()
         finally:
-            with clock._changed:
-                clock._asleep.pop(self, None)
-                clock._stirring.add(self.lock)
-                clock._changed.notify_all()
+            with timeline.changed:
+                timeline.sleepers.pop(self, None)
+                timeline.busy_locks.add(self.lock)
+                timeline.changed.notify_all()
 
-    def ring(self) -> None:
-        with self._clock._changed:
-            if self in self._clock._asleep:
-                self._clock._asleep[self] = _RUNG
-        super().ring()
+    def notify(self) -> None:
+        with self._timeline.changed:
+            if self in self._timeline.sleepers:
+                self._timeline.sleepers[self] = _NOTIFIED
+        super().notify()

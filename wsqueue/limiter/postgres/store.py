@@ -1,4 +1,4 @@
-"""The limiter's two statements. Their logic is in ``postgres/migrations/0003_limiter.sql``."""
+"""The limiter's two statements. Their logic is in ``sql/limiter.sql``."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from wsqueue.postgres.database import Database
 
 #: The database counts in microseconds, and the limiter in nanoseconds.
 MICROSECOND = 1000
-#: An exchange that takes longer has lost its connection. Well under the lease of a slot, which is 15 seconds.
-EXCHANGE_TIMEOUT = 5.0
+#: A sync that takes longer has lost its connection. Well under the lease of a slot, which is 15 seconds.
+SYNC_TIMEOUT = 5.0
 CONNECTIONS = 2
 
 
-def terms(windows: Windows, shares: dict[str, Windows]) -> dict[str, Any]:
-    """The part of a pool's requests that never changes."""
+def encode_limits(windows: Windows, shares: dict[str, Windows]) -> dict[str, Any]:
+    """The part of a pool's syncs that never changes."""
     return {
         "windows": _encoded(windows),
         "shares": {queue: _encoded(share) for queue, share in shares.items()},
-        # A call starts a commit and a reply after its grant. So grants are dated ahead, at the price of 2% of the rate,
-        # and only those of calls that take longer still have to be moved afterwards.
+        # A call starts later than its grant, by the time of the commit and the reply. So grants are dated ahead by
+        # this lead, which costs 2% of the rate. Only the grant of a call that starts later still is moved afterwards.
         "lead": min(windows[0].span // 50, SECOND // 20) // MICROSECOND if windows else 0,
     }
 
@@ -34,30 +34,30 @@ def _encoded(windows: Windows) -> list[tuple[int, int]]:
     return [(size, -(-span // MICROSECOND)) for size, span in windows]
 
 
-class Store:
+class LimiterStore:
     """The connections of one limiter. Nothing else uses them, so it joins no transaction and waits for none."""
 
     def __init__(self, database: Database):
         self.listener = database.listener
         self._database = database
-        self._links = database.pool(CONNECTIONS)
+        self._connections = database.pool(CONNECTIONS)
 
-    def exchange(self, pool: str, request: dict[str, Any]) -> dict[str, Any]:
+    def sync(self, pool: str, body: dict[str, Any]) -> dict[str, Any]:
         """One round trip and one transaction."""
         try:
-            link = self._links.acquire(Deadline(EXCHANGE_TIMEOUT))
-        except DatabaseUnavailable:  # whose advice, a larger pool_size, would not help here
+            connection = self._connections.acquire(Deadline(SYNC_TIMEOUT))
+        except DatabaseUnavailable:  # its message advises a larger pool_size, which does not apply to this pool
             raise DatabaseUnavailable(f"{self._database.dsn} did not answer in time") from None
         try:
-            params = pool, json.dumps(request, ensure_ascii=False)  # a SQL_ASCII database refuses \u escapes
-            sql = "SELECT wsqueue.limiter_exchange(%s, %s)"
-            answer: dict[str, Any] = self._database.query(sql, params, timeout=EXCHANGE_TIMEOUT, via=link)[0][0]
+            params = pool, json.dumps(body, ensure_ascii=False)  # a SQL_ASCII database refuses \u escapes
+            sql = "SELECT wsqueue.limiter_sync(%s, %s)"
+            answer: dict[str, Any] = self._database.query(sql, params, timeout=SYNC_TIMEOUT, via=connection)[0][0]
             return answer
         finally:
-            self._links.release(link)
+            self._connections.release(connection)
 
     def close(self) -> None:
-        self._links.close()
+        self._connections.close()
 
 
 def quotas(database: Database, *, timeout: float | None = TIMEOUT) -> list[dict[str, Any]]:

@@ -1,8 +1,8 @@
-"""Who goes next, and when. Pure: handed the time, and without threads.
+"""Which waiting call goes next, and when. Pure: handed the time, and without threads.
 
-Each key of a pool has a gate. Calls stand before it by order and then by arrival. The first one holds up the rest
-until it fits, or cheap calls would starve a costly one. But a call that only its queue's share keeps back holds up
-that queue alone, because the rest of the limit is meant for the others.
+Each key of a pool has its own state. Its calls wait by their queue's order and then by arrival. The first one blocks
+the rest until it fits, or cheap calls would starve a costly one. But a call that only its queue's share holds back
+blocks that queue alone, because the rest of the limit is meant for the others.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from wsqueue.limiter.clock import NEVER, SECOND
-from wsqueue.limiter.windows import Log, Windows
+from wsqueue.limiter.windows import GrantLog, Windows
 
 #: The key of calls that name none. Pausing it pauses every key.
 NO_KEY = ""
@@ -37,8 +37,8 @@ class Waiter:
 W = TypeVar("W", bound=Waiter)
 
 
-class Lines(Generic[W]):
-    """The calls that wait for one key: a line for each queue, and a heap that merges them."""
+class WaitLines(Generic[W]):
+    """The calls that wait for one key: a FIFO line for each queue, and a heap that merges them."""
 
     __slots__ = ("lines",)
 
@@ -50,7 +50,7 @@ class Lines(Generic[W]):
         line[waiter] = None
 
     def leave(self, waiter: W) -> bool:
-        """Take it out of its line. Returns whether it stood there."""
+        """Take the waiter out of its line. Returns whether it was in it."""
         line = self.lines.get(waiter.queue)
         if line is None or waiter not in line:
             return False
@@ -66,50 +66,48 @@ class Lines(Generic[W]):
         return iter(heapq.merge(*self.lines.values()))
 
 
-class Gate(Lines[W]):
-    """One key's copy of the pool's limits."""
+class KeyState(WaitLines[W]):
+    """One key's copy of the pool's limits: its grants, its pause, and its running and waiting calls."""
 
     __slots__ = ("_pool", "log", "paused_until", "running", "shares")
 
-    def __init__(self, pool: Gates[W]):
+    def __init__(self, pool: PoolState[W]):
         super().__init__()
         self._pool = pool
-        self.log = Log(pool.windows)
-        self.shares: dict[str, Log] = {}
+        self.log = GrantLog(pool.windows)
+        self.shares: dict[str, GrantLog] = {}
         self.running = 0  # counted only under a max_concurrency
         self.paused_until = 0
 
-    def share_log(self, queue: str, share: Windows) -> Log:
+    def share_log(self, queue: str, share: Windows) -> GrantLog:
         if queue not in self.shares:
-            self.shares[queue] = Log(share)
+            self.shares[queue] = GrantLog(share)
         return self.shares[queue]
 
-    def room(self, now: int) -> int:
-        """The cost that could start now, shares aside."""
+    def available(self, now: int) -> int:
+        """The cost that could start now, before shares and waiting calls are considered."""
         pool = self._pool
         if now < self.paused_until or now < pool.keyless.paused_until or self.running >= pool.max_concurrency:
             return 0
-        return self.log.room(now)
+        return self.log.available(now)
 
     def admits(self, waiter: W, now: int) -> bool:
-        """Whether it can start now and still leave enough for each call ahead that is about to."""
-        room = self.room(now)
-        if not self.lines and not waiter.share:
-            return waiter.cost <= room
+        """Whether a waiter can start now and still leave enough for each call ahead of it that can start too."""
+        available = self.available(now)
         slots = self._pool.max_concurrency - self.running
         shares: dict[str, int] = {}
-        for each in self.in_turn() if self.lines else (waiter,):
+        for each in self.in_turn():
             if each.share:
                 if each.queue not in shares:
-                    shares[each.queue] = self.share_log(each.queue, each.share).room(now)
+                    shares[each.queue] = self.share_log(each.queue, each.share).available(now)
                 shares[each.queue] -= each.cost
                 if shares[each.queue] < 0:
                     if each.queue == waiter.queue:
                         break
                     continue
-            room -= each.cost
+            available -= each.cost
             slots -= 1
-            if room < 0 or slots < 0:
+            if available < 0 or slots < 0:
                 break
             if each is waiter:
                 return True
@@ -120,13 +118,13 @@ class Gate(Lines[W]):
         turn: tuple[W | None, int] = None, NEVER
         if self.running >= self._pool.max_concurrency:
             return turn
-        held_up = NEVER  # from when a better call stands in the way
+        blocked_from = NEVER  # when a waiter of a better rank fits its share, and so blocks the ones behind it
         for head in self.heads():
-            in_share = self._in_share(head, head.cost, now)
-            at = max(in_share, self._opening(head.cost, now))
-            if at < held_up:
+            in_share = self._share_available_at(head, head.cost, now)
+            at = max(in_share, self._available_at(head.cost, now))
+            if at < blocked_from:
                 turn = head, at
-            held_up = min(held_up, in_share)
+            blocked_from = min(blocked_from, in_share)
         return turn
 
     def estimate(self, waiter: W, now: int) -> int:
@@ -134,51 +132,44 @@ class Gate(Lines[W]):
         ahead = [each for line in self.lines.values() for each in line if each < waiter]
         own = waiter.cost + sum(each.cost for each in ahead if each.queue == waiter.queue)
         others = sum(each.cost for each in ahead if each.queue != waiter.queue and not each.share)
-        return max(self._in_share(waiter, own, now), self._opening(own + others, now))
+        return max(self._share_available_at(waiter, own, now), self._available_at(own + others, now))
 
-    def _in_share(self, waiter: W, cost: int, now: int) -> int:
-        return self.share_log(waiter.queue, waiter.share).opening(cost, now) if waiter.share else now
+    def _share_available_at(self, waiter: W, cost: int, now: int) -> int:
+        return self.share_log(waiter.queue, waiter.share).available_at(cost, now) if waiter.share else now
 
-    def _opening(self, cost: int, now: int) -> int:
-        return max(self.log.opening(cost, now), self.paused_until, self._pool.keyless.paused_until)
-
-    def charge(self, waiter: W, now: int) -> None:
-        self.log.add(now, waiter.cost)
-        if waiter.share:
-            self.share_log(waiter.queue, waiter.share).add(now, waiter.cost)
+    def _available_at(self, cost: int, now: int) -> int:
+        return max(self.log.available_at(cost, now), self.paused_until, self._pool.keyless.paused_until)
 
     def idle(self, now: int) -> bool:
-        """Whether a new gate would do just the same."""
+        """Whether a new state would behave just the same."""
         return not self.lines and not self.running and self.paused_until <= now and self.log.expired(now)
 
 
-class Gates(Generic[W]):
-    """The gates of one pool. Each is made when its key is used, and forgotten when it has fallen idle."""
+class PoolState(Generic[W]):
+    """The states of one pool's keys. Each is made when its key is used, and dropped when it has fallen idle."""
 
     def __init__(self, windows: Windows, max_concurrency: int | None):
         self.windows = windows
         self.max_concurrency = max_concurrency or NEVER
-        self.keyless: Gate[W] = Gate(self)
-        self.keyed: dict[str, Gate[W]] = {}
-        # At this pace a key that was used once is looked at five times, however many there are.
+        self.keyless: KeyState[W] = KeyState(self)
+        self.keys = {NO_KEY: self.keyless}
+        # At this interval a key that was used once is examined five times, however many there are.
         self._sweep_interval = max(windows[-1].span // 4 if windows else 0, SECOND // 20)
         self._sweep_at = 0
 
-    def __iter__(self) -> Iterator[Gate[W]]:
-        yield self.keyless
-        yield from self.keyed.values()
-
-    def gate(self, key: str, now: int) -> Gate[W]:
+    def state(self, key: str, now: int) -> KeyState[W]:
         self.sweep(now)
-        if key == NO_KEY:
-            return self.keyless
-        gate = self.keyed.get(key)
-        if gate is None:
-            gate = self.keyed[key] = Gate(self)
-        return gate
+        state = self.keys.get(key)
+        if state is None:
+            state = self.keys[key] = KeyState(self)
+        return state
+
+    def affected_by(self, key: str, now: int) -> list[KeyState[W]]:
+        """The states that a pause of that key holds back."""
+        return list(self.keys.values()) if key == NO_KEY else [self.state(key, now)]
 
     def sweep(self, now: int) -> None:
         if now >= self._sweep_at:
             self._sweep_at = now + self._sweep_interval
             # A new dict, because one never shrinks.
-            self.keyed = {key: gate for key, gate in self.keyed.items() if not gate.idle(now)}
+            self.keys = {key: state for key, state in self.keys.items() if key == NO_KEY or not state.idle(now)}

@@ -6,15 +6,16 @@ import time
 
 import pytest
 
-from tests.limiter.test_limiter import HOUR, passes, waiting
+from tests.limiter.test_limiter import HOUR, admitted, waiting
 from tests.support import eventually
 from tests.support.cluster import Cluster
 from tests.support.pgbouncer import PgBouncer
 from tests.support.proxy import Proxy
 from wsqueue import Broker, Consumer, DatabaseError, Limit, RateLimitTimeout, RatePool, Throttled
-from wsqueue.limiter import ledger, quotas, shared, store
+from wsqueue.limiter import quotas
 from wsqueue.limiter.clock import SECOND
-from wsqueue.limiter.desk import Call
+from wsqueue.limiter.postgres import backend, store, sync
+from wsqueue.limiter.postgres.sync import SharedCall
 
 
 @pytest.fixture
@@ -31,14 +32,14 @@ def remote(proxy, server, schema):
         yield broker
 
 
-def test_limits_shares_slots_and_pauses_are_one_for_all(make, broker, patient):
+def test_limits_shares_slots_and_pauses_are_one_for_all(make, broker, slow_database):
     one, two = (make(RatePool(Limit(8, per=HOUR), max_concurrency=1), broker=broker, q={"share": 0.5}) for _ in "12")
     with one.slot("q"):
-        assert passes(two) == 0
+        assert admitted(two) == 0
     one.pause("api", HOUR)
-    assert passes(two) == 0
+    assert admitted(two) == 0
     two.resume("api")
-    assert (passes(one, most=1), passes(two)) == (1, 2)
+    assert (admitted(one, most=1), admitted(two)) == (1, 2)
 
 
 def test_closing_the_broker_closes_the_limiters_connections_too(make, server, schema):
@@ -50,92 +51,92 @@ def test_closing_the_broker_closes_the_limiters_connections_too(make, server, sc
     eventually(lambda: broker.close() or not connections())  # again, if the limiter had one more thing to say
 
 
-def test_each_process_checks_the_shared_history_against_its_own_limits(make, broker, patient):
+def test_each_process_checks_the_shared_history_against_its_own_limits(make, broker, slow_database):
     old, new = (make(RatePool(Limit(count, per=HOUR)), broker=broker) for count in (5, 3))
-    assert [passes(old, most=2), passes(new), passes(old)] == [2, 1, 2]
+    assert [admitted(old, most=2), admitted(new), admitted(old)] == [2, 1, 2]
 
 
 @pytest.mark.parametrize("queue", [{"timeout": 0}, {"max_waiting": 0}], ids=["timeout", "max_waiting"])
 def test_a_call_that_was_turned_away_keeps_no_room_while_its_process_has_yet_to_say_so(
-    make, broker, patient, monkeypatch, queue
+    make, broker, slow_database, monkeypatch, queue
 ):
     pool = RatePool(Limit(3, per=HOUR))
     slow, other = make(pool, broker=broker, q=queue), make(pool, broker=broker)
-    assert passes(other, most=1) == 1
-    exchange, checked = store.Store.exchange, threading.Event()
+    assert admitted(other, most=1) == 1
+    send, checked = store.LimiterStore.sync, threading.Event()
 
     def held_up(self, name, request):
-        if not any(gate["asks"] for gate in request["gates"]) and self is slow._desks["api"]._store:
+        if not any(state["waiters"] for state in request["keys"]) and self is slow._backends["api"]._store:
             checked.wait(20)
-        return exchange(self, name, request)
+        return send(self, name, request)
 
-    monkeypatch.setattr(store.Store, "exchange", held_up)
+    monkeypatch.setattr(store.LimiterStore, "sync", held_up)
     with pytest.raises(Throttled):
         slow.run(pytest.fail, "q", cost=3)
-    passed = passes(other)
+    passed = admitted(other)
     checked.set()
     assert passed == 2
 
 
-def test_an_ask_stays_for_the_rest_of_its_timeout_and_the_end_of_a_line_for_the_longest(make, broker):
-    lane, book = make(RatePool(Limit(1)), broker=broker)._lanes["q"], ledger.Ledger(None)
-    for timeout in [3] * ledger.DEPTH + [7, 5]:
-        book.join(Call(lane, 1, "", 0, timeout * SECOND), 0)
-    asks = book.begin(SECOND).request["gates"][0]["asks"]
-    assert [stay for *_, stay in asks] == [2_000_000] * ledger.DEPTH + [6_000_000]
+def test_a_waiter_is_reported_with_the_rest_of_its_timeout_and_the_end_of_a_line_for_the_longest(make, broker):
+    queue, state = make(RatePool(Limit(1)), broker=broker)._queue_states["q"], sync.SyncState(None)
+    for timeout in [3] * sync.MAX_LISTED + [7, 5]:
+        state.join(SharedCall(queue, 1, "", 0, timeout * SECOND), 0)
+    waiters = state.begin(SECOND).body["keys"][0]["waiters"]
+    assert [max_wait for *_, max_wait in waiters] == [2_000_000] * sync.MAX_LISTED + [6_000_000]
 
 
 def test_a_call_that_was_reported_as_leaving_does_not_wait_without_a_place_in_line(make, broker):
-    lane = make(RatePool(Limit(1)), broker=broker, q={"max_waiting": 1})._lanes["q"]
-    book, call = ledger.Ledger(None), Call(lane, 1, "", 0, None)
-    book.join(call, 0)
-    lane.waiting = 1
-    [(*_, stay)] = book.begin(0).request["gates"][0]["asks"]
-    lane.waiting = 0  # the other one has had its turn meanwhile
-    assert (stay, call.must_leave(0)) == (0, True)
+    queue = make(RatePool(Limit(1)), broker=broker, q={"max_waiting": 1})._queue_states["q"]
+    state, call = sync.SyncState(None), SharedCall(queue, 1, "", 0, None)
+    state.join(call, 0)
+    queue.waiting = 1
+    [(*_, max_wait)] = state.begin(0).body["keys"][0]["waiters"]
+    queue.waiting = 0  # the other one has had its turn meanwhile
+    assert (max_wait, call.must_leave(0)) == (0, True)
 
 
 def test_a_costly_call_that_cannot_wait_turns_away_nobody_at_the_end_of_a_long_line(
-    make, broker, aside, patient, monkeypatch
+    make, broker, in_thread, slow_database, monkeypatch
 ):
     limiter = make(RatePool(Limit(100, per=HOUR)), broker=broker, q={"timeout": 0})
-    exchange, asking, lined_up = store.Store.exchange, threading.Event(), threading.Event()
-    monkeypatch.setattr(store.Store, "exchange", lambda *a: (asking.set(), lined_up.wait(20), exchange(*a))[-1])
-    cheap = [aside(limiter.run, lambda: 1, "q")]
+    send, asking, lined_up = store.LimiterStore.sync, threading.Event(), threading.Event()
+    monkeypatch.setattr(store.LimiterStore, "sync", lambda *a: (asking.set(), lined_up.wait(20), send(*a))[-1])
+    cheap = [in_thread(limiter.run, lambda: 1, "q")]
     assert asking.wait(20)
-    line = limiter._desks["api"]._ledger.seats[""].lines["q"]
-    costly = aside(limiter.run, pytest.fail, "q", cost=100)
+    line = limiter._backends["api"]._state.demands[""].lines["q"]
+    costly = in_thread(limiter.run, pytest.fail, "q", cost=100)
     eventually(lambda: len(line) == 2)
-    cheap += [aside(limiter.run, lambda: 1, "q") for _ in range(ledger.DEPTH + 8)]
+    cheap += [in_thread(limiter.run, lambda: 1, "q") for _ in range(sync.MAX_LISTED + 8)]
     eventually(lambda: len(line) == len(cheap) + 1)
     lined_up.set()
     assert isinstance(costly.exception(20), RateLimitTimeout)
     assert sum(call.result(20) for call in cheap) == len(cheap)
 
 
-def test_room_is_left_for_the_whole_of_a_long_urgent_line_elsewhere(make, broker, aside, patient):
-    calls = ledger.DEPTH * 3
+def test_room_is_left_for_the_whole_of_a_long_urgent_line_elsewhere(make, broker, in_thread, slow_database):
+    calls = sync.MAX_LISTED * 3
     urgent, bulk = (make(RatePool(Limit(calls, per=HOUR)), broker=broker, q={"order": order}) for order in (1, 2))
     bulk.pause("api", HOUR)
-    futures = [aside(urgent.run, lambda: 1, "q") for _ in range(calls)]
+    futures = [in_thread(urgent.run, lambda: 1, "q") for _ in range(calls)]
     waiting(urgent, calls)
     bulk.resume("api")
-    assert passes(bulk) == 0
+    assert admitted(bulk) == 0
     assert sum(future.result(20) for future in futures) == calls
 
 
-def test_a_freed_slot_is_announced(make, broker, aside, patient, monkeypatch):
-    for interval in ("BEAT", "POLL", "QUICK_POLL"):
-        monkeypatch.setattr(ledger, interval, HOUR * SECOND)
+def test_a_freed_slot_is_announced(make, broker, in_thread, slow_database, monkeypatch):
+    for interval in ("HEARTBEAT", "POLL", "QUICK_POLL"):
+        monkeypatch.setattr(sync, interval, HOUR * SECOND)
     one, two = (make(RatePool(max_concurrency=1), broker=broker) for _ in "12")
     with one.slot("q"):
         eventually(lambda: broker.database.listener.presence)
-        call = aside(two.run, lambda: "woken", "q")
+        call = in_thread(two.run, lambda: "woken", "q")
         waiting(two, 1)
     assert call.result(20) == "woken"
 
 
-def test_a_grant_counts_a_little_longer_for_the_time_that_its_call_needs_to_start(make, broker, patient):
+def test_a_grant_counts_a_little_longer_for_the_time_that_its_call_needs_to_start(make, broker, slow_database):
     limiter = make(RatePool(Limit(1, per=HOUR)), broker=broker)
     limiter.pause("api", 0)
     [(before,)] = broker.database.query("SELECT wsqueue.limiter_now()")
@@ -143,7 +144,7 @@ def test_a_grant_counts_a_little_longer_for_the_time_that_its_call_needs_to_star
     assert broker.database.query("SELECT min(at) FROM wsqueue.limiter_grant")[0][0] >= before + 50_000
 
 
-def test_a_grant_counts_from_the_start_of_its_call_if_the_answer_was_slow(make, broker, patient, monkeypatch):
+def test_a_grant_counts_from_the_start_of_its_call_if_the_answer_was_slow(make, broker, slow_database, monkeypatch):
     limiter = make(RatePool(Limit(10, per=HOUR)), broker=broker, q={"share": 0.5})
     query, released = broker.database.query, []
 
@@ -155,42 +156,42 @@ def test_a_grant_counts_from_the_start_of_its_call_if_the_answer_was_slow(make, 
 
     monkeypatch.setattr(broker.database, "query", slow)
     limiter.run(int, "q", cost=3)
-    since = "SELECT sum(cost) FROM wsqueue.limiter_grant WHERE at >= %s GROUP BY book"
+    since = "SELECT sum(cost) FROM wsqueue.limiter_grant WHERE at >= %s GROUP BY log"
     eventually(lambda: query(since, released) == [(3,), (3,)])
-    assert passes(limiter) == 2
+    assert admitted(limiter) == 2
 
 
-def test_a_grant_is_one_round_trip(make, broker, patient, monkeypatch):
+def test_a_grant_is_one_round_trip(make, broker, slow_database, monkeypatch):
     limiter = make(RatePool(Limit(100, per=HOUR), Limit(100_000, per=86_400)), broker=broker, q={"share": 0.5})
     statements, query = [], broker.database.query
     monkeypatch.setattr(broker.database, "query", lambda *a, **k: statements.append(a) or query(*a, **k))
-    assert passes(limiter, most=20) == 20
+    assert admitted(limiter, most=20) == 20
     requests = [json.loads(params[1]) for _, params in statements]
-    assert sum(bool(request["gates"]) for request in requests) == 20
-    assert all(request["gates"] or request["refunds"] for request in requests)  # on a busy machine, grants are moved
+    assert sum(bool(request["keys"]) for request in requests) == 20
+    assert all(request["keys"] or request["refunds"] for request in requests)  # on a busy machine, grants are moved
 
 
-def test_a_rollback_in_the_caller_refunds_nothing_and_a_full_pool_starves_nothing(make, dsn, schema, patient):
+def test_a_rollback_in_the_caller_refunds_nothing_and_a_full_pool_starves_nothing(make, dsn, schema, slow_database):
     with Broker(dsn, schema=schema, pool_size=1) as broker:
         limiter = make(RatePool(Limit(3, per=HOUR)), broker=broker)
         with pytest.raises(ZeroDivisionError), broker.transaction():
             broker.publish("Rolled.Back", {})
-            assert passes(limiter, most=2) == 2
+            assert admitted(limiter, most=2) == 2
             raise ZeroDivisionError
-        assert (broker.peek(), passes(limiter)) == ([], 1)
+        assert (broker.peek(), admitted(limiter)) == ([], 1)
 
 
-def test_keys_are_stored_hashed_and_not_kept_in_the_process(make, broker, patient):
+def test_keys_are_stored_hashed_and_not_kept_in_the_process(make, broker, slow_database):
     limiter = make(RatePool(Limit(3, per=HOUR), max_concurrency=1), broker=broker)
     limiter.pause("api", HOUR, key="secret-1")
     with limiter.slot("q", key="secret-2"):
-        stored = [broker.database.query(f"TABLE wsqueue.limiter_{name}") for name in ("grant", "pause", "seat")]
+        stored = [broker.database.query(f"TABLE wsqueue.limiter_{name}") for name in ("grant", "pause", "demand")]
     assert all(stored) and "secret" not in str(stored)
     assert limiter.stats()["keys"] == 0
-    assert broker.database.query("TABLE wsqueue.limiter_seat") == []
+    assert broker.database.query("TABLE wsqueue.limiter_demand") == []
 
 
-def test_quotas_are_read_from_the_database_alone(make, broker, dsn, schema, patient):
+def test_quotas_are_read_from_the_database_alone(make, broker, dsn, schema, slow_database):
     assert quotas(broker.database) == []
     limiter = make(RatePool(Limit(100, per=86_400), Limit(10, per=HOUR)), broker=broker)
     limiter.run(int, "q", cost=4)
@@ -211,7 +212,7 @@ def test_a_frozen_database_keeps_timeouts_and_a_late_grant_is_paid_back(make, pr
     limiter = make(RatePool(Limit(3, per=HOUR), max_concurrency=1), broker=remote)
     limiter.run(int, "q")
     with monkeypatch.context() as patch:
-        patch.setattr(shared, "ANSWER_TIME", SECOND // 10)
+        patch.setattr(backend, "ANSWER_TIME", SECOND // 10)
         proxy.freeze()
         start = time.monotonic()
         with pytest.raises(RateLimitTimeout, match=r"within 0\.2 s, because the database has not answered"):
@@ -227,25 +228,25 @@ def test_a_frozen_database_keeps_timeouts_and_a_late_grant_is_paid_back(make, pr
     assert limiter.run(lambda: "room", "q", cost=2, timeout=20) == "room"
 
 
-def test_a_lost_answer_leaks_no_slot(make, proxy, remote, patient):
+def test_a_lost_answer_leaks_no_slot(make, proxy, remote, slow_database):
     limiter = make(RatePool(max_concurrency=1), broker=remote)
     limiter.run(int, "q")
-    struck = proxy.cut_at(b"limiter_exchange", deliver=True)
+    struck = proxy.cut_at(b"limiter_sync", deliver=True)
     assert limiter.run(struck.is_set, "q", timeout=10)
-    assert passes(make(RatePool(max_concurrency=1), broker=remote), most=1) == 1
+    assert admitted(make(RatePool(max_concurrency=1), broker=remote), most=1) == 1
 
 
-def test_with_the_database_away_nothing_runs_and_every_wait_ends(make, proxy, remote, aside, monkeypatch):
-    monkeypatch.setattr(shared, "OUTAGE_TIME", SECOND // 3)
+def test_with_the_database_away_nothing_runs_and_every_wait_ends(make, proxy, remote, in_thread, monkeypatch):
+    monkeypatch.setattr(backend, "OUTAGE_TIME", SECOND // 3)
     limiter = make(RatePool(Limit(100, per=HOUR)), broker=remote)
     seen = []
     limiter.events.subscribe(lambda event: seen.append(event.name), "limiter.database.*")
     limiter.pause("api", HOUR, key="early")
-    early = aside(limiter.run, pytest.fail, "q", key="early")
+    early = in_thread(limiter.run, pytest.fail, "q", key="early")
     waiting(limiter, 1)
     proxy.refuse()
     proxy.cut()
-    calls = [early, *(aside(limiter.run, pytest.fail, "q", timeout=timeout) for timeout in (0, 0.1, None))]
+    calls = [early, *(in_thread(limiter.run, pytest.fail, "q", timeout=timeout) for timeout in (0, 0.1, None))]
     for call in calls:
         with pytest.raises(RateLimitTimeout, match="because the database") as caught:
             call.result(20)
@@ -256,12 +257,12 @@ def test_with_the_database_away_nothing_runs_and_every_wait_ends(make, proxy, re
     limiter.pause("api", HOUR, key="meanwhile")
     proxy.accept()
     assert limiter.run(lambda: "back", "q", timeout=20) == "back"
-    assert passes(limiter, key="meanwhile") == 0
+    assert admitted(limiter, key="meanwhile") == 0
     eventually(lambda: len(seen) == 2)
     assert seen == ["limiter.database.lost", "limiter.database.restored"]
 
 
-def test_an_alert_about_an_outage_may_itself_go_through_the_limiter(make, proxy, remote, patient):
+def test_an_alert_about_an_outage_may_itself_go_through_the_limiter(make, proxy, remote, slow_database):
     limiter = make(RatePool(Limit(100, per=HOUR)), broker=remote)
     alerts = []
     limiter.events.subscribe(lambda event: limiter.run(lambda: alerts.append(event.name), "q"), "limiter.database.*")
@@ -282,39 +283,39 @@ def test_a_schema_that_may_not_be_installed_is_an_error_not_a_wait(make, dsn, sc
         assert limiter.run(lambda: "served", "q") == "served"
 
 
-def test_a_crash_of_the_server_forgets_no_grant_pause_or_slot(make, patient):
+def test_a_crash_of_the_server_forgets_no_grant_pause_or_slot(make, slow_database):
     with Cluster(synchronous_commit="off", wal_writer_delay="10s") as cluster, Broker(cluster.dsn) as broker:
         one, two = (make(RatePool(Limit(5, per=HOUR), max_concurrency=1), broker=broker) for _ in "12")
         one.pause("api", HOUR, key="paused")
         with one.slot("q", key="held"):
-            assert passes(one) == 5
+            assert admitted(one) == 5
             cluster.crash()
             cluster.start()
             assert two.run(lambda: "back", "q", key="fresh", timeout=20) == "back"
-            assert [passes(two, key=key) for key in (None, "paused", "held")] == [0, 0, 0]
+            assert [admitted(two, key=key) for key in (None, "paused", "held")] == [0, 0, 0]
         one.close()
         two.close()
 
 
-def test_a_holder_that_an_outage_silenced_has_time_to_speak_up(make, proxy, remote, broker, patient):
+def test_a_holder_that_an_outage_silenced_has_time_to_speak_up(make, proxy, remote, broker, slow_database):
     holder, rival = (make(RatePool(max_concurrency=1), broker=each) for each in (remote, broker))
     with holder.slot("q"):
         proxy.refuse()
         proxy.cut()
         eventually(lambda: holder.stats()["unreachable"])
-        broker.database.query("UPDATE wsqueue.limiter_seat SET beat = beat - interval '1 hour'")
-        seat = "SELECT doubted IS NOT NULL FROM wsqueue.limiter_seat WHERE running = 1"
+        broker.database.query("UPDATE wsqueue.limiter_demand SET beat = beat - interval '1 hour'")
+        demand = "SELECT doubted IS NOT NULL FROM wsqueue.limiter_demand WHERE running = 1"
 
         def doubted():
-            assert passes(rival) == 0
-            return broker.database.query(seat) == [(True,)]
+            assert admitted(rival) == 0
+            return broker.database.query(demand) == [(True,)]
 
         eventually(doubted)  # not at once on a server that has just started, where no silence is long yet
         proxy.accept()
-        eventually(lambda: broker.database.query(seat) == [(False,)])
+        eventually(lambda: broker.database.query(demand) == [(False,)])
 
 
-def test_it_works_behind_a_pooler_in_transaction_mode(make, server, schema, aside, patient):
+def test_it_works_behind_a_pooler_in_transaction_mode(make, server, schema, in_thread, slow_database):
     with PgBouncer(server, default_pool_size=2) as bouncer, Broker(bouncer.dsn, schema=schema) as broker:
         limiters = [make(RatePool(Limit(30, per=HOUR), max_concurrency=1), broker=broker) for _ in range(3)]
         alone = threading.Lock()
@@ -324,9 +325,9 @@ def test_it_works_behind_a_pooler_in_transaction_mode(make, server, schema, asid
             time.sleep(0.002)
             alone.release()
 
-        for future in [aside(limiter.run, call, "q") for limiter in limiters * 10]:
+        for future in [in_thread(limiter.run, call, "q") for limiter in limiters * 10]:
             future.result(30)
-        assert passes(limiters[0]) == 0
+        assert admitted(limiters[0]) == 0
         for limiter in limiters:
             limiter.close()
 

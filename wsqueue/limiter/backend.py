@@ -1,0 +1,164 @@
+"""What is the same whether a pool's state is in this process or in PostgreSQL: its queues, calls and refusals."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from abc import ABC, abstractmethod
+
+from wsqueue.core import fork, scope
+from wsqueue.errors import QueueFull, RateLimitTimeout, Throttled
+from wsqueue.events import Events
+from wsqueue.limiter.admission import Waiter
+from wsqueue.limiter.clock import NEVER, SECOND, Clock, ClockCondition, nanoseconds
+from wsqueue.limiter.settings import CallQueue, RatePool
+from wsqueue.limiter.windows import windows
+
+#: The ``retry_after`` when no clock can tell: slots are held by running calls, or the database is away.
+RETRY_UNKNOWN = 1.0
+
+_arrivals = itertools.count()
+
+
+class QueueState:
+    """A queue's settings in the clock's units, and its counters. The backend's lock guards the counters."""
+
+    def __init__(self, name: str, settings: CallQueue, backend: Backend):
+        self.name = name
+        self.settings = settings
+        self.backend = backend
+        usable = windows(backend.settings.limits, settings.share)
+        self.share = usable if usable != backend.windows else ()
+        self.max_cost = min((window.size for window in usable), default=NEVER)
+        self.max_wait = self.max_wait_for(settings.timeout)
+        self.total_timeout = settings.total_timeout
+        self.holds_slots = backend.settings.max_concurrency is not None
+        self.waiting = self.granted = self.timeouts = self.rejected = self.waited = 0
+        backend.queues.append(self)
+
+    def max_wait_for(self, timeout: float | None) -> int | None:
+        """How long a call with that timeout may wait."""
+        total = self.settings.total_timeout
+        if total is not None and (timeout is None or timeout > total):
+            timeout = total
+        return None if timeout is None else nanoseconds(timeout)
+
+    def __str__(self) -> str:
+        return f"the queue {self.name!r} of the pool {self.backend.name!r}"
+
+
+class Permit:
+    """A call's hold on a slot under ``max_concurrency``.
+
+    The caller makes it before :meth:`Backend.acquire`, so that it can release the slot wherever it is interrupted.
+    """
+
+    __slots__ = ()
+
+
+class WaitingCall(Waiter):
+    """A call that has to wait for its turn, or for the database's answer."""
+
+    condition: ClockCondition | None = None
+    wakes_at = 0  # when its thread will wake without being notified
+    waiting = False  # whether it counts against max_waiting
+
+    def __init__(self, queue: QueueState, cost: int, key: str, start: int, max_wait: int | None):
+        super().__init__(queue.name, queue.share, cost, (queue.settings.order, next(_arrivals)))
+        self.queue_state = queue
+        self.key = key
+        self.start = start
+        self.deadline = NEVER if max_wait is None else start + max_wait
+        # Wait for at most half of what is left of handler_timeout, so that the call itself has time to run.
+        if (handler := scope.current.get()) is not None and handler.deadline is not None:
+            self.deadline = min(self.deadline, start + nanoseconds(handler.deadline.left() / 2))
+
+    def must_leave(self, now: int) -> bool:
+        """Whether it may not wait, if it cannot go now."""
+        most = self.queue_state.settings.max_waiting
+        queue_full = not self.waiting and most is not None and self.queue_state.waiting >= most
+        return queue_full or now >= self.deadline
+
+    def set_waiting(self, waiting: bool) -> None:
+        self.queue_state.waiting += waiting - self.waiting
+        self.waiting = waiting
+
+    def wake(self) -> None:
+        self.wakes_at = 0
+        if self.condition is not None:
+            self.condition.notify()
+
+
+class Backend(ABC):
+    """Admits the calls of one pool."""
+
+    def __init__(self, name: str, settings: RatePool, clock: Clock, events: Events):
+        self.name = name
+        self.settings = settings
+        self.clock = clock
+        self.windows = windows(settings.limits)
+        self.queues: list[QueueState] = []
+        self._now = clock.now
+        self._events = events
+        self._subscribers = events.subscribers
+        self._closed = False
+        # Guards the backend, its queues and its calls. Reentrant only because Ctrl-C cannot break that kind of lock
+        # while a condition variable takes it back.
+        self._lock = threading.RLock()
+        fork.register(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        for queue in self.queues:
+            queue.waiting = 0
+
+    @abstractmethod
+    def acquire(self, queue: QueueState, cost: int, key: str, max_wait: int | None, permit: Permit | None) -> None:
+        """Wait for a call's turn and charge it, or raise. Under a ``max_concurrency``, ``permit`` gets a slot."""
+
+    @abstractmethod
+    def release(self, permit: Permit) -> None:
+        """Free the permit's slot, if it has one."""
+
+    @abstractmethod
+    def pause(self, key: str, duration: int | None) -> None:
+        """Grant nothing for at least that long, or with ``None`` end the pause."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Refuse the calls that wait, and all later ones."""
+
+    @abstractmethod
+    def stats(self) -> dict[str, int]:
+        """The pool's counters."""
+
+    def emit(self, what: str, queue: QueueState, cost: int, start: int | None, **data: object) -> None:
+        """Publish an event about a call. ``start`` is None if it did not wait. Never called with the lock held."""
+        elapsed = 0.0 if start is None else (self._now() - start) / SECOND
+        self._events.emit(f"limiter.call.{what}", queue=queue.name, pool=self.name, cost=cost, elapsed=elapsed, **data)
+
+    def _emit_refusal(self, call: WaitingCall, error: RateLimitTimeout | QueueFull) -> None:
+        what = "rejected" if isinstance(error, QueueFull) else "timeout"
+        self.emit(what, call.queue_state, call.cost, call.start, retry_after=error.retry_after)
+
+    def _sleep(self, call: WaitingCall, until: int) -> None:
+        if call.condition is None:
+            call.condition = self.clock.condition(self._lock)
+        call.wakes_at = until
+        call.condition.wait_until(until)
+
+    def _check_open(self, queue: QueueState) -> None:
+        if self._closed:
+            raise Throttled(f"{queue} takes no calls, because its limiter is closed", RETRY_UNKNOWN)
+
+    def _refusal(self, call: WaitingCall, now: int, available_at: int, cause: str = "") -> Throttled:
+        """The error for a call that must leave, and whose turn would have come at ``available_at``."""
+        queue = call.queue_state
+        retry_after = (available_at - now) / SECOND if available_at > now else RETRY_UNKNOWN
+        advice = f"{cause}; try again in {retry_after:,.3f} s"
+        if now < call.deadline:
+            queue.rejected += 1
+            return QueueFull(f"{queue} is full, with max_waiting={queue.settings.max_waiting}{advice}", retry_after)
+        queue.timeouts += 1
+        waited = (call.deadline - call.start) / SECOND
+        return RateLimitTimeout(f"{queue} had no slot within {waited:g} s{advice}", retry_after)

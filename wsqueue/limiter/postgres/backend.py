@@ -1,0 +1,265 @@
+"""A pool whose state is in PostgreSQL: its waiting callers, and the thread that syncs for them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from typing import Any
+
+from wsqueue.core import fork
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.outage import Outage
+from wsqueue.core.service import start_thread
+from wsqueue.errors import DatabaseError, DatabaseUnavailable, QueueFull, RateLimitTimeout, Throttled
+from wsqueue.events import Events
+from wsqueue.limiter.backend import Backend, Permit, QueueState
+from wsqueue.limiter.clock import NEVER, SECOND, Clock, nanoseconds
+from wsqueue.limiter.postgres.store import LimiterStore, encode_limits
+from wsqueue.limiter.postgres.sync import SharedCall, Sync, SyncState
+from wsqueue.limiter.settings import RatePool
+
+log = logging.getLogger(__name__)
+
+#: How long a call waits for the database's first answer, whatever its timeout: one with ``timeout=0`` has to ask, too.
+ANSWER_TIME = SECOND
+#: How long a call without a timeout waits for a database that is away.
+OUTAGE_TIME = 15 * SECOND
+#: How long the sync thread stays when it has nothing to do.
+LINGER = 5 * SECOND
+
+
+class PostgresBackend(Backend):
+    def __init__(self, name: str, settings: RatePool, store: LimiterStore, events: Events):
+        super().__init__(name, settings, Clock(), events)
+        self._store = store
+        self._after_fork()
+
+    def _after_fork(self) -> None:
+        """The child is a client of its own. The waiting and running calls are the parent's."""
+        super()._after_fork()
+        self._state = SyncState(self.settings.max_concurrency)
+        self._permits: dict[Permit, SharedCall] = {}
+        self._thread: threading.Thread | None = None
+        self._reporter: threading.Thread | None = None  # the thread of the latest report about an outage
+        self._sync_due = self.clock.condition(self._lock)  # the sync thread waits on it
+        self._sync_ended = threading.Condition(self._lock)
+        self._synced = 0  # the number of the latest sync that succeeded
+        self._outage = Outage(self._outage_began, self._outage_ended)
+        self._error: Exception | None = None  # the latest of the outage
+        self._outage_since = 0
+        self._retry_at = 0
+        self._unanswered_since = NEVER  # when the first sync after the latest answer began
+
+    # On the callers' threads.
+
+    def acquire(self, queue: QueueState, cost: int, key: str, max_wait: int | None, permit: Permit | None) -> None:
+        fork.notice()
+        call = SharedCall(queue, cost, key, self._now(), max_wait)
+        try:
+            with self._lock:
+                self._check_open(queue)
+                if permit is not None:
+                    self._permits[permit] = call
+                self._wait_for_grant(call)
+        except (RateLimitTimeout, QueueFull) as error:
+            self._emit_refusal(call, error)
+            raise
+        if self._subscribers:
+            self.emit("granted", queue, cost, call.start)
+
+    def _wait_for_grant(self, call: SharedCall) -> None:
+        now = self._now()
+        try:
+            self._state.join(call, now)
+            self._wake_thread()
+            while call.grant is None:
+                self._sleep(call, self._check_waiting(call, now))
+                now = self._now()
+        except BaseException:
+            self._release(call)
+            raise
+        finally:
+            call.set_waiting(False)
+        if self._state.start(call, now):
+            self._wake_thread()
+        call.queue_state.granted += 1
+        call.queue_state.waited += now - call.start
+
+    def _check_waiting(self, call: SharedCall, now: int) -> int:
+        """Raise if the call may not wait any longer. Else return when it has to check again."""
+        self._check_open(call.queue_state)
+        answer_by = min(call.start, self._unanswered_since) + ANSWER_TIME
+        if not call.answered and now < answer_by:
+            return answer_by
+        deadline = call.deadline
+        if call.answered and self._outage.active:
+            if not isinstance(self._error, DatabaseUnavailable):
+                raise DatabaseError(f"{call.queue_state} cannot be served: {self._error}") from self._error
+            if deadline == NEVER:
+                deadline = max(call.start, self._outage_since) + OUTAGE_TIME
+                if now >= deadline:
+                    call.deadline = deadline
+        if call.must_leave(now):
+            raise self._refusal_with_cause(call, now)
+        call.set_waiting(True)
+        return deadline
+
+    def _refusal_with_cause(self, call: SharedCall, now: int) -> Throttled:
+        available_at = call.demand.available_at.get(call.queue, 0) if call.demand else 0
+        if self._outage.active:
+            error = self._refusal(call, now, available_at, f", because the database is away ({self._error})")
+            error.__cause__ = self._error
+            return error
+        return self._refusal(
+            call, now, available_at, "" if call.answered else ", because the database has not answered"
+        )
+
+    def release(self, permit: Permit) -> None:
+        fork.notice()
+        with self._lock:
+            if (call := self._permits.get(permit)) is not None:
+                released = self._release(call)
+                del self._permits[permit]
+                if released:
+                    self._wait_for_sync()
+
+    def _release(self, call: SharedCall) -> bool:
+        released = self._state.release(call)
+        if released:
+            self._wake_thread()
+        return released
+
+    def pause(self, key: str, duration: int | None) -> None:
+        fork.notice()
+        with self._lock:
+            self._state.pause(key, None if duration is None else self._now() + duration)
+            if duration is None:
+                self._state.retry_now()
+            self._wake_thread()
+            self._wait_for_sync()
+
+    def _wait_for_sync(self) -> None:
+        """Wait, but not for a database that is away, until other processes can see what was just done."""
+        number = self._state.begun + 1
+        self._sync_ended.wait_for(lambda: self._synced >= number or self._outage.active, ANSWER_TIME / SECOND)
+
+    def close(self) -> None:
+        fork.notice()
+        deadline = Deadline(ANSWER_TIME / SECOND)
+        with self._lock:
+            self._closed = True
+            for call in self._waiting_calls():
+                call.wake()
+            self._sync_due.notify()
+            # Calls that run still need the thread, to keep their slots and to release them.
+            thread = None if any(demand.running for demand in self._state.demands.values()) else self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(deadline.left())
+        self._store.close()
+
+    def _waiting_calls(self) -> list[SharedCall]:
+        return [call for demand in self._state.demands.values() for call in demand.in_turn()]
+
+    def stats(self) -> dict[str, int]:
+        fork.notice()
+        with self._lock:
+            demands = self._state.demands.values()
+            return {
+                "running": sum(demand.running for demand in demands),
+                "keys": sum(bool(demand.key) for demand in demands),
+                "round_trips": self._state.begun,
+                "unreachable": int(self._outage.active),
+            }
+
+    def _wake_thread(self) -> None:
+        if self._thread is None:
+            self._thread = start_thread(f"limiter-{self.name}", self._sync_loop)
+        self._sync_due.notify()
+
+    # On the listener's thread.
+
+    def _slot_freed(self) -> None:
+        with self._lock:
+            self._state.retry_now()
+            self._sync_due.notify()
+
+    # On the sync thread.
+
+    def _sync_loop(self) -> None:
+        listener = self._store.listener
+        limits = encode_limits(self.windows, {queue.name: queue.share for queue in self.queues})
+        unsubscribe = None
+        while sync := self._next_sync():
+            try:
+                if self.settings.max_concurrency and unsubscribe is None:
+                    # The listener reports slots that come free, and its advisory lock shows that this process lives.
+                    unsubscribe = listener.subscribe(f"limiter:{self.name}", self._slot_freed)
+                presence = listener.presence if unsubscribe else None
+                answer = self._store.sync(self.name, {**sync.body, **limits, "presence": presence})
+                self._answered(sync, answer, listening=presence is not None)
+            except Exception as error:
+                self._failed(sync, error)
+        if unsubscribe is not None:
+            unsubscribe()
+        if self._closed:
+            self._store.close()
+
+    def _next_sync(self) -> Sync | None:
+        """Wait until a sync is due. Returns None when the thread is no longer needed."""
+        with self._lock:
+            exit_at = self._now() + LINGER
+            while self._thread is threading.current_thread():
+                now = self._now()
+                if self._outage.active and (self._closed or now > self._outage_since + OUTAGE_TIME):
+                    self._state.abandon(NEVER if self._closed else now)
+                due = max(self._state.due(), self._retry_at)
+                if due <= now:
+                    self._unanswered_since = min(self._unanswered_since, now)
+                    return self._state.begin(now)
+                if due == NEVER:
+                    self._unanswered_since = NEVER
+                if due == NEVER and (self._closed or now >= exit_at):
+                    self._thread = None
+                else:
+                    self._sync_due.wait_until(exit_at if due == NEVER else due)
+            return None
+
+    def _answered(self, sync: Sync, answer: dict[str, Any], *, listening: bool) -> None:
+        with self._lock:
+            for call in self._state.answered(sync, answer, self._now(), listening=listening):
+                call.wake()
+            self._outage.succeeded()
+            self._synced, self._unanswered_since = self._state.begun, NEVER
+            self._sync_ended.notify_all()
+
+    def _failed(self, sync: Sync, error: Exception) -> None:
+        with self._lock:
+            first = not self._outage.active
+            self._state.failed(sync)
+            self._error = error
+            self._retry_at = self._now() + nanoseconds(self._outage.failed(error))
+            for call in self._waiting_calls():
+                if first or not call.answered or not isinstance(error, DatabaseUnavailable):
+                    call.answered = True
+                    call.wake()
+            self._sync_ended.notify_all()
+
+    def _outage_began(self, error: Exception) -> None:
+        self._outage_since = self._now()
+        self._report("lost", logging.WARNING, f"grants nothing for now: {error}", reason=str(error))
+
+    def _outage_ended(self) -> None:
+        self._error = None
+        self._report("restored", logging.INFO, "has its database back")
+
+    def _report(self, what: str, level: int, text: str, **data: str) -> None:
+        """Log and emit on another thread: a subscriber or a log handler may send its alert through this very pool."""
+        previous = self._reporter
+
+        def report() -> None:
+            if previous is not None:
+                previous.join()
+            log.log(level, "the pool %r %s", self.name, text)
+            self._events.emit(f"limiter.database.{what}", pool=self.name, **data)
+
+        self._reporter = start_thread(f"limiter-{self.name}-report", report)
