@@ -10,7 +10,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 NEED := .ci/install $(VENV)
 
-.PHONY: demo test lint soak conformance fuzz bench docs
+.PHONY: demo test lint soak conformance fuzz upgrade-trial bench docs
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-core
@@ -35,6 +35,10 @@ conformance: $(VENV)/.has-test
 
 fuzz: $(VENV)/.has-test $(VENV)/.has-fuzz
 	$(BIN)/python -m tests.conformance.fuzz $(ARGS)
+
+upgrade-trial: $(VENV)/.has-test
+	@$(NEED) postgresql
+	$(BIN)/python -m tests.upgrade.trial $(ARGS)
 
 bench: $(VENV)/.has-bench
 	@$(NEED) postgresql
