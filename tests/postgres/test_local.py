@@ -127,7 +127,7 @@ def test_from_any_path_the_dsn_suits_every_client_and_ignores_the_environment(fo
                 assert connection.scalar(sqlalchemy.text("SELECT count(*) FROM kept")) == 1
         psql = [binaries.find().folder / "psql", "-XAt", "-c", "SELECT count(*) FROM kept", server.dsn]
         assert subprocess.check_output(psql) == b"1\n"
-    assert not os.path.lexists(Folder(name).shortcut or "")
+    assert not os.path.lexists(Folder(name).symlink or "")
 
 
 def test_the_server_goes_with_the_last_close_and_not_before(folder):

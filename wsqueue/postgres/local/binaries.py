@@ -17,7 +17,7 @@ from wsqueue.errors import DatabaseError
 OLDEST = 14
 
 # Debian, Red Hat, Alpine, Homebrew on both kinds of Mac and on Linux, Postgres.app, and a build from source.
-_PLACES = (
+_INSTALL_FOLDERS = (
     "/usr/lib/postgresql/*/bin",
     "/usr/pgsql-*/bin",
     "/usr/libexec/postgresql*",
@@ -27,7 +27,7 @@ _PLACES = (
     "/Applications/Postgres.app/Contents/Versions/*/bin",
     "/usr/local/pgsql/bin",
 )
-_INSTALL = (
+_INSTALL_HINT = (
     "install it with `sudo apt install postgresql`, `brew install postgresql@17`"
     " or `conda install -c conda-forge postgresql`, or put the folder that holds initdb on PATH"
 )
@@ -49,9 +49,11 @@ def find(data: Path | None = None) -> Binaries:
             return binaries
         others.append(f"version {binaries.version} in {binaries.folder}")
     if not others:
-        raise DatabaseError(f"no PostgreSQL server is installed; {_INSTALL}")
+        raise DatabaseError(f"no PostgreSQL server is installed; {_INSTALL_HINT}")
     if needed is None:
-        raise DatabaseError(f"wsqueue needs PostgreSQL {OLDEST} or later, but found {', '.join(others)}; {_INSTALL}")
+        raise DatabaseError(
+            f"wsqueue needs PostgreSQL {OLDEST} or later, but found {', '.join(others)}; {_INSTALL_HINT}"
+        )
     raise DatabaseError(
         f"{data} was made by PostgreSQL {needed}, but found only {', '.join(others)};"
         f" install version {needed}, convert the data with pg_upgrade, or use another folder"
@@ -77,8 +79,8 @@ def _candidates() -> Iterator[str]:
     for prefix in (sys.prefix, sys.base_prefix, os.environ.get("CONDA_PREFIX")):
         if prefix:
             yield os.path.join(prefix, "bin")
-    for place in _PLACES:
-        yield from sorted(glob.glob(place), key=lambda path: [int(n) for n in re.findall(r"\d+", path)], reverse=True)
+    for pattern in _INSTALL_FOLDERS:
+        yield from sorted(glob.glob(pattern), key=lambda path: [int(n) for n in re.findall(r"\d+", path)], reverse=True)
 
 
 def _output(*command: str | Path) -> str:

@@ -1,4 +1,4 @@
-"""What a local server keeps on disk, and the way to its socket."""
+"""What a local server keeps on disk, and the path to its socket."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _INITDB = ("--username=postgres", "--auth-local=trust", "--auth-host=reject", "-
 
 
 class Folder:
-    """Everything is in one subfolder that only its owner can enter. That is all that guards the socket."""
+    """A server's files, in one subfolder that only its owner can enter. That alone controls access to the socket."""
 
     def __init__(self, folder: str | os.PathLike[str]):
         if not os.fspath(folder):
@@ -34,12 +34,13 @@ class Folder:
         self.version = self.data / "PG_VERSION"
         self.users = self.path / "users.lock"
         self.log = self.path / "server.log"
-        # A socket's path ends at about 100 bytes, and a DSN gives a meaning to commas, colons and more.
-        self.shortcut: str | None = None
+        # A socket's path is limited to about 100 bytes, and commas, colons and more are special in a DSN. Such a path
+        # is reached through a symbolic link in /tmp.
+        self.symlink: str | None = None
         if not re.fullmatch(r"[\w/.-]{1,85}", str(self.data), re.ASCII):
-            self.shortcut = f"/tmp/wsqueue-{os.geteuid()}-{hashlib.sha256(bytes(self.data)).hexdigest()[:20]}"
-        self.dsn = f"postgresql://postgres@/postgres?host={self.shortcut or self.data}&port={_PORT}"
-        if self.shortcut is not None:  # the name is anybody's to take once the link is gone
+            self.symlink = f"/tmp/wsqueue-{os.geteuid()}-{hashlib.sha256(bytes(self.data)).hexdigest()[:20]}"
+        self.dsn = f"postgresql://postgres@/postgres?host={self.symlink or self.data}&port={_PORT}"
+        if self.symlink is not None:  # once the link is gone, another user could put a server under its name
             self.dsn += f"&requirepeer={quote(Account().name)}"
 
     def create(self) -> None:
@@ -50,35 +51,35 @@ class Folder:
         self.users.touch(0o600)
         (self.path / ".gitignore").write_text("*\n")
 
-    def lay_shortcut(self) -> None:
-        if self.shortcut is not None:
+    def create_symlink(self) -> None:
+        if self.symlink is not None:
             with suppress(FileExistsError):
-                os.symlink(self.data, self.shortcut)
-            if os.lstat(self.shortcut).st_uid != os.geteuid():
-                raise DatabaseError(f"another user's {self.shortcut} is in the way; remove it, or use a shorter path")
+                os.symlink(self.data, self.symlink)
+            if os.lstat(self.symlink).st_uid != os.geteuid():
+                raise DatabaseError(f"another user's {self.symlink} is in the way; remove it, or use a shorter path")
 
     def initialise(self) -> None:
-        """Make the data folder. It gets its name only when it is whole."""
+        """Run initdb in a temporary folder and rename that, so that an interruption leaves no partial data folder."""
         account, initdb = Account(), binaries.find().folder / "initdb"
         for abandoned in self.path.glob("new-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        draft = Path(tempfile.mkdtemp(prefix="new-", dir=self.path))
-        account.give(draft)
-        with _launch(account, initdb, draft, *_INITDB) as launch:
+        temporary = Path(tempfile.mkdtemp(prefix="new-", dir=self.path))
+        account.give(temporary)
+        with _launch(account, initdb, temporary, *_INITDB) as launch:
             result = subprocess.run(**launch, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         if result.returncode:
             raise DatabaseError(f"initdb failed in {self.path}: {' '.join(result.stderr.split())}")
-        draft.rename(self.data)
+        temporary.rename(self.data)
 
     @contextmanager
     def server_launch(self) -> Iterator[dict[str, Any]]:
-        """The ``subprocess`` arguments of the server. To be used only while none of our servers has the data."""
+        """The ``subprocess`` arguments of the server. Call it only while no server of ours runs on this data."""
         account, postgres = Account(), binaries.find(self.data).folder / "postgres"
-        if account.stand_in is not None and account.stand_in.pw_uid != self.data.stat().st_uid:
-            for path in (*self.data.rglob("*"), self.data):  # root has copied the folder, or has a new stand-in
+        if account.unprivileged_user is not None and account.unprivileged_user.pw_uid != self.data.stat().st_uid:
+            for path in (*self.data.rglob("*"), self.data):  # root copied the folder, or the user has changed
                 account.give(path)
-        # After a crash the pid in PostgreSQL's own lock files may be some other process's, and it would refuse to
-        # start. Our lock knows better.
+        # After a crash, another process may have the pid in PostgreSQL's own lock files, and the server would refuse
+        # to start. The free lock on PG_VERSION proves that those files are stale.
         if self.server_pid():
             for name in ("postmaster.pid", f".s.PGSQL.{_PORT}.lock"):
                 (self.data / name).unlink(missing_ok=True)
@@ -93,7 +94,7 @@ class Folder:
             return None
         return int(lines[0]) if lines[4:5] == ["."] else None
 
-    def last_words(self) -> str:
+    def startup_error(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()
         fatal = [line for line in lines if re.search("(FATAL|PANIC):  (?!the database system is)", line)]
         return " ".join(fatal[-1:] or lines[-3:])
@@ -101,12 +102,12 @@ class Folder:
 
 @contextmanager
 def _launch(account: Account, program: Path, data: Path, *arguments: str) -> Iterator[dict[str, Any]]:
-    """Root's stand-in may not pass the folders above the data, so it is handed the data folder already open."""
+    """The unprivileged user may be unable to enter the data folder's parents, so it gets an open file descriptor."""
     descriptor = os.open(data, os.O_RDONLY)
     try:
-        way = str(data) if account.stand_in is None else f"/proc/self/fd/{descriptor}"
-        if not os.path.exists(way):
+        path = str(data) if account.unprivileged_user is None else f"/proc/self/fd/{descriptor}"
+        if not os.path.exists(path):
             raise DatabaseError("as root, a local PostgreSQL needs Linux's /proc; run as an ordinary user")
-        yield {**account.launch(program, "-D", way, *arguments), "pass_fds": [descriptor]}
+        yield {**account.launch(program, "-D", path, *arguments), "pass_fds": [descriptor]}
     finally:
         os.close(descriptor)

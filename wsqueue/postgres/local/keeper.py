@@ -1,7 +1,7 @@
-"""The small program that runs a local server for as long as anyone uses it.
+"""The keeper: a small daemon that supervises a local server for as long as any process uses it.
 
-It is nobody's child and has no terminal, so it outlives whoever started it, and Ctrl-C misses it. It reads its orders
-as JSON, and imports nothing of wsqueue.
+It detaches from its parent and terminal, so it outlives the process that started it and does not get Ctrl-C. It reads
+its configuration as JSON from standard input, and imports nothing of wsqueue.
 """
 
 from __future__ import annotations
@@ -17,20 +17,20 @@ import time
 from contextlib import suppress
 from typing import Any
 
-PATIENCE = 30  # seconds for an orderly shutdown, and for a killed server's backends to go
+GRACE_PERIOD = 30  # seconds for an orderly shutdown, and for a killed server's backends to exit
 
 
-def keep(launch: dict[str, Any], users: int, data: int) -> None:
-    """Run the server until the lock ``users`` can be had, and again if it is killed before that."""
+def supervise(launch: dict[str, Any], users: int, data: int) -> None:
+    """Run the server until no process holds the lock ``users``, and restart it if it is killed before that."""
     unused = threading.Event()
     server = subprocess.Popen(**launch)
 
     def stop_when_unused() -> None:
-        fcntl.flock(users, fcntl.LOCK_EX)  # kept to the end, so that a newcomer waits and then starts afresh
+        fcntl.flock(users, fcntl.LOCK_EX)  # held until exit, so that a new user waits and then starts a new server
         unused.set()
-        hurry_at = time.monotonic() + PATIENCE
+        force_at = time.monotonic() + GRACE_PERIOD
         while True:
-            server.send_signal(signal.SIGINT if time.monotonic() < hurry_at else signal.SIGQUIT)
+            server.send_signal(signal.SIGINT if time.monotonic() < force_at else signal.SIGQUIT)
             time.sleep(0.1)
 
     threading.Thread(target=stop_when_unused, daemon=True).start()
@@ -38,7 +38,7 @@ def keep(launch: dict[str, Any], users: int, data: int) -> None:
     retry_until = 0.0
     while (status := server.wait()) != 0:
         if status < 0:
-            retry_until = time.monotonic() + PATIENCE
+            retry_until = time.monotonic() + GRACE_PERIOD
         if _deleted(data) or time.monotonic() > retry_until or unused.wait(0.5):
             return
         server = subprocess.Popen(**launch)
@@ -49,22 +49,22 @@ def _deleted(descriptor: int) -> bool:
 
 
 def main() -> None:
-    orders = json.load(sys.stdin)
-    users, data = (os.open(orders[name], os.O_RDWR) for name in ("users", "data"))
+    config = json.load(sys.stdin)
+    users, data = (os.open(config[name], os.O_RDWR) for name in ("users", "data"))
     fcntl.flock(data, fcntl.LOCK_EX | fcntl.LOCK_NB)
     if os.fork():
         return
-    for number in (signal.SIGINT, signal.SIGCHLD):  # the starter may have ignored them, and that is inherited
+    for number in (signal.SIGINT, signal.SIGCHLD):  # the parent may ignore them, and that is inherited
         signal.signal(number, signal.SIG_DFL)
-    launch = orders["launch"]
-    launch["pass_fds"].append(data)  # the lock lasts as long as any of the server's processes, whatever becomes of us
+    launch = config["launch"]
+    launch["pass_fds"].append(data)  # the server's processes inherit the lock, so it outlasts a killed keeper
     try:
-        keep(launch, users, data)
+        supervise(launch, users, data)
     finally:
-        replaced = _deleted(data) and os.path.exists(orders["users"])  # then the shortcut is a new server's
-        if orders["shortcut"] and not replaced:
+        replaced = _deleted(data) and os.path.exists(config["users"])  # then the link belongs to a new server
+        if config["symlink"] and not replaced:
             with suppress(OSError):
-                os.unlink(orders["shortcut"])
+                os.unlink(config["symlink"])
     os._exit(0)
 
 
