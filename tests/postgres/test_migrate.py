@@ -11,12 +11,13 @@ import pytest
 
 from tests.support import eventually
 from tests.support.pgbouncer import PgBouncer
-from wsqueue import DatabaseError, DatabaseUnavailable, version
+from wsqueue import DatabaseError, DatabaseUnavailable, Ingest, Message, WebSocketSource, version
 from wsqueue.postgres import migrate, steps
 from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import binaries
+from wsqueue.testing import Feed
 
 VERSIONS = "SELECT number FROM wsqueue.migration WHERE number > 0 ORDER BY 1"
 MIGRATIONS = steps.migrations()
@@ -71,6 +72,20 @@ def start(dsn, schema):
 
 
 @pytest.fixture
+def taken_over(start, monkeypatch):
+    """Upgrade the schema to a version that has none of today's functions, and does not serve today's code."""
+
+    def taken_over():
+        with monkeypatch.context() as later:
+            later.setattr(steps, "functions", lambda: function("f()"))
+            later.setattr(version, "VERSION", "99.0.0")
+            later.setattr(version, "OLDEST_SERVED", "99.0.0")
+            start()
+
+    return taken_over
+
+
+@pytest.fixture
 def sql(server, schema):
     """Run SQL for the test's schema, and not through the runner."""
     return lambda text: server.sql(steps.qualify(text, schema))
@@ -106,6 +121,11 @@ def psql(dsn):
 def test_released_migrations_never_change():
     hashes = {migration.number: hashlib.sha256(migration.sql.encode()).hexdigest() for migration in MIGRATIONS}
     assert {number: hashes[number] for number in RELEASED} == RELEASED
+
+
+def test_the_versions_are_numbers_that_the_database_can_compare():
+    oldest, this = ([int(part) for part in each.split(".")] for each in (version.OLDEST_SERVED, version.VERSION))
+    assert oldest <= this
 
 
 def test_no_two_migrations_share_a_number():
@@ -252,6 +272,37 @@ def test_code_that_is_no_longer_served_is_told_so_when_it_starts_and_while_it_ru
         start()
 
 
+def publish_in_a_transaction(broker):
+    with broker.transaction():
+        broker.publish("T", 1)
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda broker: broker.publish("T", 1),
+        lambda broker: broker.publish_many(Message("T", "x" * 1000) for _ in range(30_000)),
+        publish_in_a_transaction,
+        lambda broker: broker.process("default", print),
+    ],
+    ids=["publish", "publish in chunks", "publish in a transaction", "process"],
+)
+def test_every_way_to_use_a_queue_says_so_when_a_later_version_has_taken_over(broker, taken_over, act):
+    broker.migrate()
+    taken_over()
+    with pytest.raises(DatabaseError, match=r"needs 99\.0\.0 or later"):
+        act(broker)
+
+
+def test_a_running_ingest_says_so_when_a_later_version_has_taken_over(broker, taken_over):
+    with Feed([1]) as feed, pytest.raises(DatabaseError, match=r"needs 99\.0\.0 or later"):  # noqa: SIM117
+        with Ingest(broker, WebSocketSource(feed.url, proxy=None), "q", name="feed") as ingest:
+            eventually(lambda: ingest.stats()["stored"])
+            taken_over()
+            feed.connections[0].send(2)
+            ingest.wait(20)
+
+
 def test_an_upgrade_that_stops_half_way_keeps_both_versions_out_and_is_continued(become, start, sql):
     start()
     later = {"functions": function("f()"), "number": "99.0.0", "oldest": "99.0.0"}
@@ -305,6 +356,16 @@ def test_a_function_may_change_in_any_way_and_a_users_overload_stays(become, sta
     sql(function("f(theirs date)"))
     become(functions=new)
     assert {name for (name,) in start(NAMED_F)} == {*expected, "f(theirs_date)_integer"}
+
+
+def test_in_the_public_schema_the_functions_of_users_and_extensions_stay(cluster, become):
+    theirs = "SELECT oid FROM pg_proc WHERE pronamespace = 'public'::regnamespace"
+    cluster.sql("CREATE EXTENSION citext; CREATE FUNCTION notify(integer) RETURNS integer RETURN 1")
+    before = set(cluster.sql(theirs))
+    for functions in (function("f()"), ""):
+        become(functions=functions)
+        with database(cluster.dsn, "public") as db:
+            assert set(db.query(theirs)) > before
 
 
 def test_a_function_whose_body_changes_is_replaced_in_place(become, start):
@@ -454,6 +515,31 @@ def test_the_invalid_index_of_a_failed_build_is_built_again(become, start, sql, 
     if by_script:
         assert psql(steps.script(schema)) == ""
     assert start(INDEX_IS_VALID, migrate=not by_script) == [(True,)]
+
+
+def test_an_index_build_whose_process_was_killed_is_waited_for(dsn, schema, become, start, sql, hold, spawn):
+    become(TABLE)
+    start()
+    writer = hold("INSERT INTO wsqueue.later VALUES (3)")
+    code = """
+        import sys
+        from tests.postgres.test_migrate import *
+        steps.migrations = lambda: [*MIGRATIONS, steps.Migration(9001, TABLE), steps.Migration(9002, INDEX)]
+        with database(*sys.argv[1:]) as db:
+            db.migrate()
+    """
+    child = spawn(code, dsn, schema)
+    [(index,)] = eventually(lambda: sql(steps.invalid_index("later_n")))
+    child.end()
+    become(TABLE, INDEX)
+    with ThreadPoolExecutor(1) as pool:
+        upgraded = pool.submit(start, "SELECT 'wsqueue.later_n'::regclass::oid")
+        try:
+            eventually(lambda: sql("SELECT 1 FROM pg_stat_activity WHERE query ~ 'progress_[c]reate_index'"))
+        finally:
+            writer.close()
+        assert upgraded.result() == [(index,)]
+    assert sql(INDEX_IS_VALID) == [(True,)]
 
 
 def test_a_first_install_does_not_wait_for_unrelated_transactions(become, start, hold):

@@ -13,7 +13,7 @@ from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.messaging.publisher import Publisher
 from wsqueue.messaging.row import Record
 from wsqueue.postgres import heartbeat
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Statement
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, SqlError, Statement
 from wsqueue.postgres.database import Database
 
 #: For how many seconds a frozen leader keeps the lead.
@@ -106,7 +106,11 @@ class Election:
         deadline = Deadline(TIMEOUT)
         if not under_way:
             self._connection.send(self._staged, deadline)
-        [(stored,)] = self._connection.receive(deadline)
+        try:
+            [(stored,)] = self._connection.receive(deadline)
+        except SqlError as error:
+            self._database.raise_if_too_old(error.code)
+            raise
         if stored is None:
             raise LeadershipLost
         self._staged = Statement("")

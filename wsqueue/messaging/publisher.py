@@ -20,7 +20,7 @@ from wsqueue.messaging.message import Message
 from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record, size_of
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import savepoint
-from wsqueue.postgres.connections import TIMEOUT, PinnedConnection, Statement
+from wsqueue.postgres.connections import TIMEOUT, PinnedConnection, SqlError, Statement
 from wsqueue.postgres.database import Database
 
 Delay = float | timedelta | datetime | None
@@ -141,8 +141,12 @@ class Publisher:
     def _in_their_transaction(self, raw: Any, statements: Iterable[Sql], several: bool) -> list[Any]:
         self._database.prepare()
         atomic = savepoint if drivers.in_transaction(raw) else _transaction
-        with atomic(raw) if several else nullcontext():
-            return [drivers.execute(raw, self._database.sql(sql), values) for sql, values in statements]
+        try:
+            with atomic(raw) if several else nullcontext():
+                return [drivers.execute(raw, self._database.sql(sql), values) for sql, values in statements]
+        except Exception as error:
+            self._database.raise_if_too_old(drivers.sqlstate(error))
+            raise
 
     def _in_own_transaction(self, statements: Iterator[Sql]) -> list[Any]:
         """Each chunk is encoded while the server stores the one before. Closing the link without COMMIT undoes all."""
@@ -158,6 +162,9 @@ class Publisher:
             results += link.receive(Deadline(TIMEOUT))
             link.query("COMMIT")
             return results
+        except SqlError as error:
+            self._database.raise_if_too_old(error.code)
+            raise
         finally:
             link.close()
 

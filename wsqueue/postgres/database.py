@@ -21,6 +21,7 @@ from wsqueue.postgres.pool import Pool
 # The SQLSTATE classes with which a statement for an earlier schema fails: an unsupported feature, a value of the wrong
 # form, a violated constraint, a missing or mismatched object, and an error raised by a function.
 _AFTER_UPGRADE = ("0A", "22", "23", "42", "P0")
+_RECHECK_TIMEOUT = 3.0
 
 
 def check_schema(schema: str) -> str:
@@ -84,7 +85,7 @@ class Database:
             try:
                 return connection.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
             except SqlError as error:
-                self.raise_if_too_old(error.code, deadline)
+                self.raise_if_too_old(error.code, deadline.left(_RECHECK_TIMEOUT))
                 raise
         finally:
             if via is None:
@@ -100,8 +101,8 @@ class Database:
             Upgrade(connection, self.schema, step_timeout=None).run(read_state(connection, self.schema, timeout=None))
         self._prepared = True
 
-    def raise_if_too_old(self, sqlstate: str | None, deadline: Deadline | None = None) -> None:
-        """Call this when the server has refused one of wsqueue's statements.
+    def raise_if_too_old(self, sqlstate: str | None, timeout: float = _RECHECK_TIMEOUT) -> None:
+        """Call this when the server has refused a statement of wsqueue's that did not go through :meth:`query`.
 
         If the cause is that a later version has upgraded the schema since, this raises an error that says so.
         """
@@ -109,7 +110,7 @@ class Database:
             return
         try:
             with closing(self.connection()) as connection:
-                read_state(connection, self.schema, TIMEOUT if deadline is None else deadline.left())
+                read_state(connection, self.schema, timeout)
         except SchemaTooNew:
             self._prepared = False  # so that statements which the server would still accept are refused too
             raise
