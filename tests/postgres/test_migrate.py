@@ -277,15 +277,21 @@ def publish_in_a_transaction(broker):
         broker.publish("T", 1)
 
 
+def publish_on_a_connection(broker):
+    with closing(psycopg2.connect(broker.dsn)) as connection:
+        broker.publish("T", 1, conn=connection)
+
+
 @pytest.mark.parametrize(
     "act",
     [
         lambda broker: broker.publish("T", 1),
         lambda broker: broker.publish_many(Message("T", "x" * 1000) for _ in range(30_000)),
         publish_in_a_transaction,
+        publish_on_a_connection,
         lambda broker: broker.process("default", print),
     ],
-    ids=["publish", "publish in chunks", "publish in a transaction", "process"],
+    ids=["publish", "publish in chunks", "publish in a transaction", "publish on a connection", "process"],
 )
 def test_every_way_to_use_a_queue_says_so_when_a_later_version_has_taken_over(broker, taken_over, act):
     broker.migrate()

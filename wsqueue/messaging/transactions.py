@@ -16,7 +16,7 @@ from wsqueue.core import fork
 from wsqueue.core.scope import Scope
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
-from wsqueue.postgres.connections import READ_ONLY, TransactionConnection
+from wsqueue.postgres.connections import READ_ONLY, SqlError, TransactionConnection
 from wsqueue.postgres.database import Database
 
 Begin = Callable[[], AbstractContextManager[Any]]
@@ -122,9 +122,11 @@ class PooledTransaction(Scope):
         self._ours = True
         try:
             self._session.begin(database.sql(f"{opening}; {_GUARD}"))
-        except BaseException:
+        except BaseException as error:
             self._session.close()
             self._give_back()
+            if isinstance(error, SqlError):
+                database.raise_if_too_old(error.code)
             raise
         self._raw = self._session.raw
         self._conn = GuardedConnection(self._raw)
