@@ -15,6 +15,13 @@ REPORT = FOLDER / "report.json"
 #: How long ago the loaded database seems to have been written.
 AGE = timedelta(minutes=10)
 
+# The dump leaves this out, so that it also loads on a server that was built without lz4.
+_COMPRESS = """
+DO $$ BEGIN
+    ALTER TABLE wsqueue.message ALTER payload SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN NULL;
+END $$;
+"""
 _SHIFT = """
 UPDATE wsqueue.message SET queued_at = queued_at + :'by', due = due + :'by';
 UPDATE wsqueue.dedupe SET expires = expires + :'by';
@@ -61,5 +68,5 @@ def load(dsn):
     written = datetime.now(timezone.utc) - AGE
     micros = (written - datetime.fromisoformat(report()["written"])) // timedelta(microseconds=1)
     shift = [f"--set=by={micros // 10**6} seconds {micros % 10**6} microseconds", f"--set=micros={micros}"]
-    psql(dsn, DUMP.read_bytes().decode() + _SHIFT, *shift)
+    psql(dsn, DUMP.read_bytes().decode() + _COMPRESS + _SHIFT, *shift)
     return written

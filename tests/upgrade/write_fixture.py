@@ -24,7 +24,7 @@ def main():
         report = json.dumps(json.loads(report), indent=1) + "\n"
         for file, text in [
             (released.REPORT, report),
-            (released.DUMP, released.pg_dump(cluster.dsn, "--schema=wsqueue")),
+            (released.DUMP, released.pg_dump(cluster.dsn, "--schema=wsqueue", "--no-toast-compression")),
         ]:
             for folder in (code, ROOT):  # tracebacks name them
                 text = text.replace(f"{folder}/", "")
