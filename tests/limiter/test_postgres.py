@@ -297,24 +297,6 @@ def test_a_crash_of_the_server_forgets_no_grant_pause_or_slot(make, slow_databas
         two.close()
 
 
-def test_a_holder_that_an_outage_silenced_has_time_to_speak_up(make, proxy, remote, broker, slow_database):
-    holder, rival = (make(RatePool(max_concurrency=1), broker=each) for each in (remote, broker))
-    with holder.slot("q"):
-        proxy.refuse()
-        proxy.cut()
-        eventually(lambda: holder.stats()["unreachable"])
-        broker.database.query("UPDATE wsqueue.limiter_demand SET beat = beat - interval '1 hour'")
-        demand = "SELECT doubted IS NOT NULL FROM wsqueue.limiter_demand WHERE running = 1"
-
-        def doubted():
-            assert admitted(rival) == 0
-            return broker.database.query(demand) == [(True,)]
-
-        eventually(doubted)  # not at once on a server that has just started, where no silence is long yet
-        proxy.accept()
-        eventually(lambda: broker.database.query(demand) == [(False,)])
-
-
 def test_it_works_behind_a_pooler_in_transaction_mode(make, server, schema, in_thread, slow_database):
     with PgBouncer(server, default_pool_size=2) as bouncer, Broker(bouncer.dsn, schema=schema) as broker:
         limiters = [make(RatePool(Limit(30, per=HOUR), max_concurrency=1), broker=broker) for _ in range(3)]

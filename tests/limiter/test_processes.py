@@ -123,6 +123,44 @@ def test_a_slot_is_kept_while_its_process_lives_and_comes_back_when_it_is_killed
     assert limiter.run(lambda: "served", "q", timeout=12) == "served"  # sooner than a frozen one's lease
 
 
+def test_short_jobs_that_do_not_wait_free_the_slot_of_one_that_was_killed(start, broker):
+    job = """
+        from wsqueue.limiter.postgres import backend
+        backend.ANSWER_TIME *= 20  # as slow_database does
+        try:
+            make(RatePool(max_concurrency=1)).run(lambda: input("running\\n"), "web", timeout=0)
+        except RateLimitTimeout:
+            print("refused")
+    """
+    broker.migrate()
+    killed = start(job)
+    assert killed.line() == "running"
+    killed.kill()
+    killed.wait()
+    broker.database.query("UPDATE wsqueue.limiter_demand SET beat = beat - interval '1 min'")
+    assert start(job).finish() == ["refused"]
+    assert start(job).line() == "running"
+
+
+def test_a_process_that_ends_on_ctrl_c_leaves_no_place_in_line(start, broker):
+    child = start("""
+        from wsqueue.limiter.postgres.store import LimiterStore
+        limiter = make(RatePool(Limit(1, per=3600)))
+        limiter.run(int, "web")
+        in_thread(lambda: (waiting(limiter, 1), print("waiting")))
+        send = LimiterStore.sync
+        LimiterStore.sync = lambda *arguments: time.sleep(0.1) or send(*arguments)  # a distant database
+        try:
+            limiter.run(int, "web")
+        except KeyboardInterrupt:
+            pass
+    """)
+    assert child.line() == "waiting"
+    child.send_signal(signal.SIGINT)
+    child.finish()
+    assert broker.database.query("TABLE wsqueue.limiter_demand") == []
+
+
 @both_modes
 def test_ctrl_c_in_a_wait_charges_nothing_and_hands_the_turn_on(start, shared):
     code = """

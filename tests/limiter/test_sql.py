@@ -39,8 +39,7 @@ class Tables:
             **more,
         }
         [(answer,)] = self.query(
-            "SET LOCAL test.now = %s; UPDATE wsqueue.limiter_demand SET beat = now() + interval '1 min'"
-            " WHERE beat <= now(); SELECT wsqueue.limiter_sync(%s, %s)",
+            "SET LOCAL test.now = %s; SELECT wsqueue.limiter_sync(%s, %s)",
             (now, pool, json.dumps(request)),
         )
         return answer["keys"][0]

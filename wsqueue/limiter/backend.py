@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 from abc import ABC, abstractmethod
+from functools import partial
 
 from wsqueue.core import fork, scope
 from wsqueue.errors import QueueFull, RateLimitTimeout, Throttled
@@ -53,7 +54,10 @@ class Permit:
     The caller makes it before :meth:`Backend.acquire`, so that it can release the slot wherever it is interrupted.
     """
 
-    __slots__ = ()
+    __slots__ = ("key",)
+
+    def __init__(self, key: str):
+        self.key = key
 
 
 class WaitingCall(Waiter):
@@ -62,6 +66,8 @@ class WaitingCall(Waiter):
     condition: ClockCondition | None = None
     wakes_at = 0  # when its thread will wake without being notified
     waiting = False  # whether it counts against max_waiting
+    stopping: scope.Cancellation | None = None  # set when the consumer whose handler made the call is told to stop
+    knows_cancelled = False  # from then on it sleeps only to wait for the database's answer
 
     def __init__(self, queue: QueueState, cost: int, key: str, start: int, max_wait: int | None):
         super().__init__(queue.name, queue.share, cost, (queue.settings.order, next(_arrivals)))
@@ -69,24 +75,30 @@ class WaitingCall(Waiter):
         self.key = key
         self.start = start
         self.deadline = NEVER if max_wait is None else start + max_wait
-        # Wait for at most half of what is left of handler_timeout, so that the call itself has time to run.
-        if (handler := scope.current.get()) is not None and handler.deadline is not None:
-            self.deadline = min(self.deadline, start + nanoseconds(handler.deadline.left() / 2))
+        if (handler := scope.current.get()) is not None:
+            self.stopping = handler.stopping
+            # Wait for at most half of what is left of handler_timeout, so that the call itself has time to run.
+            if handler.deadline is not None:
+                self.deadline = min(self.deadline, start + nanoseconds(handler.deadline.left() / 2))
+
+    @property
+    def cancelled(self) -> bool:
+        return self.stopping is not None and self.stopping.is_set()
 
     def must_leave(self, now: int) -> bool:
         """Whether it may not wait, if it cannot go now."""
         most = self.queue_state.settings.max_waiting
         queue_full = not self.waiting and most is not None and self.queue_state.waiting >= most
-        return queue_full or now >= self.deadline
+        return queue_full or now >= self.deadline or self.cancelled
 
     def set_waiting(self, waiting: bool) -> None:
         self.queue_state.waiting += waiting - self.waiting
         self.waiting = waiting
 
     def wake(self) -> None:
-        self.wakes_at = 0
         if self.condition is not None:
             self.condition.notify()
+        self.wakes_at = 0  # last, so that a wake-up that Ctrl-C interrupts is repeated
 
 
 class Backend(ABC):
@@ -118,7 +130,7 @@ class Backend(ABC):
 
     @abstractmethod
     def release(self, permit: Permit) -> None:
-        """Free the permit's slot, if it has one."""
+        """Free the permit's slot, if it has one. If Ctrl-C interrupts this, a second call completes it."""
 
     @abstractmethod
     def pause(self, key: str, duration: int | None) -> None:
@@ -142,10 +154,21 @@ class Backend(ABC):
         self.emit(what, call.queue_state, call.cost, call.start, retry_after=error.retry_after)
 
     def _sleep(self, call: WaitingCall, until: int) -> None:
+        """Release the lock until that time, a wake-up, or the moment at which the call is cancelled."""
         if call.condition is None:
             call.condition = self.clock.condition(self._lock)
         call.wakes_at = until
-        call.condition.wait_until(until)
+        if call.stopping is None or call.knows_cancelled:
+            call.condition.wait_until(until)
+            return
+        with call.stopping.calling(partial(self._wake, call)):
+            call.knows_cancelled = call.cancelled
+            if not call.knows_cancelled:
+                call.condition.wait_until(until)
+
+    def _wake(self, call: WaitingCall) -> None:
+        with self._lock:
+            call.wake()
 
     def _check_open(self, queue: QueueState) -> None:
         if self._closed:
@@ -154,6 +177,8 @@ class Backend(ABC):
     def _refusal(self, call: WaitingCall, now: int, available_at: int, cause: str = "") -> Throttled:
         """The error for a call that must leave, and whose turn would have come at ``available_at``."""
         queue = call.queue_state
+        if call.cancelled:
+            return Throttled(f"a call in {queue} does not wait, because its consumer is stopping", RETRY_UNKNOWN)
         retry_after = (available_at - now) / SECOND if available_at > now else RETRY_UNKNOWN
         advice = f"{cause}; try again in {retry_after:,.3f} s"
         if now < call.deadline:

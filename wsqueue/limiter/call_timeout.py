@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from wsqueue.core import scope
 from wsqueue.core.service import start_thread
 from wsqueue.errors import CallTimeout
 from wsqueue.limiter.backend import Permit, QueueState
@@ -20,9 +21,10 @@ def run_with_timeout(
 ) -> T:
     """Admit the call, start it, and wait for its end or the timeout. It keeps its slot until it has really ended."""
     backend, clock = queue.backend, queue.backend.clock
+    fn = scope.detached(fn)
     start = clock.now()
     until = start + nanoseconds(total_timeout)
-    permit = Permit() if queue.holds_slots else None
+    permit = Permit(key) if queue.holds_slots else None
     future: Future[T] = Future()
     lock = threading.RLock()  # makes the check of the future and the wait for it one step
     ended = clock.condition(lock)

@@ -6,6 +6,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
@@ -13,6 +14,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 from uuid import UUID
 
 from wsqueue.core import checks, frontend
+from wsqueue.core.service import start_thread
 from wsqueue.events import Events
 from wsqueue.limiter.admission import NO_KEY
 from wsqueue.limiter.backend import Backend, Permit, QueueState
@@ -88,7 +90,11 @@ class RateLimiter(frontend.Displayable):
             )
             for name, queue in self.queues.items()
         }
-        self._slots = {name: _Slot(state, 1, NO_KEY, state.max_wait) for name, state in self._queue_states.items()}
+        self._blocks = {  # what slot() returns without options
+            name: _Block(state, 1, NO_KEY, state.max_wait)
+            for name, state in self._queue_states.items()
+            if not state.holds_slots
+        }
 
     def run(
         self,
@@ -120,20 +126,25 @@ class RateLimiter(frontend.Displayable):
         if not state.holds_slots:
             state.backend.acquire(state, cost, hashed, max_wait, None)
             return fn()
-        permit = Permit()
+        permit = Permit(hashed)
         try:
             state.backend.acquire(state, cost, hashed, max_wait, permit)
             return fn()
         finally:
-            state.backend.release(permit)
+            try:
+                state.backend.release(permit)
+            except BaseException:  # Ctrl-C
+                state.backend.release(permit)
+                raise
 
     def slot(
         self, queue: str, *, cost: int = _ONE, key: Key = None, timeout: float | Default | None = _QUEUES
     ) -> AbstractContextManager[None]:
         """Like :meth:`run`, for a ``with`` block. A ``total_timeout`` bounds only the wait: a block cannot be left."""
-        if key is None and cost is _ONE and timeout is _QUEUES and isinstance(queue, str) and queue in self._slots:
-            return self._slots[queue]
-        return _Slot(*self._checked(queue, cost, key, timeout))
+        if key is None and cost is _ONE and timeout is _QUEUES and isinstance(queue, str) and queue in self._blocks:
+            return self._blocks[queue]
+        state, cost, hashed, max_wait = self._checked(queue, cost, key, timeout)
+        return (_BlockWithSlot if state.holds_slots else _Block)(state, cost, hashed, max_wait)
 
     def limited(
         self,
@@ -227,7 +238,7 @@ class RateLimiter(frontend.Displayable):
         return state, cost, _hashed(key), state.max_wait_for(checks.optional_seconds("timeout", timeout, zero=True))
 
 
-class _Slot:
+class _Block:
     """The context manager for calls with one set of arguments. Any number of threads may use it, again and again."""
 
     def __init__(self, queue: QueueState, cost: int, key: str, max_wait: int | None):
@@ -235,23 +246,44 @@ class _Slot:
         self._cost = cost
         self._key = key
         self._max_wait = max_wait
-        self._permits: list[Permit] = []  # all alike, so it does not matter which one a block releases
 
     def __enter__(self) -> None:
-        queue = self._queue
-        permit = Permit() if queue.holds_slots else None
-        try:
-            queue.backend.acquire(queue, self._cost, self._key, self._max_wait, permit)
-        except BaseException:
-            if permit is not None:
-                queue.backend.release(permit)
-            raise
-        if permit is not None:
-            self._permits.append(permit)
+        self._queue.backend.acquire(self._queue, self._cost, self._key, self._max_wait, None)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._permits:
-            self._queue.backend.release(self._permits.pop())
+        pass
+
+
+class _BlockWithSlot(_Block):
+    """The same under a ``max_concurrency``."""
+
+    def __init__(self, queue: QueueState, cost: int, key: str, max_wait: int | None):
+        self._permits: list[Permit] = []  # all alike, so it does not matter which one a block releases
+        super().__init__(queue, cost, key, max_wait)
+
+    def __enter__(self) -> None:
+        permit = Permit(self._key)
+        try:
+            self._queue.backend.acquire(self._queue, self._cost, self._key, self._max_wait, permit)
+        except BaseException:
+            self._queue.backend.release(permit)
+            raise
+        self._permits += (permit,)  # not append(): Python raises KeyboardInterrupt after calls
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        permit = self._permits[-1]  # not pop(), for the same reason
+        del self._permits[-1]
+        try:
+            self._queue.backend.release(permit)
+        except BaseException:  # Ctrl-C
+            self._queue.backend.release(permit)
+            raise
+
+    def __del__(self) -> None:
+        """Release what is left if Ctrl-C came as ``__exit__`` began, before any of its code could run."""
+        for permit in getattr(self, "_permits", ()):
+            if not sys.is_finalizing():  # on another thread, because this one may be holding the backend's lock
+                start_thread("limiter-release", functools.partial(self._queue.backend.release, permit))
 
 
 def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str, T]:

@@ -28,7 +28,8 @@ class MemoryBackend(Backend):
     def __init__(self, name: str, settings: RatePool, clock: Clock, events: Events):
         super().__init__(name, settings, clock, events)
         self._pool: PoolState[WaitingCall] = PoolState(self.windows, settings.max_concurrency)
-        self._permits: dict[Permit, KeyState[WaitingCall]] = {}  # those that hold a slot
+        # Those that hold a slot. A dict changes without a call, so Ctrl-C cannot come between it and a key's count.
+        self._permits: dict[Permit, None] = {}
         self._pid = getpid()
 
     def _after_fork(self) -> None:
@@ -62,7 +63,7 @@ class MemoryBackend(Backend):
                 log.total = total
                 queue.granted += 1
                 if permit is not None:
-                    self._permits[permit] = state
+                    self._permits[permit] = None
                     state.running += 1
                 if call is not None:
                     self._leave_line(call)
@@ -141,11 +142,13 @@ class MemoryBackend(Backend):
     def release(self, permit: Permit) -> None:
         fork.notice()
         with self._lock:
-            if (state := self._permits.get(permit)) is not None:
+            if (state := self._pool.keys.get(permit.key)) is None:
+                return
+            if permit in self._permits:
                 state.running -= 1
                 del self._permits[permit]
-                if state.lines:
-                    self._wake_next(state, self._now())
+            if state.lines:
+                self._wake_next(state, self._now())
 
     def pause(self, key: str, duration: int | None) -> None:
         fork.notice()

@@ -13,4 +13,8 @@ calls it has running, and which are waiting. It alone decides which calls start.
 A sync states a key's whole demand, so the next one corrects a sync or an answer that was lost. Only refunds, for grants
 whose callers had given up, are increments. They are sent at most once: a lost refund wastes allowance, but a repeated
 one would exceed the limit. While a process has a demand it syncs twice a second, which is its heartbeat.
+
+The age of a heartbeat proves nothing, because the database may have been away or its clock may have stepped. So an
+answer only lists the demands that look silent. The process then keeps syncing, and its ``FailureDetector`` measures for
+how long they stay so. Its later syncs carry that evidence, on which the database evicts their places and slots.
 """

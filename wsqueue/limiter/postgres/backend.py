@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
 import threading
+import weakref
 from typing import Any
 
 from wsqueue.core import fork
@@ -26,6 +28,17 @@ ANSWER_TIME = SECOND
 OUTAGE_TIME = 15 * SECOND
 #: How long the sync thread stays when it has nothing to do.
 LINGER = 5 * SECOND
+#: The longest that an exiting process goes on watching a silent one: a little more than the lease of a slot.
+EXIT_WATCH = 18.0
+
+_backends: weakref.WeakSet[PostgresBackend] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    fork.notice()
+    for backend in list(_backends):
+        backend.finish()
 
 
 class PostgresBackend(Backend):
@@ -33,6 +46,7 @@ class PostgresBackend(Backend):
         super().__init__(name, settings, Clock(), events)
         self._store = store
         self._after_fork()
+        _backends.add(self)
 
     def _after_fork(self) -> None:
         """The child is a client of its own. The waiting and running calls are the parent's."""
@@ -61,8 +75,13 @@ class PostgresBackend(Backend):
                 if permit is not None:
                     self._permits[permit] = call
                 self._wait_for_grant(call)
-        except (RateLimitTimeout, QueueFull) as error:
-            self._emit_refusal(call, error)
+        except BaseException as error:
+            with self._lock:
+                self._withdraw(call)  # again, in case Ctrl-C interrupted the first time
+                if call.cancelled:  # the process may be about to end, and its place in line would hold others up
+                    self._wait_until_reported()
+            if isinstance(error, (RateLimitTimeout, QueueFull)):
+                self._emit_refusal(call, error)
             raise
         if self._subscribers:
             self.emit("granted", queue, cost, call.start)
@@ -75,13 +94,13 @@ class PostgresBackend(Backend):
             while call.grant is None:
                 self._sleep(call, self._check_waiting(call, now))
                 now = self._now()
-        except BaseException:
-            self._release(call)
-            raise
-        finally:
             call.set_waiting(False)
+        except BaseException:
+            self._withdraw(call)
+            raise
         if self._state.start(call, now):
             self._wake_thread()
+        call.started = True
         call.queue_state.granted += 1
         call.queue_state.waited += now - call.start
 
@@ -118,16 +137,17 @@ class PostgresBackend(Backend):
         fork.notice()
         with self._lock:
             if (call := self._permits.get(permit)) is not None:
-                released = self._release(call)
+                self._withdraw(call)
                 del self._permits[permit]
-                if released:
+                if call.started:
                     self._wait_for_sync()
 
-    def _release(self, call: SharedCall) -> bool:
-        released = self._state.release(call)
-        if released:
+    def _withdraw(self, call: SharedCall) -> None:
+        """Give up the call's place, unused grant and slot. It is safe to repeat."""
+        call.set_waiting(False)
+        self._state.release(call)
+        if call.demand is not None and call.demand.due == 0:
             self._wake_thread()
-        return released
 
     def pause(self, key: str, duration: int | None) -> None:
         fork.notice()
@@ -143,6 +163,13 @@ class PostgresBackend(Backend):
         number = self._state.begun + 1
         self._sync_ended.wait_for(lambda: self._synced >= number or self._outage.active, ANSWER_TIME / SECOND)
 
+    def _wait_until_reported(self) -> None:
+        """The same for everything that has happened so far, if anything is left to report."""
+        state = self._state
+        self._sync_ended.wait_for(
+            lambda: (self._synced == state.begun and not state.unreported) or self._outage.active, ANSWER_TIME / SECOND
+        )
+
     def close(self) -> None:
         fork.notice()
         deadline = Deadline(ANSWER_TIME / SECOND)
@@ -156,6 +183,18 @@ class PostgresBackend(Backend):
         if thread is not None and thread is not threading.current_thread():
             thread.join(deadline.left())
         self._store.close()
+
+    def finish(self) -> None:
+        """The process exits: let the sync thread do what other processes depend on."""
+        with self._lock:
+            self._wait_until_reported()
+            # Only a process that watches a dead one for some seconds evicts it. If short-lived jobs that do not wait
+            # all left before that, its slots would never come back.
+            if self._has_refused():
+                self._sync_ended.wait_for(lambda: not self._state.watching, EXIT_WATCH)
+
+    def _has_refused(self) -> bool:
+        return any(queue.timeouts or queue.rejected for queue in self.queues)
 
     def _waiting_calls(self) -> list[SharedCall]:
         return [call for demand in self._state.demands.values() for call in demand.in_turn()]
@@ -212,6 +251,8 @@ class PostgresBackend(Backend):
                 now = self._now()
                 if self._outage.active and (self._closed or now > self._outage_since + OUTAGE_TIME):
                     self._state.abandon(NEVER if self._closed else now)
+                if self._closed and not self._has_refused():  # see finish()
+                    self._state.watching = False
                 due = max(self._state.due(), self._retry_at)
                 if due <= now:
                     self._unanswered_since = min(self._unanswered_since, now)

@@ -11,11 +11,10 @@ from wsqueue.limiter.clock import SECOND
 from wsqueue.limiter.windows import Windows
 from wsqueue.postgres.connections import TIMEOUT
 from wsqueue.postgres.database import Database
+from wsqueue.postgres.heartbeat import BEAT_TIMEOUT
 
 #: The database counts in microseconds, and the limiter in nanoseconds.
 MICROSECOND = 1000
-#: A sync that takes longer has lost its connection. Well under the lease of a slot, which is 15 seconds.
-SYNC_TIMEOUT = 5.0
 CONNECTIONS = 2
 
 
@@ -43,16 +42,19 @@ class LimiterStore:
         self._connections = database.pool(CONNECTIONS)
 
     def sync(self, pool: str, body: dict[str, Any]) -> dict[str, Any]:
-        """One round trip and one transaction."""
+        """One round trip and one transaction. It is also a heartbeat, so it has a heartbeat's timeout."""
         try:
-            connection = self._connections.acquire(Deadline(SYNC_TIMEOUT))
+            connection = self._connections.acquire(Deadline(BEAT_TIMEOUT))
         except DatabaseUnavailable:  # its message advises a larger pool_size, which does not apply to this pool
             raise DatabaseUnavailable(f"{self._database.dsn} did not answer in time") from None
         try:
             params = pool, json.dumps(body, ensure_ascii=False)  # a SQL_ASCII database refuses \u escapes
             sql = "SELECT wsqueue.limiter_sync(%s, %s)"
-            answer: dict[str, Any] = self._database.query(sql, params, timeout=SYNC_TIMEOUT, via=connection)[0][0]
+            answer: dict[str, Any] = self._database.query(sql, params, timeout=BEAT_TIMEOUT, via=connection)[0][0]
             return answer
+        except DatabaseUnavailable:
+            self.close()  # the idle connection may be dead too, and finding that out would take another timeout
+            raise
         finally:
             self._connections.release(connection)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import json
 import secrets
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from wsqueue.limiter.admission import WaitLines
 from wsqueue.limiter.backend import WaitingCall
 from wsqueue.limiter.clock import NEVER, SECOND
 from wsqueue.limiter.postgres.store import MICROSECOND
+from wsqueue.postgres.heartbeat import FailureDetector
 
 #: The longest time between syncs while calls wait or hold slots. The database takes a long silence for a failure.
 HEARTBEAT = SECOND // 2
@@ -26,6 +28,8 @@ QUICK_POLL = SECOND // 50
 MAX_LISTED = 32
 #: How many keys share a sync.
 MAX_KEYS = 100
+#: Two estimates of a call's arrival that differ by more show that the database's clock has stepped.
+CLOCK_STEP = SECOND // MICROSECOND
 
 _Refunds = dict[tuple[str, str, int], dict[str, Any]]  # by key, queue and the time of the grant
 
@@ -40,6 +44,7 @@ class SharedCall(WaitingCall):
     grant: int | None = None  # the database's time of a grant that it has not used yet
     start_by = 0  # no later than the grant's time, by this process's clock
     holding = False  # whether it counts against max_concurrency
+    started = False
 
     def must_leave(self, now: int) -> bool:
         return self.leaving or super().must_leave(now)
@@ -90,6 +95,8 @@ class SyncState:
     def __init__(self, max_concurrency: int | None):
         self.demands: dict[str, KeyDemand] = {}
         self.begun = 0  # how many syncs
+        self.watching = False  # whether some demand in the pool has fallen silent, and may have to be evicted
+        self._detector = FailureDetector()
         self._max_concurrency = max_concurrency
         self._client = secrets.randbits(63)
         self._pauses: list[tuple[str, int | None]] = []  # each key, and the end of its pause or None to resume
@@ -105,18 +112,18 @@ class SyncState:
         demand.due = min(demand.due, now + QUICK_POLL if line and next(iter(line)).answered else now)
         demand.join(call)
 
-    def release(self, call: SharedCall) -> bool:
-        """Give up whatever the call still has: a place, a grant that it did not use, a slot. Returns if it had any."""
+    def release(self, call: SharedCall) -> None:
+        """Give up whatever the call still has: a place, a grant that it did not use, a slot."""
         demand = call.demand
         if demand is None or self.demands.get(call.key) is not demand:  # long released, or from before a fork
-            return False
-        if not demand.leave(call) and call.grant is None and not call.holding:
-            return False
+            return
+        if call not in demand.lines.get(call.queue, ()) and call.grant is None and not call.holding:
+            return
+        demand.due = 0
+        demand.leave(call)
         self._refund(call)
         demand.running -= call.holding
         call.holding = False
-        demand.due = 0
-        return True
 
     def _refund(self, call: SharedCall) -> None:
         if call.grant:
@@ -148,17 +155,31 @@ class SyncState:
         """When the next sync should begin."""
         if self._pauses or self._refunds or self._more_to_prune:
             return 0
-        return min([self._late_starts_due, *(demand.due for demand in self.demands.values())])
+        return min(
+            [
+                self._late_starts_due,
+                self._prune_at if self.watching else NEVER,
+                *(demand.due for demand in self.demands.values()),
+            ]
+        )
+
+    @property
+    def unreported(self) -> bool:
+        """Whether a pause, a refund, a late start or the departure of a call has yet to be sent."""
+        changed = any(demand.due == 0 for demand in self.demands.values())
+        return changed or bool(self._pauses or self._refunds or self._late_starts)
 
     def begin(self, now: int) -> Sync:
         due = (demand for demand in self.demands.values() if demand.due <= now)
         requests = [self._request(demand) for demand in heapq.nsmallest(MAX_KEYS, due, key=lambda demand: demand.due)]
         self.begun += 1
+        prune = self._more_to_prune or now >= self._prune_at
         body = {
             "client": self._client,
             "number": self.begun,
             "max_concurrency": self._max_concurrency,
-            "prune": self._more_to_prune or now >= self._prune_at,
+            "prune": prune,
+            "suspects": json.loads(suspects) if prune and (suspects := self._detector.suspects()) else None,
             "pauses": [
                 {"key": key, "duration": None if until is None else (until - now) // MICROSECOND}
                 for key, until in self._pauses
@@ -187,6 +208,8 @@ class SyncState:
         del self._pauses[: len(sync.body["pauses"])]
         if sync.body["prune"]:
             self._prune_at, self._more_to_prune = now + HEARTBEAT, answer["more_to_prune"]
+            self._detector.observe(answer["silent"], now / SECOND)
+            self.watching = answer["silent"] is not None
         to_wake = []
         for request, decision in zip(sync.requests, answer["keys"], strict=True):
             demand, available_at = request.demand, decision["available_at"]
@@ -206,8 +229,9 @@ class SyncState:
                     call.answered = True
                     to_wake.append(call)
             for call in request.calls():
-                if call.since is None:
-                    call.since = answer["received"] - (sync.sent - call.start) // MICROSECOND
+                since = answer["received"] - (sync.sent - call.start) // MICROSECOND
+                if call.since is None or abs(since - call.since) > CLOCK_STEP:
+                    call.since = since
                 if call.queue not in available_at and call in demand.lines.get(call.queue, ()):
                     demand.due = 0  # it was in the tail, and every listed call of its queue was granted
             if demand.idle and demand.due == NEVER:
@@ -220,7 +244,8 @@ class SyncState:
 
     def failed(self, sync: Sync) -> None:
         """It is not known what the database did, so the sync's demands have to be sent again."""
-        self._more_to_prune = False
+        self._more_to_prune = self.watching = False
+        self._detector.interrupt()
         for request in sync.requests:
             request.demand.due = 0
 

@@ -9,6 +9,7 @@ ALTER TABLE wsqueue.limiter_demand RENAME book TO log;
 ALTER TABLE wsqueue.limiter_demand RENAME stamp TO version;
 ALTER TABLE wsqueue.limiter_demand RENAME exchange TO sync_number;
 ALTER TABLE wsqueue.limiter_demand RENAME asks TO waiters;
+ALTER TABLE wsqueue.limiter_demand DROP doubted;  -- each process measures the others' silence itself
 
 ALTER TABLE wsqueue.limiter_floor RENAME TO limiter_watermark;
 ALTER INDEX wsqueue.limiter_floor_pkey RENAME TO limiter_watermark_pkey;

@@ -148,10 +148,7 @@ BEGIN
            max(running) FILTER (WHERE client = _client) AS was_running,
            max(ctid) FILTER (WHERE client = _client) AS own,
            coalesce(sum(running) FILTER (WHERE client <> _client), 0) AS running_elsewhere,
-           -- A process that waits syncs at least twice a second. One that has stopped loses its turn.
-           array_agg(ctid) FILTER (
-               WHERE client <> _client AND waiters <> '[]' AND beat > clock_timestamp() - interval '1.25 s'
-           ) AS competitors
+           array_agg(ctid) FILTER (WHERE client <> _client AND waiters <> '[]') AS competitors
     INTO _demands
     FROM (
         SELECT ctid, * FROM wsqueue.limiter_demand WHERE log = _log AND version >= _watermark ORDER BY version
@@ -268,7 +265,6 @@ DECLARE
     _watermark bigint;
     _deleted bigint;
     _latest bigint;
-    _demands tid[];
     _more boolean := false;
 BEGIN
     INSERT INTO wsqueue.limiter_limit
@@ -301,18 +297,39 @@ BEGIN
     DELETE FROM wsqueue.limiter_pause WHERE ctid = ANY(ARRAY(
         SELECT ctid FROM wsqueue.limiter_pause WHERE until <= _now ORDER BY until LIMIT _batch FOR UPDATE SKIP LOCKED));
 
-    _watermark := wsqueue.limiter_get_watermark(_pool, 'demands');
-    SELECT array_agg(ctid), coalesce(min(version), nextval('wsqueue.limiter_version')) INTO _demands, _watermark
+    RETURN _more;
+END
+$$;
+
+-- Takes their places in line and their slots from the demands that the caller has watched stay silent for too long.
+-- Returns the beats of those that look silent now, by version, for its FailureDetector; null if there are none.
+CREATE OR REPLACE FUNCTION wsqueue.limiter_evict(_pool text, _suspects jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+    _place_lease CONSTANT float8 := 0.25;  -- seconds of watched silence, which begins a second after the last beat
+    _slot_lease CONSTANT float8 := 15;
+    _watermark bigint := wsqueue.limiter_get_watermark(_pool, 'demands');
+    _demands tid[];
+    _silent jsonb;
+BEGIN
+    -- A beat in the future looks silent too: the clock has been set back since.
+    SELECT array_agg(ctid) FILTER (WHERE abs(extract(epoch FROM clock_timestamp() - beat)) > 1),
+           coalesce(min(version), nextval('wsqueue.limiter_version'))
+    INTO _demands, _watermark
     FROM (
-        SELECT ctid, version FROM wsqueue.limiter_demand WHERE pool = _pool AND version >= _watermark ORDER BY version
+        SELECT ctid, * FROM wsqueue.limiter_demand WHERE pool = _pool AND version >= _watermark ORDER BY version
     ) AS demand;
     PERFORM wsqueue.limiter_set_watermark(_pool, 'demands', _watermark);
-    -- After an outage of the database every process looks dead. So one is first doubted, and loses its slots only if
-    -- it then stays silent for longer than it takes to connect again.
-    DELETE FROM wsqueue.limiter_demand WHERE ctid = ANY(_demands) AND doubted < clock_timestamp() - interval '2 s';
-    UPDATE wsqueue.limiter_demand SET doubted = clock_timestamp()
-    WHERE ctid = ANY(_demands) AND doubted IS NULL AND wsqueue.lapsed(beat, 15, presence);
-    RETURN _more;
+    IF _demands IS NULL THEN
+        RETURN NULL;
+    END IF;
+
+    DELETE FROM wsqueue.limiter_demand WHERE ctid = ANY(_demands) AND wsqueue.is_dead(
+        _suspects, version::text, beat, CASE WHEN running > 0 THEN _slot_lease ELSE _place_lease END, presence);
+    SELECT jsonb_object_agg(version, beat) INTO _silent FROM wsqueue.limiter_demand WHERE ctid = ANY(_demands);
+    UPDATE wsqueue.limiter_demand SET waiters = '[]' WHERE ctid = ANY(_demands) AND waiters <> '[]'
+        AND wsqueue.is_dead(_suspects, version::text, beat, _place_lease, presence);
+    RETURN _silent;
 END
 $$;
 
@@ -321,7 +338,7 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.limiter_sync(_pool text, _sync jsonb) RETURNS jsonb
 LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
-SET plan_cache_mode = force_generic_plan SET lock_timeout = '5s'
+SET plan_cache_mode = force_generic_plan SET lock_timeout = '3s'
 AS $$
 DECLARE
     _received bigint := wsqueue.limiter_now();
@@ -330,10 +347,12 @@ DECLARE
     _decisions jsonb[] := '{}';
     _durable boolean := false;
     _more_to_prune boolean := false;
+    _silent jsonb;
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtextextended('wsqueue.limiter ' || _pool, 0));
     IF (_sync->'prune')::boolean THEN
         _more_to_prune := wsqueue.limiter_prune(_pool, _sync->'windows', _received);
+        _silent := wsqueue.limiter_evict(_pool, _sync->'suspects');
     END IF;
 
     FOR i IN 0 .. jsonb_array_length(_sync->'pauses') - 1 LOOP
@@ -382,7 +401,8 @@ BEGIN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;
     RETURN jsonb_build_object(
-        'received', _received, 'now', wsqueue.limiter_now(), 'keys', _decisions, 'more_to_prune', _more_to_prune);
+        'received', _received, 'now', wsqueue.limiter_now(), 'keys', _decisions, 'more_to_prune', _more_to_prune,
+        'silent', _silent);
 END
 $$;
 
