@@ -17,6 +17,7 @@ test = [
     "build",
     "django-stubs",
     "flask-sqlalchemy",
+    "greenlet",
     "gunicorn",
     "hypothesis",
     "ipykernel!=7.0.*,!=7.1.*,!=7.2.*,!=7.3.*",  # these can miss a request that comes while they reply, and hang

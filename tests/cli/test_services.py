@@ -114,6 +114,24 @@ def test_run_works_until_sigterm_and_logs_errors_as_text(name, launch, broker, d
     assert "ERROR wsqueue.messaging" in log and "Reject: \\x1b[2J" in log
 
 
+FORWARDER = """
+import wsqueue
+broker = wsqueue.Broker({dsn!r}, schema={schema!r})
+def handle(message):
+    broker.publish("Forwarded", message.attempt, queue="next")
+    assert message.attempt == 2
+"""
+
+
+def test_a_publish_by_the_modules_own_broker_joins_the_handlers_transaction(launch, broker, dsn, schema, tmp_path):
+    (tmp_path / "worker.py").write_text(FORWARDER.format(dsn=f"{dsn}?application_name=other", schema=schema))
+    broker.publish("T", 1)
+    child = launch("run", "worker:handle", "--dsn", dsn, "-q", "default", "--schema", schema, cwd=tmp_path)
+    eventually(lambda: broker.stats()["handled"])
+    stop(child)
+    assert [message.payload for message in broker.peek("next")] == [2]
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [

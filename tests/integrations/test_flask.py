@@ -2,16 +2,18 @@
 
 import gc
 import threading
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 from flask import Flask, current_app, g, has_app_context
 from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy import event
 from sqlalchemy.exc import IntegrityError
 
 from tests.support import eventually
 from tests.support.proxy import Proxy
-from wsqueue import Ingest, Message, Router, WebSocketSource
+from wsqueue import DatabaseUnavailable, Ingest, Message, Router, WebSocketSource
 from wsqueue.integrations import flask as integration
 from wsqueue.integrations.flask import WSQueue
 from wsqueue.testing import Feed, drain
@@ -140,10 +142,55 @@ def test_a_handler_that_spoils_its_transaction_keeps_its_message_and_writes_noth
             getattr(shop.db.session, misstep)()
 
     shop.broker.publish("t", 1)
-    cause = {"commit": "committed by wsqueue", "invalid row": "not-null"}.get(misstep, "closed transaction|ended early")
+    cause = "not-null" if misstep == "invalid row" else "wsqueue ends this transaction"
     with pytest.raises(Exception, match=cause):
         drain(*shop.queues.services(shop.app))
-    assert (shop.notes(), [message.attempts for message in shop.broker.peek()]) == ([], [1])
+    assert (shop.notes(), shop.broker.stats()["delayed" if misstep == "invalid row" else "dead"]) == ([], 1)
+
+
+def test_a_handler_holds_no_connection_until_it_uses_the_database_and_no_snapshot_until_it_writes(
+    make, each_uri, server, schema
+):
+    shop, seen = make(each_uri, SQLALCHEMY_ENGINE_OPTIONS={"connect_args": {"application_name": schema}}), []
+
+    def look():
+        held = "SELECT backend_xmin IS NOT NULL OR backend_xid IS NOT NULL FROM pg_stat_activity"
+        seen.append(server.sql(f"{held} WHERE application_name = %s AND state <> 'idle'", [schema]))
+
+    @shop.queues.handler("default")
+    def handle(message):
+        assert shop.db.engine.pool.checkedout() == 0
+        look()
+        if message.payload == "uses it":
+            with shop.db.session.begin_nested():
+                shop.db.session.connection().exec_driver_sql("SELECT 1").all()
+            look()
+            shop.db.session.add(shop.Note(text="flushed at the end"))
+
+    shop.broker.publish_many([Message("t", "idle"), Message("t", "uses it")])
+    assert drain(*shop.queues.services(shop.app)) == 2
+    assert (seen, shop.notes(), payloads(shop.broker)) == ([[], [], [(False,)]], ["flushed at the end"], [])
+
+
+def test_a_first_write_from_a_commit_listener_commits_with_the_message(make, uri, server, schema):
+    shop, left = make(uri), []
+
+    @shop.queues.handler("default")
+    def handle(message):
+        event.listen(message.conn, "before_commit", lambda session: session.add(shop.Note(text="late")))
+        event.listen(message.conn, "after_commit", lambda _: left.append(server.sql(f"TABLE {schema}.message")))
+
+    shop.broker.publish("t", 1)
+    assert (drain(*shop.queues.services(shop.app)), shop.notes(), left) == (1, ["late"], [[]])
+
+
+def test_a_full_engine_pool_costs_no_attempt(make, uri):
+    shop = make(uri, SQLALCHEMY_ENGINE_OPTIONS={"pool_size": 1, "max_overflow": 0, "pool_timeout": 0.01})
+    shop.queues.handler("default", max_attempts=1)(lambda message: shop.Note.query.all())
+    shop.broker.publish("t", 1)
+    with shop.app.app_context(), shop.db.engine.connect(), pytest.raises(DatabaseUnavailable):
+        drain(*shop.queues.services(shop.app))
+    assert [message.attempts for message in shop.broker.peek()] == [0]
 
 
 def test_a_handler_may_recover_from_an_error_in_a_savepoint(make, uri):
@@ -233,14 +280,23 @@ def test_one_extension_serves_the_apps_of_a_factory_separately():
     assert [each.broker.database.schema for app in apps for each in queues.services(app)] == ["a", "b"]
 
 
-def test_a_loop_declares_several_services_and_a_second_app_no_more():
+@dataclass
+class UnhashableFactory:
+    name: str
+
+    def __call__(self):
+        return WebSocketSource("ws://127.0.0.1:1", name=self.name)
+
+
+@pytest.mark.parametrize("factory", [UnhashableFactory, lambda name: lambda: UnhashableFactory(name)()])
+def test_a_loop_declares_several_services_and_a_second_app_no_more(factory):
     queues = WSQueue()
 
     def create_app():
         app = Flask("shop")
         queues.init_app(app)
         for name in ("a", "b"):
-            queues.service(lambda name=name: WebSocketSource("ws://127.0.0.1:1", name=name))
+            queues.service(factory(name))
         return app
 
     assert [[each.name for each in queues.services(create_app())] for _ in range(2)] == [["a", "b"]] * 2

@@ -1,6 +1,7 @@
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -52,9 +53,9 @@ def test_notify_wakes_a_consumer_for_every_kind_of_publish(broker, server, schem
 def test_an_open_transaction_does_not_silence_other_publishers(broker, dsn, schema, inbox):
     with Consumer(broker, "default", inbox, poll_interval=600), Broker(dsn, schema=schema) as other:
         time.sleep(0.2)
-        with broker.transaction():
+        with broker.transaction(), ThreadPoolExecutor(1) as elsewhere:
             broker.publish("t", "slow")
-            other.publish("t", "quick")
+            elsewhere.submit(other.publish, "t", "quick").result()
             assert inbox.payloads(1) == ["quick"]
 
 

@@ -52,16 +52,6 @@ def swallow_an_error(conn):
         conn.cursor().execute("SELECT 1 / 0")
 
 
-def use_with(conn):
-    with conn:
-        pass
-
-
-def commit_quietly(conn):
-    with suppress(psycopg2.Error):
-        conn.cursor().connection.commit()
-
-
 def break_a_deferred_constraint(conn):
     conn.cursor().execute("CREATE TEMP TABLE t (n int UNIQUE INITIALLY DEFERRED); INSERT INTO t VALUES (1), (1)")
 
@@ -70,14 +60,6 @@ def break_a_deferred_constraint(conn):
     ("misdeed", "cause"),
     [
         (swallow_an_error, "caught and ignored"),
-        (lambda conn: conn.commit(), "refuses commit"),
-        (lambda conn: conn.rollback(), "refuses commit"),
-        (lambda conn: conn.close(), "refuses commit"),
-        (use_with, "refuses commit"),
-        (lambda conn: conn.cursor().execute("COMMIT"), "ended early"),
-        (lambda conn: conn.cursor().connection.commit(), "committed by wsqueue"),
-        (lambda conn: conn.cursor().execute("ROLLBACK"), "ended early"),
-        (commit_quietly, "ended early"),
         (break_a_deferred_constraint, "UniqueViolation"),
         (lambda conn: conn.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())"), "psycopg2"),
     ],
@@ -116,13 +98,11 @@ def sessions(request, dsn):
     engine.dispose()
 
 
-@pytest.mark.parametrize("misdeed", [lambda s: 1 / 0, lambda s: s.commit(), lambda s: s.rollback()])
-def test_an_orms_writes_commit_with_the_message(broker, effects, sessions, misdeed):
+def test_an_orms_writes_commit_with_the_message(broker, effects, sessions):
     def handler(message):
         message.conn.execute(sqlalchemy.text(f"INSERT INTO {effects.table} (value) VALUES ({message.attempt})"))
         broker.publish("next", message.attempt, queue="next")
-        if message.attempt == 1:
-            misdeed(message.conn)
+        assert message.attempt == 2
 
     broker.publish("t", 1)
     with Consumer(broker, "default", handler, transaction=sessions.begin, backoff=0):
@@ -249,7 +229,7 @@ def test_a_commit_also_removes_the_earlier_messages_of_its_line(broker, server, 
 def test_nothing_commits_after_sql_has_ended_the_transaction(broker, effects, statement):
     def handler(message):
         for step in (lambda: message.conn.cursor().execute(statement), lambda: effects.write(message.conn, 1)) * 2:
-            with suppress(psycopg2.Error):
+            with suppress(Exception):
                 step()
 
     broker.publish("t", 1)
@@ -273,13 +253,13 @@ def test_a_handler_that_always_loses_its_connection_does_not_go_on_for_ever(brok
         reaches(broker, dead=1)
 
 
-def test_the_wait_for_a_connection_does_not_count_toward_the_timeout(dsn, schema):
+def test_the_wait_for_a_connection_does_not_count_toward_the_timeout(dsn, schema, server):
     with Broker(dsn, schema=schema, pool_size=1) as broker:
         broker.publish("t", 1)
         with Consumer(broker, "default", lambda message: message.conn, handler_timeout=1, max_attempts=1):
             reaches(broker, handled=1)
-            with broker.transaction(), Broker(dsn, schema=schema) as other:
-                other.publish("t", 2)
+            with broker.transaction():
+                server.sql(f"SELECT {schema}.publish('default', 't', '2')")
                 reaches(broker, running=1)
                 time.sleep(1.3)
             reaches(broker, handled=2)

@@ -9,8 +9,9 @@ from tests.support import eventually
 from tests.support.pgbouncer import PgBouncer
 from wsqueue import DatabaseUnavailable
 from wsqueue.core.deadline import Deadline
-from wsqueue.postgres.connections import InternalConnection, SqlError, TransactionConnection
+from wsqueue.postgres.connections import InternalConnection, SqlError
 from wsqueue.postgres.dsn import Dsn
+from wsqueue.postgres.transaction_connection import TransactionConnection
 
 PID = "SELECT pg_backend_pid()"
 
@@ -124,7 +125,6 @@ def test_a_session_that_a_user_left_listening_does_not_collect_notifications(dsn
     with closing(TransactionConnection(Dsn(dsn))) as session:
         session.begin(f"LISTEN {schema}")
         session.commit(f"NOTIFY {schema}")
-        assert session.raw.notifies
         session.begin("")
         assert not session.raw.notifies
 

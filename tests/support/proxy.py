@@ -22,6 +22,7 @@ class _Pair:
         self.client, self.server = client, server
         self.doomed_by = None  # the trap that waits for the server's answer
         self.dead = False
+        self.orphaned = False  # the client has gone, and the server is not told
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -59,6 +60,14 @@ class Proxy:
             for pair in self._pairs:
                 pair.cut()
             self._changed.notify_all()
+
+    def cut_clients(self):
+        """Break the current connections for the clients alone, as an outage does that only they have noticed."""
+        with self._changed:
+            for pair in self._pairs:
+                pair.orphaned = True
+                with suppress(OSError):
+                    pair.client.shutdown(socket.SHUT_RDWR)
 
     def freeze(self):
         """Pass nothing on, not even a hang-up, on current and new connections."""
@@ -144,8 +153,10 @@ class Proxy:
                 block = b""
             with self._changed:
                 self._changed.wait_for(lambda: pair.dead or not self._frozen)
-                if pair.dead:
+                if pair.dead or (pair.orphaned and (source is pair.client or not block)):
                     return
+                if pair.orphaned:
+                    continue
                 trap = self._spring(pair, tail, block) if source is pair.client else pair.doomed_by
                 if trap is not None:
                     pair.cut()

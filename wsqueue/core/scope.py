@@ -49,6 +49,10 @@ class Scope:
     outer: Scope | None = None
     #: The ``Database`` that the scope's transaction is in.
     database: Any = None
+    #: The thread that has entered it. Under gevent this is the greenlet.
+    thread: int | None = None
+    #: Whether this stands for the scopes of a caller on another thread.
+    detached = False
     #: When the handler's time is up, under ``handler_timeout``.
     deadline: Deadline | None = None
     #: Set when the handler's consumer is told to stop.
@@ -60,7 +64,7 @@ class Scope:
         raise NotImplementedError
 
     def nest_in(self, outer: Scope | None) -> None:
-        self.outer = outer
+        self.outer, self.thread = outer, threading.get_ident()
         if outer is not None:
             self.deadline, self.stopping = self.deadline or outer.deadline, self.stopping or outer.stopping
 
@@ -77,13 +81,11 @@ _fork_guard = _ForkGuard()
 fork.register(_fork_guard.reset)
 
 
-def of(database: object) -> Scope | None:
-    """The innermost scope whose transaction is in this database."""
+def innermost() -> Scope | None:
+    """The scope whose transaction this thread may join. Another thread's, in a copied context, is not."""
     fork.notice()
     scope = current.get()
-    while scope is not None and scope.database is not database:
-        scope = scope.outer
-    return scope
+    return scope if scope is not None and scope.thread == threading.get_ident() else None
 
 
 @contextmanager
@@ -97,9 +99,11 @@ def entered(scope: Scope) -> Iterator[None]:
 
 
 class _DetachedScope(Scope):
+    detached = True
+
     def __init__(self, original: Scope):
         self.database, self.deadline, self.stopping = original.database, original.deadline, original.stopping
-        self.outer = original.outer and _DetachedScope(original.outer)
+        self.nest_in(original.outer and _DetachedScope(original.outer))
 
     @property
     def conn(self) -> Any:
@@ -111,8 +115,7 @@ class _DetachedScope(Scope):
 
 def detached(function: Callable[[], T]) -> Callable[[], T]:
     """Wrap a function for another thread, where using the caller's transactions is an error."""
-    if (original := current.get()) is None:
-        return function
+    original = innermost() or Scope()  # even outside any scope, the caller may be in a framework's transaction
 
     @functools.wraps(function, assigned=(), updated=())
     def call() -> T:

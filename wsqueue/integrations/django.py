@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -14,15 +14,18 @@ from django.db.backends.base.base import NO_DB_ALIAS
 from django.db.backends.signals import connection_created
 from psycopg2.extensions import make_dsn
 
-from wsqueue.core import checks
+from wsqueue.core import checks, selector
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
 from wsqueue.messaging.settings import BrokerSettings
+from wsqueue.messaging.transactions import LazyBegin
+from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
 
 __all__ = ["WSQueue"]
 
+_ATOMIC_STATE = ("in_atomic_block", "atomic_blocks", "savepoint_ids", "needs_rollback", "run_on_commit")
 _DRIVER_OPTIONS = {"autocommit", "context", "cursor_factory", "connection_factory", "prepare_threshold", "row_factory"}
 
 
@@ -49,7 +52,7 @@ class WSQueue(FrameworkIntegration):
     def _deployment(self) -> Deployment:
         dsn = _dsn(connections[self._using])
         return self._deployments.get(dsn) or self._deployments.setdefault(
-            dsn, Deployment(Broker(dsn, **self._options), self._atomic)
+            dsn, Deployment(Broker(dsn, **self._options), LazyBegin(self._atomic))
         )
 
     def _close_for_test_database(self, connection: Any, **_: object) -> None:
@@ -59,14 +62,14 @@ class WSQueue(FrameworkIntegration):
                 deployment.broker.close()
 
     @contextmanager
-    def _atomic(self) -> Iterator[Any]:
+    def _atomic(self, guard: ForeignGuard) -> Iterator[Any]:
         """A handler's transaction. Connections are checked before and after it, as Django does around a request."""
         connection = connections[self._using]
         if connection.in_atomic_block:
             raise TransactionError("messages cannot be handled inside atomic(); in tests, use TransactionTestCase")
         _retire_connections()
         try:
-            with transaction.atomic(self._using):
+            with _lazy_atomic(connection, guard):
                 yield connection
                 # atomic() would roll back silently, and the message would count as handled.
                 if connection.needs_rollback:
@@ -76,6 +79,54 @@ class WSQueue(FrameworkIntegration):
                     )
         finally:
             _retire_connections()
+
+
+@contextmanager
+def _lazy_atomic(connection: Any, guard: ForeignGuard) -> Iterator[None]:
+    """``atomic()``, but a closed connection stays closed until it is used.
+
+    Django's own ``atomic()`` connects as it is entered. So until its first use, the connection is only marked as being
+    in one, which makes inner blocks savepoints and defers ``on_commit``. On an open connection it sends nothing.
+    """
+    atomic = transaction.atomic(connection.alias)
+    with ExitStack() as entered:
+
+        def connect() -> None:
+            pending = {name: getattr(connection, name) for name in _ATOMIC_STATE}
+            del connection.connect
+            try:
+                connection.connect()  # which forgets that state
+                entered.enter_context(atomic)
+            except BaseException:
+                type(connection).close(connection)  # the guard has replaced the object's own close()
+                connection.connect, guard.failed_to_open = connect, True
+                raise
+            finally:
+                vars(connection).update(pending)
+            guard.attach(connection.connection)
+
+        connection.close_if_health_check_failed()
+        if connection.connection is not None and _has_hung_up(connection):
+            connection.close()
+        if connection.connection is not None:
+            entered.enter_context(atomic)
+            guard.attach(connection.connection)
+            yield
+            return
+        outside = {"in_atomic_block": False, "atomic_blocks": [], "needs_rollback": False, "run_on_commit": []}
+        inside = {**outside, "in_atomic_block": True, "atomic_blocks": [atomic], "run_on_commit": []}
+        vars(connection).update(inside, closed_in_transaction=False, connect=connect)
+        try:
+            yield
+        finally:
+            if vars(connection).pop("connect", None) is not None:  # it never connected
+                vars(connection).update(outside)
+
+
+def _has_hung_up(connection: Any) -> bool:
+    """A server that has closed an idle connection makes its socket readable, so this rarely costs a round trip."""
+    raw = connection.connection
+    return bool(raw.closed or (selector.ready({raw.fileno(): selector.READ}, 0) and not connection.is_usable()))
 
 
 def _dsn(connection: Any) -> str:

@@ -18,6 +18,7 @@ from wsqueue.errors import WSQueueError
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
 from wsqueue.messaging.consumer.settings import Handler
+from wsqueue.messaging.transactions import LazyBegin
 
 __all__ = ["WSQueue"]
 
@@ -115,7 +116,7 @@ class _AppState:
             # Teardown functions run in reverse, so this precedes Flask-SQLAlchemy's. It is appended directly,
             # because app.teardown_appcontext() raises once the app has served a request.
             self._app.teardown_appcontext_funcs.append(self._warn_of_lost_publishes)
-            return Deployment(broker, self._transaction)
+            return Deployment(broker, LazyBegin(self._transaction))
         if self._folder is not None:
             return Deployment(Broker.local(self._folder, **self._options), None, self._in_context)
         return Deployment(Broker(**{"dsn": url, **self._options}), None, self._in_context)
@@ -153,7 +154,8 @@ class _AppState:
     # Handling
 
     @contextmanager
-    def _transaction(self) -> Iterator[Any]:
+    def _transaction(self, guard: object) -> Iterator[Any]:
+        """The session takes a connection at its first statement, and the guard follows the session."""
         with self._app.app_context(), self._db.session.begin():
             yield self._db.session()
 

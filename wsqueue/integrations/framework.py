@@ -34,7 +34,8 @@ class FrameworkIntegration(ABC):
     def __init__(self) -> None:
         self._handlers: dict[str, tuple[Handler, dict[str, Any]]] = {}
         self._factories: dict[object, Callable[[], Service]] = {}
-        self._declared: Counter[object] = Counter()  # how often each factory was declared since the last init_app
+        self._sources: list[object] = []  # of the factories. Not all can be hashed, so each is known by its index here
+        self._declared: Counter[int] = Counter()  # how often each factory was declared since the last init_app
 
     @abstractmethod
     def _deployment(self) -> Deployment:
@@ -72,8 +73,11 @@ class FrameworkIntegration(ABC):
     def service(self, factory: F) -> F:
         """A decorator that declares a function which returns another service, such as an :class:`~wsqueue.Ingest`."""
         source = _source(checks.function("service", factory))
-        self._declared[source] += 1  # a function that a loop declares several times makes as many services
-        self._factories[source, self._declared[source]] = factory
+        if source not in self._sources:
+            self._sources.append(source)
+        index = self._sources.index(source)
+        self._declared[index] += 1  # a function that a loop declares several times makes as many services
+        self._factories[index, self._declared[index]] = factory
         return factory
 
     def _services(self) -> list[Service]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from wsqueue.core import checks, frontend, scope
-from wsqueue.core.deadline import Deadline
-from wsqueue.errors import TransactionError
+from wsqueue.core import checks, frontend
 from wsqueue.events import Events
-from wsqueue.messaging import codec, drivers
+from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
@@ -20,8 +18,8 @@ from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message, StoredMessage
 from wsqueue.messaging.publisher import Delay, Publisher
 from wsqueue.messaging.settings import BrokerSettings
-from wsqueue.messaging.transactions import Begin, PooledTransaction, savepoint
-from wsqueue.postgres.connections import TIMEOUT
+from wsqueue.messaging.transactions import Begin
+from wsqueue.messaging.transactions.block import block
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
@@ -137,8 +135,7 @@ class Broker(frontend.Displayable):
         """Store all the messages, in order, or none. Returns how many were no duplicates. An iterator is streamed."""
         return self.publisher.publish(messages, queue, conn, delay)[0]
 
-    @contextmanager
-    def transaction(self, isolation: str | None = None) -> Iterator[Any]:
+    def transaction(self, isolation: str | None = None) -> AbstractContextManager[Any]:
         """Yield a psycopg2 connection whose transaction this thread's publishes join, and commit at the block's end.
 
         Inside another one, or inside a handler, the block is a savepoint of that transaction.
@@ -146,23 +143,7 @@ class Broker(frontend.Displayable):
         :param isolation: ``"read committed"``, ``"repeatable read"`` or ``"serializable"``, if not the default.
         """
         checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
-        if (outer := scope.of(self.database)) is not None:
-            if isolation is not None:
-                raise TransactionError("isolation cannot be chosen inside another transaction or a handler")
-            with savepoint(drivers.unwrap(outer.conn)):
-                yield outer.conn
-            return
-        self.database.prepare()
-        opening = f"SET TRANSACTION ISOLATION LEVEL {isolation}" if isolation else ""
-        session = self.database.transactions.acquire(Deadline(TIMEOUT))
-        transaction = PooledTransaction(self.database, session, opening)
-        try:
-            with scope.entered(transaction):
-                yield transaction.conn
-            transaction.commit()
-        except BaseException as error:
-            transaction.rollback(error)
-            raise
+        return block(self.database, self.publisher.orphans, isolation)
 
     # Consuming
 

@@ -7,12 +7,15 @@ from typing import Any
 import psycopg2.extensions
 
 from wsqueue.postgres.connections import Params, Row
+from wsqueue.postgres.transaction_connection import SupervisedConnection
 
 _IDLE = 0  # libpq's transaction status
 
 
 def unwrap(conn: Any) -> Any:
     """The psycopg2 or psycopg connection inside ``conn``. An ORM is made to begin its transaction first."""
+    if hasattr(type(conn), "wsqueue_unwrap"):  # message.conn, or what broker.transaction() yields
+        return conn.wsqueue_unwrap()
     given = type(conn).__name__
     if hasattr(conn, "session") and hasattr(conn, "nested"):  # SQLAlchemy's SessionTransaction
         conn = conn.session
@@ -40,9 +43,28 @@ def in_transaction(raw: Any) -> bool:
     return not raw.autocommit or raw.info.transaction_status != _IDLE
 
 
+def is_idle(raw: Any) -> bool:
+    """Whether the connection is open and has no transaction on the server."""
+    return bool(raw.info.transaction_status == _IDLE)
+
+
+def text_of(statement: Any, cursor: Any) -> str:
+    """The text of a statement that was given to a cursor as bytes, or composed with the driver's ``sql`` module."""
+    if isinstance(statement, bytes):
+        return statement.decode(errors="replace")
+    if hasattr(statement, "as_string"):
+        return str(statement.as_string(cursor))
+    if hasattr(statement, "interpolations"):  # a template string, which psycopg takes from Python 3.14 on
+        return " ? ".join(statement.strings)
+    return statement if isinstance(statement, str) else ""  # the driver refuses anything else
+
+
 def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
-    """Run one statement and return its first row, as a tuple whatever kind of rows the owner prefers."""
-    if hasattr(raw, "row_factory"):
+    """Run statements and return the first row of the last, as a tuple whatever kind of rows the owner prefers."""
+    cursor: Any
+    if isinstance(raw, SupervisedConnection):
+        cursor = psycopg2.extensions.cursor(raw)  # one that its supervisor does not watch
+    elif hasattr(raw, "row_factory"):
         import psycopg
 
         cursor = psycopg.ClientCursor(raw, row_factory=psycopg.rows.tuple_row)
@@ -50,6 +72,8 @@ def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
         cursor = raw.cursor(cursor_factory=psycopg2.extensions.cursor)
     with cursor:
         cursor.execute(sql, params)
+        while hasattr(raw, "row_factory") and cursor.nextset():  # psycopg2 keeps only the last result anyway
+            pass
         row: Row | None = cursor.fetchone() if cursor.description else None
         return row
 
@@ -58,3 +82,13 @@ def sqlstate(error: BaseException) -> str | None:
     """The server's code for a driver's error, also inside an ORM's."""
     codes = (getattr(each, name, None) for each in (error, error.__cause__) for name in ("pgcode", "sqlstate"))
     return next(filter(None, codes), None)
+
+
+def is_conflict(error: BaseException) -> bool:
+    """Whether PostgreSQL has failed the transaction because of another: a serialization failure, or a deadlock."""
+    return sqlstate(error) in ("40001", "40P01")
+
+
+def is_operational(error: BaseException) -> bool:
+    """Whether it is DB-API's ``OperationalError``, or an ORM's: a conflict, a timeout or a lost connection."""
+    return is_conflict(error) or any(kind.__name__ == "OperationalError" for kind in type(error).__mro__)

@@ -19,7 +19,10 @@ from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message
 from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record, size_of
 from wsqueue.messaging.settings import BrokerSettings
-from wsqueue.messaging.transactions import savepoint
+from wsqueue.messaging.transactions import guard
+from wsqueue.messaging.transactions.block import savepoint
+from wsqueue.messaging.transactions.joining import scope_of
+from wsqueue.messaging.transactions.orphans import Orphans
 from wsqueue.postgres.connections import TIMEOUT, PinnedConnection, SqlError, Statement
 from wsqueue.postgres.database import Database
 
@@ -80,6 +83,7 @@ class Publisher:
         self._settings = {"notify": bool(settings.notify), "dedupe_window": float(settings.dedupe_window)}
         self._connection = settings.connection
         self._require_transaction = settings.require_transaction
+        self.orphans = Orphans(database)
         self.encode = encoder.encode
         self.record = encoder.record
 
@@ -106,6 +110,7 @@ class Publisher:
         checks.name("queue", queue)
         due, due_values = _due(delay)
         chunks, several = _look_ahead(_chunks(map(self.record, messages)))
+        self.orphans.end()
         raw = self._joined(conn)
         brief = not several and (raw is None or not drivers.in_transaction(raw))
 
@@ -126,10 +131,12 @@ class Publisher:
 
     def _joined(self, conn: Any) -> Any:
         """The connection whose transaction a publish joins, or None."""
-        if conn is None and (joined := scope.of(self._database)) is not None:
+        if conn is None and (joined := scope_of(self._database)) is not None:
             conn = joined.conn
         if conn is None and self._connection is not None:
-            conn = self._connection()
+            # On a limiter's helper thread, the function cannot find the caller's transaction: `conn` then raises.
+            inside = scope.innermost()
+            conn = inside.conn if inside is not None and inside.detached else self._connection()
         raw = None if conn is None else drivers.unwrap(conn)
         if self._require_transaction and (raw is None or not drivers.in_transaction(raw)):
             raise TransactionError(
@@ -143,7 +150,7 @@ class Publisher:
         atomic = savepoint if drivers.in_transaction(raw) else _transaction
         try:
             with atomic(raw) if several else nullcontext():
-                return [drivers.execute(raw, self._database.sql(sql), values) for sql, values in statements]
+                return [guard.execute(raw, self._database.sql(sql), values) for sql, values in statements]
         except Exception as error:
             self._database.raise_if_too_old(drivers.sqlstate(error))
             raise
@@ -152,18 +159,23 @@ class Publisher:
         """Each chunk is encoded while the server stores the one before. Closing the link without COMMIT undoes all."""
         self._database.prepare()
         link = PinnedConnection(self._database.dsn)
+        tag, opening = self.orphans.opening()
         try:
             results = []
-            link.send(Statement("BEGIN"), Deadline(TIMEOUT))
+            link.send(Statement(f"BEGIN; {opening}"), Deadline(TIMEOUT))
             for sql, values in statements:
                 statement = link.bind(self._database.sql(sql), values)
                 results += link.receive(Deadline(TIMEOUT))
                 link.send(statement, Deadline(TIMEOUT))
             results += link.receive(Deadline(TIMEOUT))
             link.query("COMMIT")
-            return results
+            return results[1:]  # the first is the opening's
         except SqlError as error:
             self._database.raise_if_too_old(error.code)
+            raise
+        except Exception:
+            link.close()
+            self.orphans.add(tag)  # closing ends the transaction only if the server hears of it
             raise
         finally:
             link.close()

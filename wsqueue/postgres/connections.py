@@ -1,13 +1,14 @@
-"""The two kinds of connection, and what their failures mean.
+"""Connections, and what their failures mean.
 
 wsqueue's own statements use an :class:`InternalConnection`, which drives libpq without blocking in it. That gives each
-statement a deadline and lets Ctrl-C through, even when the server is frozen. Users' transactions get a
-:class:`TransactionConnection`: an ordinary psycopg2 connection, on which everything works as they know it.
+statement a deadline and lets Ctrl-C through, even when the server is frozen. Users' transactions get the
+connection in ``transaction_connection``.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import socket
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -50,6 +51,13 @@ def translate(error: psycopg2.Error, where: object) -> DatabaseError:
     if error.pgcode is None or error.pgcode.startswith(_TRANSIENT):
         return DatabaseUnavailable(f"{where} is unavailable: {text}")
     return SqlError(f"{where} refused a statement: {text}", error.pgcode)
+
+
+def literal(text: str | None) -> str:
+    """Text as a constant in SQL. It holds no quote, dot or percent sign, so no later step can misread it."""
+    if text is None:
+        return "NULL"
+    return "E'" + re.sub(r"[^\w\x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
 
 
 class Statement:
@@ -232,46 +240,3 @@ class PinnedConnection(InternalConnection):
         payloads = {notification.payload for notification in self.raw.notifies}
         self.raw.notifies.clear()
         return payloads
-
-
-class TransactionConnection(BaseConnection):
-    """A connection for a user's transaction.
-
-    Transactions begin and end in SQL, so that ``BEGIN`` and ``COMMIT`` share a round trip with the statements beside
-    them. psycopg2 believes all along that it is inside one transaction, and so sends no ``BEGIN`` of its own.
-    """
-
-    def begin(self, sql: str) -> None:
-        fork.notice()
-        if self.raw is not None:
-            self.raw.notifies.clear()  # an earlier user may have said LISTEN
-            promptly = Deadline(1)
-            try:
-                self.raw.cursor().execute("BEGIN; " + sql)
-                return
-            except psycopg2.Error as error:
-                self.close()
-                if promptly.passed:  # one that died while idle fails at once, and is worth replacing
-                    raise translate(error, self.dsn) from None
-        with self._translating_errors():
-            try:
-                self.raw = psycopg2.connect(self.dsn.conninfo)
-            except psycopg2.Error as error:
-                raise self._unreachable(error) from None
-            self.raw.cursor().execute("COMMIT")
-            self.raw.cursor().execute("BEGIN; " + sql)
-
-    def commit(self, sql: str) -> None:
-        """Run ``sql`` and commit. What the server refuses is the user's doing, and stays the driver's own error."""
-        try:
-            self.raw.cursor().execute(sql + "; COMMIT")
-        except psycopg2.Error as error:
-            if self.raw.closed:
-                self.close()
-                raise translate(error, self.dsn) from None
-            raise
-
-    def rollback(self) -> None:
-        if self.raw is not None:
-            with suppress(DatabaseError), self._translating_errors():
-                self.raw.cursor().execute("ROLLBACK")

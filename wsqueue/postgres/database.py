@@ -12,11 +12,12 @@ from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres import steps
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, SqlError, TransactionConnection
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, SqlError
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.listener import Listener
 from wsqueue.postgres.migrate import STEP_TIMEOUT, SchemaTooNew, Upgrade, read_state
 from wsqueue.postgres.pool import Pool
+from wsqueue.postgres.transaction_connection import TransactionConnection
 
 # The SQLSTATE classes with which a statement for an earlier schema fails: an unsupported feature, a value of the wrong
 # form, a violated constraint, a missing or mismatched object, and an error raised by a function.

@@ -12,7 +12,7 @@ from django.test import TransactionTestCase
 from django_shop.models import Invoice, Order
 
 from tests.support import eventually
-from wsqueue import Message, TransactionError
+from wsqueue import DatabaseUnavailable, Message, TransactionError
 from wsqueue.integrations.django import WSQueue
 from wsqueue.testing import drain
 
@@ -83,10 +83,13 @@ class Tests(TransactionTestCase):
                 Order.objects.create(id="not a number")
 
         missteps = {
-            "marked for rollback": lambda: transaction.set_rollback(True),
+            "set_rollback.True. was called": lambda: transaction.set_rollback(True),
             "an atomic.. of its own": caught_before_any_sql,
             "foreign key": lambda: Invoice.objects.create(order_id=0),  # is checked only at the commit
-            "closed": connection.close,
+            "close.. was called": connection.close,
+            "commit.. was called": transaction.commit,
+            "sent as SQL": lambda: connection.cursor().execute("COMMIT"),
+            "wsqueue ends this transaction": lambda: connection.connection.commit(),
         }
 
         def handle(message):
@@ -100,6 +103,64 @@ class Tests(TransactionTestCase):
                 with self.assertRaisesRegex(TransactionError, cause):
                     drain(consumer)
                 assert (items(), self.broker.purge("default")) == ([], 1)
+
+    def test_a_handler_connects_only_when_it_uses_the_database(self):
+        seen = []
+
+        def handle(message):
+            seen.append(connection.connection)
+            if message.payload == "hook":
+                transaction.on_commit(lambda: seen.append(self.payloads()))
+            elif message.payload != "idle":
+                with suppress(KeyError), transaction.atomic():
+                    Order.objects.create(item="undone")
+                    raise KeyError
+                Order.objects.create(item=message.payload)
+                assert message.payload == "kept"
+
+        consumer = self.consumer(handle)
+        with mock.patch.dict(connection.settings_dict, CONN_MAX_AGE=0):
+            for payload in ("idle", "hook", "kept", "failed"):
+                connection.close()
+                self.broker.database.query(f"SELECT wsqueue.publish('default', 't', '\"{payload}\"')")
+                with suppress(AssertionError):
+                    drain(consumer)
+                assert not connection.in_atomic_block
+        assert (seen, items(), self.payloads()) == ([None, None, [], None, None], ["kept"], ["failed"])
+
+    def test_an_open_connection_has_no_transaction_until_it_is_used_and_no_snapshot_until_it_writes(self):
+        pid, seen = backend(), []
+        state = "SELECT state, backend_xmin IS NOT NULL OR backend_xid IS NOT NULL FROM pg_stat_activity WHERE pid = %s"
+
+        def handle(message):
+            seen.extend(self.broker.database.query(state, [pid]))
+            items()
+            seen.extend(self.broker.database.query(state, [pid]))
+
+        self.queues.publish("t", 1)
+        assert drain(self.consumer(handle)) == 1
+        assert seen == [("idle", False), ("idle in transaction", False)]
+
+    def test_a_failure_to_connect_costs_no_attempt(self):
+        self.queues.publish("t", 1)
+        consumer = self.consumer(lambda message: items(), max_attempts=1)
+        connection.close()
+        with mock.patch.dict(connection.settings_dict, NAME="no such"), self.assertRaises(DatabaseUnavailable):
+            drain(consumer)
+        assert [message.attempts for message in self.broker.peek("default")] == [0]
+        assert drain(consumer) == 1
+
+    def test_a_handlers_settings_are_undone_and_djangos_stay(self):
+        def run(sql):
+            with connection.cursor() as cursor:
+                cursor.execute(sql)
+                return cursor.description and cursor.fetchone()
+
+        show = "SELECT current_setting('timezone'), current_setting('search_path'), current_user, pg_backend_pid()"
+        before = run(show)
+        self.queues.publish("t", 1)
+        drain(self.consumer(lambda m: run("SET TIME ZONE 'Asia/Tokyo'; SET search_path = x; SET ROLE pg_monitor")))
+        assert run(show) == before
 
     def test_handling_inside_atomic_is_refused(self):
         self.queues.publish("t", 1)

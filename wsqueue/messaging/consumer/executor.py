@@ -27,6 +27,7 @@ from wsqueue.messaging.consumer.quarantine import Suspect, quarantine
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import Delivery, describe
 from wsqueue.messaging.row import ATTEMPTS, ID, TYPE
+from wsqueue.messaging.transactions import TransactionEnded
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
 
@@ -133,7 +134,9 @@ class Executor:
         blameless = failure.step == "begin" or retries.is_blameless(failure.error)
         if isinstance(failure.error, Throttled) and self.stopping.is_set():
             return self._release(attempt)
-        if len(attempt.rows) > 1 and not blameless:
+        # If a batch's writes may have been committed, no part of it is tried again: all become dead letters.
+        escaped = isinstance(failure.error, TransactionEnded) and failure.error.escaped
+        if len(attempt.rows) > 1 and not blameless and not escaped:
             return self._split(attempt, failure.error)
         return self._fail(attempt, failure.error, blameless=blameless)
 
@@ -156,10 +159,10 @@ class Executor:
             if attempt.transaction is not None:
                 attempt.commit()
         except BaseException as error:
-            attempt.rollback(error)
+            verdict = attempt.rollback(error)
             if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
                 raise
-            return StepFailure(step, error, attempt.rows[0][ID])
+            return StepFailure(step, verdict, attempt.rows[0][ID])
         finally:
             attempt.over = True
             scope.current.set(attempt.outer)
@@ -199,13 +202,16 @@ class Executor:
     def _split(self, attempt: Attempt, error: BaseException) -> Outcome:
         """Halve the batch until the bad message is alone. If it were released, the same batch would form again."""
         rows, queue = attempt.rows, self.settings.queue
-        attempt.assignment.calls.extendleft((rows[len(rows) // 2 :], rows[: len(rows) // 2]))
+        if isinstance(error, TransactionEnded):  # it fails every time, so call the culprit only once more
+            attempt.assignment.calls.extendleft(zip(reversed(rows)))
+        else:
+            attempt.assignment.calls.extendleft((rows[len(rows) // 2 :], rows[: len(rows) // 2]))
         attempt.assignment.fresh_until = math.inf
         # The halves may fail in turn, and one traceback for all of them is enough.
         traceback = None if attempt.assignment.split else error
         attempt.assignment.split = True
         log.warning(
-            "a batch of %d messages in the queue %r failed with %s, and its halves are tried",
+            "a batch of %d messages in the queue %r failed with %s, and is tried in parts",
             *(len(rows), queue, type(error).__name__),
             exc_info=traceback,
         )

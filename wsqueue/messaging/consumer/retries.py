@@ -10,14 +10,15 @@ from wsqueue.messaging import drivers
 from wsqueue.messaging.consumer.claims import FailureReport
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.row import ATTEMPTS, DEFERRALS, ID
-from wsqueue.postgres.connections import READ_ONLY, Row
+from wsqueue.messaging.transactions import TransactionEnded
+from wsqueue.postgres.connections import Row
 
 _LEAST_THROTTLE = 0.1  # a full limiter queue must not make a backlog spin
 
 
 def is_blameless(error: BaseException) -> bool:
     """Whether the error says nothing about the message, and so counts no attempt."""
-    return isinstance(error, (Retry, Throttled, DatabaseUnavailable)) or drivers.sqlstate(error) == READ_ONLY
+    return isinstance(error, (Retry, Throttled, DatabaseUnavailable)) or drivers.is_conflict(error)
 
 
 def deferral(row: Row, error: BaseException, text: str, settings: ConsumerSettings) -> FailureReport:
@@ -37,4 +38,5 @@ def failure(row: Row, error: BaseException, text: str, settings: ConsumerSetting
     """A failed attempt. Only a message that failed ``alone`` is given up, because a batch has no known culprit."""
     attempts = row[ATTEMPTS] + 1
     last = isinstance(error, Reject) or attempts >= (settings.max_attempts or math.inf)
-    return FailureReport(row[ID], attempts, 0, None if last and alone else settings.retry_delay(attempts), text)
+    given_up = last and (alone or isinstance(error, TransactionEnded))  # see Executor._execute
+    return FailureReport(row[ID], attempts, 0, None if given_up else settings.retry_delay(attempts), text)

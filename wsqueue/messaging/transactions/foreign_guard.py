@@ -1,0 +1,162 @@
+"""The guard for a connection that belongs to the application."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from psycopg2 import extensions
+
+from wsqueue.errors import TransactionError
+from wsqueue.messaging import drivers
+from wsqueue.messaging.transactions.guard import Guard, TransactionEnded, untraced, watched
+from wsqueue.messaging.transactions.session import ALWAYS_RESTORED, SessionChanges
+from wsqueue.messaging.transactions.statements import Traits
+from wsqueue.postgres.database import Database
+from wsqueue.postgres.transaction_connection import ONE_SNAPSHOT, SERVER_READ_ONLY
+
+# psycopg2's commit() is in C, and cannot be replaced. So the server refuses it: PostgreSQL runs a cursor WITH HOLD at
+# COMMIT, and this one then fails. An open cursor pins a snapshot, so it is declared only before the first write,
+# from when the transaction holds back vacuum anyway.
+_REFUSAL = "this transaction is committed by wsqueue, when the handler returns"
+_ARM = f"DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT current_setting('{_REFUSAL}')"
+_IS_ARMED = "SELECT EXISTS (SELECT FROM pg_cursors WHERE name = 'wsqueue_guard')"
+_DISARM = "CLOSE wsqueue_guard"
+
+_STARTED_AT = "extract(epoch FROM now())::text"  # tells one transaction from the next
+_OPEN = (
+    f"SELECT {SERVER_READ_ONLY}, {ONE_SNAPSHOT}, current_setting('transaction_read_only')::bool, {_STARTED_AT},"
+    + "".join(f" current_setting('{name}')," for name in ALWAYS_RESTORED)
+)
+# The name of a table cannot even be looked up without the privilege to use its schema.
+_MAY_ACKNOWLEDGE = """CASE WHEN has_schema_privilege((parse_ident('wsqueue.message'))[1], 'USAGE')
+    THEN has_table_privilege('wsqueue.message'::text, 'DELETE') ELSE false END"""
+
+
+class ForeignGuard(Guard):
+    """It opens the transaction on the server, by taking the tag's lock, no sooner than the first statement."""
+
+    failed_to_open = False
+
+    _changes: SessionChanges | None = None  # from the opening on
+    _armed: bool | None = False  # None after a ROLLBACK TO, which drops the cursor if it came after the savepoint
+    _handed_over = False
+
+    def __init__(self, database: Database, new_tag: Callable[[], int]):
+        super().__init__()
+        self._database = database
+        self._new_tag = new_tag
+        self._methods = Guard()  # holds the replaced methods of the driver's connection, which are restored earlier
+
+    def attach(self, raw: Any, *, handed_over: bool = False) -> None:
+        """``handed_over`` says that the handler gets the driver's own object, and can make cursors of any class."""
+        raw = untraced(raw)
+        super().attach(raw)
+        self._handed_over = handed_over
+        self._needs_arming = isinstance(raw, extensions.connection)
+        self._cursor_factory = raw.cursor_factory
+        kind: Any = raw.cursor_factory or type(raw.cursor())
+        raw.cursor_factory = watched(kind)
+        if not self._needs_arming:
+            for name in ("commit", "rollback", "close") if handed_over else ("commit", "rollback"):
+                self._methods.replace(raw, name, lambda name=name: self.refuse(f"{name}()"))
+
+    def detach(self) -> None:
+        if self.attached:
+            super().detach()
+            self.raw.cursor_factory = self._cursor_factory
+            self._methods.release()
+
+    @property
+    def used(self) -> bool:
+        """Whether there is a transaction on the server."""
+        return self._changes is not None or (self.attached and not drivers.is_idle(self.raw) and not self.raw.closed)
+
+    def open(self, *, arm: bool = False) -> None:
+        if self._changes is not None:
+            return
+        raw, tag = self.raw, self._new_tag()
+        self.failed_to_open = not self.used
+        if not drivers.in_transaction(raw):
+            raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
+        fresh = drivers.is_idle(raw)  # else the application has run SQL, perhaps SET LOCAL ROLE
+        arm = self._needs_arming and (arm or self._handed_over)
+        privileged = "true" if fresh else self._database.sql(_MAY_ACKNOWLEDGE)
+        sql = f"{_ARM + '; ' if arm else ''}{_OPEN} {privileged}, pg_advisory_xact_lock_shared({tag})"
+        row = drivers.execute(raw, sql) or ()
+        self.server_read_only, self.one_snapshot, self._may_be_read_only, self._started_at, *initial, privileged, _ = (
+            row
+        )
+        self.identity = initial[0], initial[1] if privileged else None
+        self._role_may_differ |= not fresh or self._handed_over
+        self._changes = SessionChanges(raw, tag, initial if fresh else None)
+        self._armed, self.failed_to_open = arm, False
+
+    def check(self) -> None:
+        if self._changes is not None and self.attached:
+            if self._handed_over and self._needs_arming and self.raw.closed == 1:  # a lost connection has 2
+                self.ended = self.ended or TransactionEnded("close() was called")
+            super().check()
+        elif self.ended is not None:
+            raise self.ended
+
+    def before(self, traits: Traits, params: object = None) -> None:
+        super().before(traits, params)
+        self.open(arm=traits.writes)
+        assert self._changes is not None
+        if traits.writes and self._needs_arming and not self._is_armed():
+            drivers.execute(self.raw, _ARM)
+            self._armed = True
+        if traits.to_savepoint and self._armed and not self._handed_over:
+            self._armed = None
+        if not traits.plain:
+            self._changes.before(traits, params)
+
+    def _is_armed(self) -> bool:
+        if self._armed is None:
+            [self._armed] = drivers.execute(self.raw, _IS_ARMED) or ()
+        return bool(self._armed)
+
+    def close(self, acknowledge: Callable[[Guard], str]) -> bool:
+        """Make the transaction ready for its commit. Returns whether the message's removal is part of it."""
+        if not self.attached:  # SQLAlchemy has rolled back after a failed flush
+            raise TransactionError("an SQL error was caught and ignored, so the transaction cannot commit")
+        self.open()
+        assert self._changes is not None
+        # Deferred constraints are checked first, under the handler's own role and settings.
+        closing = [*[_DISARM] * self._is_armed(), "SET CONSTRAINTS ALL IMMEDIATE", *self._changes.undo()]
+        acknowledging = not self.has_only_read()
+        last = f"SELECT {_STARTED_AT}"
+        if acknowledging:
+            last = f"{last} FROM ({acknowledge(self)} OFFSET 0) acknowledged"
+            if self._role_may_differ:
+                last = self._with_own_role(last)
+        try:
+            started_at, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
+        except Exception as error:
+            if drivers.sqlstate(error) != "34000":  # the guard's cursor has gone
+                raise
+            started_at = None
+        self._check_same(started_at)
+        return acknowledging
+
+    def check_on_server(self, error: BaseException) -> None:
+        """After a handler's failure, raise if it had ended the transaction by a route that the guard does not see."""
+        if _REFUSAL in str(error) and drivers.sqlstate(error) is not None:
+            self.ended = self.ended or TransactionEnded("commit() was called")
+        self.check()
+        if self._changes is not None and self.attached:
+            self._check_same((drivers.execute(self.raw, f"SELECT {_STARTED_AT}") or ())[0])
+
+    def _check_same(self, started_at: str | None) -> None:
+        if started_at != self._started_at:
+            self.ended = TransactionEnded("the transaction was ended early", escaped=True)
+            raise self.ended
+
+    def before_rollback(self) -> None:
+        """Remove what a rollback would leave in the session, and detach."""
+        if self.attached and self._changes is not None and self._changes.undo_objects:
+            with suppress(Exception):  # AND CHAIN keeps a pooler from switching to another server connection
+                drivers.execute(self.raw, "; ".join(["ROLLBACK AND CHAIN", *self._changes.undo_objects]))
+        self.detach()

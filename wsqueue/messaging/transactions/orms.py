@@ -1,0 +1,167 @@
+"""What differs between the objects that ``transaction=`` can yield: how each connects, and how it can be ended."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from wsqueue.messaging import drivers
+from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
+
+
+class Orm:
+    """No ORM at all: a driver's connection or cursor."""
+
+    #: Set while the context manager commits or rolls back, as it may.
+    exiting = False
+    #: Called if the transaction's first statement comes only during the commit, as from a ``before_commit`` listener.
+    on_late_begin: Callable[[], None] | None = None
+
+    def __init__(self, conn: Any, guard: ForeignGuard):
+        self._conn = conn
+        self._guard = guard
+
+    def watch(self) -> None:
+        """Called before the handler, and connects to nothing."""
+
+    def unwatch(self) -> None:
+        """Called after the transaction has ended."""
+
+    def connect(self) -> None:
+        """Take the connection now, and attach the guard."""
+        self._guard.attach(drivers.unwrap(self._conn), handed_over=True)
+
+    def hand_out(self) -> None:
+        """Called when the handler asks for ``message.conn``."""
+
+    def check(self) -> None:
+        """Raise if the ORM shows that the handler has ended the transaction."""
+
+    def flush(self) -> None:
+        """Send what the ORM has pending, after the handler has returned."""
+
+    def failed_to_connect(self, error: BaseException) -> bool:
+        """Whether the handler's error is the ORM's failure to get a connection."""
+        return False
+
+
+class DjangoConnection(Orm):
+    def watch(self) -> None:
+        connection = self._conn
+        self._guard.forbid(connection, ("commit", "rollback", "close"))
+        self._guard.replace(connection, "set_rollback", functools.partial(self._set_rollback, connection.set_rollback))
+
+    def _set_rollback(self, original: Callable[[bool], None], rollback: bool) -> None:
+        if rollback and len(self._conn.savepoint_ids) == 0:  # an inner atomic() may roll back its savepoint
+            self._guard.refuse("set_rollback(True)")
+        original(rollback)
+
+    def connect(self) -> None:
+        self._guard.attach(drivers.unwrap(self._conn))
+
+    def hand_out(self) -> None:
+        self._conn.ensure_connection()  # the handler may go straight to its `connection` attribute
+
+    def check(self) -> None:
+        if self._conn.closed_in_transaction:
+            self._guard.refuse("close()")
+
+    def flush(self) -> None:
+        self.check()
+        if self._conn.run_on_commit:  # on_commit callbacks must follow the message's removal, so it needs a transaction
+            self._conn.ensure_connection()
+            self._guard.open()
+
+
+class SqlAlchemyConnection(Orm):
+    def __init__(self, conn: Any, guard: ForeignGuard):
+        super().__init__(conn, guard)
+        self._listeners: list[tuple[Any, str, Callable[..., None]]] = []
+
+    def watch(self) -> None:
+        self._guard.forbid(self._conn, ("commit", "rollback", "close"))
+
+    def unwatch(self) -> None:
+        from sqlalchemy import event
+
+        while self._listeners:
+            event.remove(*self._listeners.pop())
+
+    def connect(self) -> None:
+        self._attach(self._conn)
+        self._root = self._conn.get_transaction()
+
+    def check(self) -> None:
+        if self._conn.get_transaction() is not self._root:
+            self._guard.refuse("rollback()")
+
+    def flush(self) -> None:
+        self.check()
+
+    def _listen(self, target: Any, name: str, listener: Callable[..., None]) -> None:
+        from sqlalchemy import event
+
+        event.listen(target, name, listener)
+        self._listeners.append((target, name, listener))
+
+    def _attach(self, connection: Any) -> None:
+        """The events catch what the replaced methods miss: the transaction objects, and a failed flush."""
+        self._guard.attach(drivers.unwrap(connection))
+        self._listen(connection, "commit", self._on_commit)
+        self._listen(connection, "rollback", self._on_rollback)
+
+    def _on_commit(self, connection: Any) -> None:
+        if not self.exiting:
+            # SQLAlchemy takes a failed commit for the transaction's end, and would return it to the pool still open.
+            self._guard.before_rollback()
+            connection.connection.dbapi_connection.rollback()
+            self._guard.refuse("commit()")
+
+    def _on_rollback(self, connection: Any) -> None:
+        self._guard.before_rollback()  # the connection may go back to its pool now
+
+
+class SqlAlchemySession(SqlAlchemyConnection):
+    def watch(self) -> None:
+        session = self._conn
+        self._root = session.get_transaction() or session.begin()
+        self._guard.forbid(session, ("commit", "rollback", "close", "reset", "invalidate"))
+        self._listen(session, "after_begin", self._on_begin)
+
+    def connect(self) -> None:
+        connection = self._conn.connection()
+        if self._guard.raw is None:  # it was connected before it was yielded
+            self._attach(connection)
+
+    def flush(self) -> None:
+        self.check()
+        self._conn.flush()
+
+    def failed_to_connect(self, error: BaseException) -> bool:
+        from sqlalchemy import exc
+
+        return isinstance(error, exc.TimeoutError) or (isinstance(error, exc.DBAPIError) and error.statement is None)
+
+    def _on_begin(self, session: Any, transaction: Any, connection: Any) -> None:
+        if transaction.nested:
+            return
+        if transaction is not self._root and not self.exiting:
+            self._guard.refuse("rollback()")
+        if self._guard.raw is None and connection.engine is session.get_bind().engine:
+            self._attach(connection)
+            if self.on_late_begin is not None:
+                self.on_late_begin()
+                self._guard.release()
+
+
+def adapter(conn: Any, guard: ForeignGuard) -> Orm:
+    if hasattr(conn, "session") and hasattr(conn, "nested"):  # SQLAlchemy's SessionTransaction
+        conn = conn.session
+    if hasattr(conn, "get_bind"):
+        return SqlAlchemySession(conn() if hasattr(conn, "registry") else conn, guard)  # a scoped_session has one
+    if hasattr(conn, "exec_driver_sql"):
+        return SqlAlchemyConnection(conn, guard)
+    if hasattr(conn, "ensure_connection"):  # django.db.connection is a proxy, and a bound method shows the real one
+        return DjangoConnection(conn.ensure_connection.__self__, guard)
+    return Orm(conn, guard)

@@ -1,0 +1,147 @@
+"""A transaction on a connection from the broker's pool."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import psycopg2
+from psycopg2 import extensions
+
+from wsqueue.core import fork
+from wsqueue.errors import TransactionError
+from wsqueue.messaging import drivers
+from wsqueue.messaging.transactions.guard import Guard, ignored_error, watched
+from wsqueue.postgres.connections import READ_ONLY
+from wsqueue.postgres.database import Database
+from wsqueue.postgres.transaction_connection import TransactionConnection
+
+
+class GuardedConnection:
+    """A psycopg2 connection that cannot end its transaction, and that is dead with its cursors once that has ended."""
+
+    __slots__ = ("__weakref__", "_guard")
+
+    def __init__(self, guard: PooledGuard):
+        self._guard = guard
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._guard.live(), name)
+
+    def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
+        return self._guard.cursor(name, cursor_factory, **options)
+
+    def wsqueue_unwrap(self) -> Any:
+        return self._guard.live()
+
+    @property
+    def closed(self) -> int:
+        return int(self._guard.raw.closed) if self._guard.attached else 1
+
+    def __enter__(self) -> NoReturn:
+        self._guard.live()
+        self._guard.refuse("`with conn`")
+
+    def __exit__(self, *_: object) -> None:
+        """Never reached, but Python looks for it first."""
+
+
+class PooledGuard(Guard):
+    """The pool's connections ask their ``supervisor`` for cursors, and before they end a transaction."""
+
+    def __init__(self, raw: Any):
+        super().__init__()
+        self._cursors: set[weakref.ref[Any]] = set()  # much cheaper than a WeakSet
+        self.attach(raw)
+        raw.supervisor = self
+
+    def live(self) -> Any:
+        if self.raw.supervisor is not self:
+            raise TransactionError("this connection's transaction has ended, and the connection with it")
+        return self.raw
+
+    def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
+        kind = watched(cursor_factory or extensions.cursor)
+        cursor = extensions.connection.cursor(self.live(), name, kind, **options)
+        self._cursors.add(weakref.ref(cursor, self._cursors.discard))
+        return cursor
+
+    def release(self) -> None:
+        if self.raw.supervisor is self:
+            self.detach()
+            self.raw.supervisor = None
+            for reference in self._cursors.copy():
+                if (cursor := reference()) is not None:
+                    with suppress(psycopg2.Error):
+                        cursor.close()
+
+
+class PooledTransaction:
+    """Begins on a connection that was taken from the pool, and gives that back. ``opening`` is SQL to run first."""
+
+    may_skip_commit = False
+
+    def __init__(self, database: Database, connection: TransactionConnection, opening: str):
+        self._database = database
+        self._connection = connection
+        self._lock = threading.Lock()  # guards _ours: the connection goes back to the pool or is written off, not both
+        self._ours = True
+        try:
+            connection.begin(opening)
+        except BaseException:
+            connection.close()
+            self._give_back()
+            raise
+        self.guard = PooledGuard(connection.raw)
+        self.guard.identity, self.guard.one_snapshot = connection.identity, connection.one_snapshot
+        self.conn = GuardedConnection(self.guard)
+
+    def commit(self, acknowledge: Callable[[Guard], str] | None = None) -> bool:
+        """Commit, with the SELECT that ``acknowledge`` gives. Returns whether that ran. After an error, roll back."""
+        fork.notice()
+        guard = self.guard
+        if self._connection.raw is not guard.raw:
+            raise TransactionError("a transaction cannot be carried into a forked child")
+        guard.check()
+        try:
+            closing = "" if acknowledge is None or guard.has_only_read() else acknowledge(guard)
+            guard.release()
+            self._connection.commit(closing)
+        except psycopg2.Error as error:
+            raise ignored_error(error) from None
+        self._give_back()
+        return bool(closing)
+
+    def rollback(self, error: BaseException) -> BaseException:
+        """Returns the error by which a handler is to be judged."""
+        fork.notice()
+        try:
+            self.guard.release()
+            if drivers.sqlstate(error) == READ_ONLY and self._connection.server_is_read_only():
+                self.guard.server_read_only = True
+                self._connection.close()  # only a new connection leads to the new primary
+            self._connection.rollback()
+        finally:
+            self._give_back()
+        return self.guard.explain(error)
+
+    def abandon(self) -> None:
+        """End it from another thread, while its own is stuck."""
+        with self._lock:
+            if self._ours:
+                self._ours = False
+                self._connection.cut()
+                self._database.transactions.abandon(self._connection)
+
+    def _give_back(self) -> None:
+        with self._lock:
+            ours, self._ours = self._ours, False
+        if ours:
+            self._database.transactions.release(self._connection)
+        else:
+            self._connection.close()
