@@ -19,6 +19,7 @@ from wsqueue.errors import (
     SourceClosed,
     Throttled,
     TransactionError,
+    UnfinishedWork,
     Unrouted,
     WSQueueError,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "StoredMessage",
     "Throttled",
     "TransactionError",
+    "UnfinishedWork",
     "Unrouted",
     "WSQueueError",
     "WebSocketSource",

@@ -17,7 +17,7 @@ class WSQueueError(Exception):
 
 
 class Fatal(WSQueueError):
-    """Raised in a source's callback to end the source instead of reconnecting."""
+    """Raised in a callback of a source, a processor or an ingest to end that service."""
 
 
 class SourceClosed(WSQueueError):
@@ -39,6 +39,10 @@ class HandshakeError(ConnectError):
 
 class RetriesExhausted(WSQueueError):
     """The source has used up its ``max_retries``."""
+
+
+class UnfinishedWork(WSQueueError):
+    """``wsqueue.run`` has stopped an ingest or a processor that still holds items, which the process's exit loses."""
 
 
 class DatabaseError(WSQueueError):

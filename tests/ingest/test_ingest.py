@@ -137,7 +137,7 @@ def test_an_item_that_cannot_become_messages_is_a_dead_letter(broker):
     with feed(sending(*frames)) as url, ingest_of(broker, url, source, transform=transform) as ingest:
         reaches(broker, ready=2, dead=4)
     letters = broker.dead_letters("default")
-    assert payloads(letters) == [{"n": 1}, {"n": 2}, {"n": 3}, b"{'n': nan}"]
+    assert payloads(letters) == [{"n": 1}, {"n": 2}, {"n": 3}, '{"n": NaN}']
     assert "no such field" in letters[0].error and "transform must return" in letters[1].error
     assert payloads(stored(broker)) == [{"n": 0}, {"n": 5}]
     assert (ingest.stats()["stored"], ingest.stats()["dead"]) == (2, 4)

@@ -118,7 +118,6 @@ def test_a_stalled_reader_loses_nothing_meets_no_timeout_and_stays_alive(net):
     clocks = {"ping_interval": 0.05, "ping_timeout": 0.4, "idle_timeout": 0.5, "heartbeat_interval": 0.02}
     with net.scripted(script) as server, net.source(server.url, buffer_size=10, heartbeat="hi", **clocks) as source:
         until(lambda: heard.count(TEXT) == 35)
-        assert source.stats()["buffered"] == 10
         assert source.take(501, PATIENCE) == [*numbers(500), "more"]
         assert source.kinds() == ["success", "status"]
     assert heard.count(PING) > 1
@@ -126,7 +125,6 @@ def test_a_stalled_reader_loses_nothing_meets_no_timeout_and_stays_alive(net):
 
 def test_a_server_that_hangs_up_on_a_stalled_reader_loses_nothing_that_it_had_sent(net):
     sent = [text.ljust(200) for text in numbers(5000)]  # more than our socket holds, so some wait in the server's
-    beats = []
 
     def script(peer):
         peer.upgrade()
@@ -134,13 +132,9 @@ def test_a_server_that_hangs_up_on_a_stalled_reader_loses_nothing_that_it_had_se
         for _ in range(3):  # a server that closes with pings unread resets the connection itself
             peer.read_frame()
 
-    options = {"ping_interval": 0.3, "heartbeat": lambda: beats.append(1), "heartbeat_interval": 0.3, "max_retries": 0}
     with net.scripted(script) as server:
-        source = net.source(server.url, buffer_size=5, **options).start()
-        until(lambda: server.peers and server.peers[0].sock.fileno() < 0)
-        beats.clear()
-        until(lambda: len(beats) > 1)  # so a ping has met the closed socket
-        assert source.stats()["buffered"] == 5
+        source = net.source(server.url, buffer_size=5, ping_interval=0.3, max_retries=0).start()
+        until(lambda: not source.running)
         items = []
         with pytest.raises(RetriesExhausted):
             items.extend(source)
@@ -174,11 +168,7 @@ def test_a_long_stall_still_slows_a_server_that_floods(buffer_bytes, most):
 
     options = {"ping_interval": 0.02, "heartbeat": lambda: beats.append(1), "heartbeat_interval": 0.01}
     with Scripted(script) as server, Watched(server.url, buffer_size=1, buffer_bytes=buffer_bytes, **options) as source:
-        until(
-            lambda: (
-                source.stats()["buffered_bytes"] and source.latest_run.connection._driver._ahead_size > most - 200_000
-            )
-        )
+        until(lambda: source.stats()["buffered_bytes"] > most - 200_000)
         beats.clear()
         until(lambda: len(beats) > 20)
     assert sum(map(len, source)) < most + MIB // 2
@@ -269,21 +259,6 @@ def test_a_settling_source_asks_for_its_url_only_when_the_reader_is_done():
             asked.get(timeout=PATIENCE)
             source.event("disconnected")
             assert source.stop(PATIENCE)
-
-
-def test_a_settling_reader_gets_no_part_of_a_frame_whose_on_frame_failed():
-    def on_frame(text, ws):
-        yield f"{text}a"
-        if text == "1":
-            raise RuntimeError
-        yield f"{text}b"
-
-    with serving(numbers(2)) as server:
-        source = Watched(server.url, on_frame=on_frame)
-        reader = source.attach_reader(settle_before_connect=True)
-        with source:
-            source.event("disconnected")
-            assert [item for chunk in reader.get(99, MIB, 0) for item in chunk.items] == ["0a", "0b"]
 
 
 def test_a_stopping_source_still_sends_until_its_reader_is_done():

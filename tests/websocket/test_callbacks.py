@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.feeds import PATIENCE, TEXT, Scripted, feed, frame, sending, stay
 from tests.websocket.watching import Watched
-from wsqueue import ConnectError, Fatal, RetriesExhausted, WSQueueError
+from wsqueue import ConnectError, Fatal, Retry, WSQueueError
 
 
 def echo(connection):
@@ -70,25 +70,44 @@ def test_on_frame_makes_no_item_one_or_many(wrap):
 
 
 @pytest.mark.parametrize("result", ["text", b"", {"a": 1}, (1, 2), 0])
-def test_any_other_result_of_on_frame_is_a_type_error(result):
-    with Scripted(burst("a")) as server, Watched(server.url, on_frame=lambda *_: result, max_retries=0) as source:
-        with pytest.raises(RetriesExhausted, match=f"TypeError: on_frame must .* {type(result).__name__}"):
-            source.get(PATIENCE)
-        assert source.stats()["items"] == 0
+def test_any_other_result_of_on_frame_is_a_type_error(result, caplog):
+    def on_frame(text, ws):
+        return result if text == "a" else [text]
+
+    with Scripted(burst("a", "b")) as server, Watched(server.url, on_frame=on_frame) as source:
+        assert source.get(PATIENCE) == "b"
+    assert (
+        f"TypeError: on_frame must yield items, or return a list or None, not a {type(result).__name__}" in caplog.text
+    )
 
 
-def test_an_exception_in_on_frame_costs_the_connection_but_no_item_already_made(caplog):
+@pytest.mark.parametrize("error", [KeyError, TimeoutError, ConnectError, Retry])
+def test_an_exception_in_on_frame_costs_only_its_message(error, caplog):
     def on_frame(text, ws):
         yield f"{ws.number}{text}"
-        if ws.number == 1 and text == "b":
-            raise KeyError(text)
+        if text == "b":
+            raise error(1)
+        yield text
 
-    closes = queue.SimpleQueue()
-    with Scripted(burst("a", "b", "c", closes=closes)) as server, Watched(server.url, on_frame=on_frame) as source:
-        assert source.take(5, PATIENCE) == ["1a", "1b", "2a", "2b", "2c"]
-        assert source.event("disconnected") == {"reason": "on_frame raised KeyError", "code": 1011}
-        assert closes.get(timeout=PATIENCE) == 1011
-    assert "raise KeyError(text)" in caplog.text
+    failed = []
+    with Scripted(burst("a", "b", "c")) as server:
+        source = Watched(server.url, on_frame=on_frame)
+        source.events.subscribe(lambda event: failed.append(event.data), "websocket.message.failed")
+        with source:
+            assert source.take(5, PATIENCE) == ["1a", "a", "1b", "1c", "c"]
+            assert (source.stats()["bad_messages"], source.stats()["disconnects"]) == (1, 0)
+    assert failed == [{"error": error.__name__}] and "raise error(1)" in caplog.text
+
+
+def test_on_frame_can_resync_before_it_raises():
+    def on_frame(text, ws):
+        if (ws.number, text) == (1, "b"):
+            ws.reconnect()
+            raise KeyError
+        return [f"{ws.number}{text}"]
+
+    with Scripted(burst("a", "b", "c")) as server, Watched(server.url, on_frame=on_frame) as source:
+        assert source.take(4, PATIENCE) == ["1a", "2a", "2b", "2c"]
 
 
 def options_where(name, url, error):
@@ -108,10 +127,10 @@ CALLBACKS = ["url", "headers", "on_connect", "on_frame", "heartbeat"]
 
 
 @pytest.mark.parametrize("error", [ValueError(), TimeoutError(), ConnectError("x")], ids=repr)
-@pytest.mark.parametrize("name", CALLBACKS)
-def test_an_exception_in_any_callback_is_followed_by_another_attempt(name, error):
+@pytest.mark.parametrize("name", [name for name in CALLBACKS if name != "on_frame"])
+def test_an_exception_in_any_other_callback_is_followed_by_another_attempt(name, error):
     with Scripted(burst("a")) as server, Watched(**options_where(name, server.url, error)) as source:
-        ending = source.event("disconnected" if name in ("on_frame", "heartbeat") else "failure")
+        ending = source.event("disconnected" if name == "heartbeat" else "failure")
         assert ending["reason"] == f"{name} raised {type(error).__name__}"
         source.event("success")
     assert "timeout" not in source.kinds()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +12,9 @@ import click
 
 from wsqueue import Connection, Ingest, Message, SerializationError, WebSocketSource
 from wsqueue.cli import connect, fields, services
+from wsqueue.cli.ingest_name import default_name
 from wsqueue.core import checks
-from wsqueue.ingest.batcher import DEFAULT_TYPE
+from wsqueue.ingest.converter import DEFAULT_TYPE
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import check_key
 from wsqueue.websocket import address
@@ -63,8 +63,6 @@ def ingest(
         raise click.UsageError(f"{_MARK} needs --position-field.")
     address.parse_url(url)
     first = codec.parse(start, "the value of --start")
-    # Two feeds into one queue must not share a name, or the second would only stand by.
-    feed = name or f"{queue[:100]}-{hashlib.sha256(json.dumps([url, frames]).encode()).hexdigest()[:8]}"
 
     def filled(template: str, spell: Callable[[Any], str]) -> str:
         if _MARK not in template:
@@ -79,6 +77,7 @@ def ingest(
     source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
     plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
     broker = connect.broker()
+    feed = name or default_name(broker, queue, url, frames, resumes=position_field is not None)
     service = Ingest(
         broker,
         source,

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from wsqueue.core import checks, fork, frontend
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
+from wsqueue.errors import UnfinishedWork
 from wsqueue.events import Events
 
 log = logging.getLogger("wsqueue.service")
@@ -67,6 +68,10 @@ class Run(ABC):
     @abstractmethod
     def left(self) -> str:
         """What is unfinished, for the log of a stop that ran out of time."""
+
+    def unfinished(self) -> str | None:
+        """After a stop, a description of the items that the process's exit would lose, or None."""
+        return None
 
     def spawn(self, role: str, target: Callable[[], object]) -> None:
         """Start one of the run's threads. An exception that escapes it is the run's fatal error."""
@@ -203,7 +208,8 @@ class Service(frontend.Displayable, ABC):
 def run(*services: Service) -> None:
     """Start the services, and block until SIGINT, SIGTERM, a fatal error or the end of them all.
 
-    Then stop them all, and raise the fatal error if there was one. A second Ctrl-C cuts the stop short.
+    Then stop them all, and raise the fatal error if there was one, or :class:`UnfinishedWork` if an ingest or a
+    processor still holds items. A second Ctrl-C cuts the stop short.
     """
     if not services:
         raise TypeError("run() needs at least one service")
@@ -230,6 +236,8 @@ def run(*services: Service) -> None:
         stop_runs(runs, Deadline(STOP_TIMEOUT))
     for each in failed + runs:
         each.raise_error()
+    if lost := [f"{each.name} stopped with work left: {left}" for each in runs if (left := each.unfinished())]:
+        raise UnfinishedWork("; ".join(lost))
 
 
 def stop_runs(runs: Iterable[Run], deadline: Deadline) -> bool:

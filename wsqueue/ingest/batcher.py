@@ -1,166 +1,165 @@
-"""From a feed's items to batches that the database is sure to accept. No item can spoil another."""
+"""From a feed's items to batches. An item that cannot become messages is a dead letter, and spoils no other."""
 
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import GeneratorType
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
-from wsqueue.core import checks
-from wsqueue.core.outage import Outage
-from wsqueue.errors import DatabaseUnavailable, QueueFull, RateLimitTimeout, SerializationError
-from wsqueue.messaging import codec
-from wsqueue.messaging.message import Key, Message, check_key, describe
-from wsqueue.messaging.publisher import CHUNK_BYTES, Publisher
-from wsqueue.messaging.row import Record, make_record, size_of
+from wsqueue.errors import Fatal
+from wsqueue.ingest.checkpoint import POSITION, RECORDS, REPEAT, STARTS_FRAME, CheckpointTracker, Mark, check_position
+from wsqueue.ingest.converter import Arrival, Converter
+from wsqueue.ingest.letters import ItemOrigin, make_letter
+from wsqueue.messaging.publisher import CHUNK_BYTES
+from wsqueue.messaging.row import Record, size_of
+from wsqueue.websocket.buffer import Chunk
+from wsqueue.websocket.callbacks import retry_delay
+from wsqueue.websocket.frames import BadMessage
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TYPE = "websocket.message"
-
-Transform = Callable[[Any], Message | Iterable[Message] | None]
+#: The ingest ends when ``position`` has failed for this many items without giving a position in between.
+MAX_POSITION_FAILURES = 100
 
 
 @dataclass
 class IngestBatch:
     items: list[Any] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
-    checkpoint: str | None = None  # JSON
-    dead: int = 0
+    marks: list[Mark] = field(default_factory=list)  # with ``position``, one for each item
+    next_position: Any = None  # of the frame behind it, if an interruption has ended it
+
+    def split_off_frame(self) -> IngestBatch:
+        """Remove the items of the last frame, and return them as a batch."""
+        start = max((index for index, mark in enumerate(self.marks) if mark[STARTS_FRAME]), default=0)
+        kept = len(self.records) - sum(len(mark[RECORDS]) for mark in self.marks[start:] if not mark[REPEAT])
+        frame = IngestBatch(self.items[start:], self.records[kept:], self.marks[start:])
+        del self.items[start:], self.records[kept:], self.marks[start:]
+        return frame
+
+
+class Interruption(NamedTuple):
+    """A callback has raised an error that is not the item's fault."""
+
+    error: BaseException
+    delay: float | None  # until it is called again, or None if the error ends the ingest
+    failures: int  # for this item
+
+
+class _PositionKeepsFailing(Exception):
+    """Its cause ends the ingest."""
 
 
 class Batcher:
-    def __init__(
-        self,
-        name: str,
-        publisher: Publisher,
-        transform: Transform | None,
-        key: Callable[[Any], Key | None] | None,
-        position: Callable[[Any], Any] | None,
-    ):
+    def __init__(self, name: str, converter: Converter, position: Callable[[Any], Any] | None):
         self._name = name
-        self._publisher = publisher
-        self._transform = _retrying(checks.optional_function("transform", transform))
-        self._key = _retrying(checks.optional_function("key", key))
-        self.position = _retrying(checks.optional_function("position", position))
+        self._converter = converter
+        self._position = position
+        self._position_failures = 0
 
-    def batches(self, chunks: Iterable[tuple[list[Any], str, float]]) -> Iterator[IngestBatch]:
-        """Each chunk is the items of whole frames, the id of their connection, and the time of their arrival."""
+    def batches(
+        self, chunks: Iterable[Chunk], tracker: CheckpointTracker | None
+    ) -> Iterator[IngestBatch | Interruption]:
+        """The chunks' items in batches. The items before an interruption are yielded before it."""
         batch, size = IngestBatch(), 0
-        positions: list[Any] = []
-        for items, connection, arrived in chunks:
-            arrival = {"received_at": arrived, "connection": connection}
-            arrival_json = codec.dumps(arrival)
-            for item in items:
-                position = None if self.position is None else self._position_of(item, self.position)
-                if size >= CHUNK_BYTES and self._may_split(positions[-1], position):
-                    yield self._finish(batch, positions)
-                    batch, size, positions = IngestBatch(), 0, []
-                positions.append(position)
-                try:
-                    if self._transform is None:
-                        records = [self._plain(item, self._key_of(item), arrival_json)]
-                    else:
-                        records = self._transformed(self._transform(item), item, arrival, arrival_json)
-                except Exception as error:
-                    log.exception("an item of the ingest %r is a dead letter", self._name)
-                    records = [_dead_letter(item, arrival_json, error)]
-                    batch.dead += 1
+        convert = self._converter.convert
+        keys: list[str] = []
+        for chunk in chunks:
+            arrival = Arrival(chunk.arrived, chunk.connection)
+            for index, (item, origin) in enumerate(zip(chunk.items, chunk.origins or repeat(True), strict=False)):
+                failures = 0
+                while True:
+                    position = position_error = None
+                    try:
+                        if tracker is not None:
+                            position, position_error = self._position_of(item)
+                        try:
+                            dead = type(item) is BadMessage
+                            records = [self._bad_message(item, arrival)] if dead else convert(item, arrival, keys)
+                        except Exception as error:
+                            records, dead = [self._dead_letter(chunk, index, arrival, keys, error)], True
+                        repeated = bool(tracker and tracker.repeats and tracker.is_repeat(item, position, records))
+                        if position_error is not None and not dead and not repeated:
+                            self._position_failed(position_error)
+                        break
+                    except BaseException as error:
+                        failures += 1
+                        interruption = _interruption(error, failures)
+                    # With a checkpoint, the items of one frame commit together.
+                    rest = batch.split_off_frame() if tracker is not None and origin is None else IngestBatch()
+                    batch.next_position = rest.marks[0][POSITION] if rest.marks else position
+                    if batch.items:
+                        yield batch
+                    batch, size = rest, 0
+                    yield interruption
+                if size >= CHUNK_BYTES and (tracker is None or _may_split(batch.marks[-1][POSITION], position)):
+                    yield batch
+                    batch, size = IngestBatch(), 0
                 batch.items.append(item)
-                batch.records += records
-                for record in records:
-                    size += size_of(record)
-        yield self._finish(batch, positions)
+                if tracker is not None:
+                    failed = position is None and (dead or position_error is not None)
+                    batch.marks.append((item, position, origin is not None, records, failed, repeated))
+                if not repeated:
+                    batch.records += records
+                    for record in records:
+                        size += size_of(record)
+        yield batch
 
-    def _position_of(self, item: object, position: Callable[[Any], Any]) -> Any:
+    def _position_of(self, item: object) -> tuple[Any, Exception | None]:
+        if self._position is None or type(item) is BadMessage:
+            return None, None
         try:
-            return position(item)
-        except Exception:
-            log.exception("position failed in the ingest %r; the item is stored without one", self._name)
-            return None
+            if (position := self._position(item)) is not None:
+                position = check_position(position)
+                self._position_failures = 0
+            return position, None
+        except Exception as error:
+            _raise_unless_items_fault(error)
+            return None, error
 
-    def _may_split(self, before: object, after: object) -> bool:
-        """Items that share a position commit together, or a crash between them would lose or double some."""
-        return self.position is None or (before is not None and after is not None and before != after)
+    def _position_failed(self, error: Exception) -> None:
+        self._position_failures += 1
+        if self._position_failures >= MAX_POSITION_FAILURES:
+            raise _PositionKeepsFailing from error
+        log.error("position failed in the ingest %r; the item is stored without one", self._name, exc_info=error)
 
-    def _key_of(self, item: object) -> str | None:
-        key = None if self._key is None else self._key(item)
-        return None if key is None else check_key("key", key)
+    def _bad_message(self, message: BadMessage, arrival: Arrival) -> Record:
+        """The source has logged the error. There is no item to ask for a key."""
+        return make_letter(self._name, message, None, None, arrival, message.error)
 
-    def _plain(self, item: object, key: str | None, metadata: str) -> Record:
-        if isinstance(item, str):
-            return make_record(_as_json(item), False, DEFAULT_TYPE, key, metadata)
-        return make_record(*self._publisher.encode(item), DEFAULT_TYPE, key, metadata)
-
-    def _transformed(self, result: object, item: object, arrival: dict[str, Any], arrival_json: str) -> list[Record]:
-        if result is None:
-            return []
-        messages = result if isinstance(result, (list, tuple, Iterator)) else [result]
-        records = []
-        for message in messages:
-            if not isinstance(message, Message):
-                raise TypeError(
-                    f"transform must return a Message, a list of them or None, not {type(message).__name__}"
-                )
-            metadata = codec.dumps(arrival | message.metadata, "the metadata") if message.metadata else arrival_json
-            records.append(self._publisher.record(message, message.key or self._key_of(item), metadata))
-        return records
-
-    def _finish(self, batch: IngestBatch, positions: list[Any]) -> IngestBatch:
-        for position in reversed(positions):
-            if position is not None:
-                try:
-                    value = list(position) if isinstance(position, tuple) else position
-                    batch.checkpoint = codec.dumps(value, "the position")
-                    break
-                except SerializationError as error:
-                    log.error("the ingest %r passes over a position: %s", self._name, error)
-        return batch
-
-
-def _retrying(callback: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
-    """Wrap a callback, so that it is called again while the database or a limiter's slot is unavailable."""
-    if callback is None:
-        return None
-
-    def call(item: Any) -> Any:
-        outage = Outage(
-            lambda error: log.warning("an ingest holds its items, and will call its callback again: %s", error)
-        )
-        while True:
-            try:
-                result = callback(item)
-                return list(result) if isinstance(result, GeneratorType) else result
-            except (DatabaseUnavailable, RateLimitTimeout, QueueFull) as error:
-                time.sleep(outage.failed(error))
-
-    return call
-
-
-def _as_json(text: str) -> str:
-    """The text itself if it is JSON, and else the JSON string that holds it."""
-    try:
-        codec.parse(text)
-    except SerializationError:
-        return codec.dumps(text)
-    return text
-
-
-def _dead_letter(item: object, metadata: str, error: Exception) -> Record:
-    """Keep as much of the item as can be kept, whatever it is."""
-    try:
-        if isinstance(item, (bytes, bytearray)):
-            payload, is_bytes = codec.from_bytes(item), True
-        else:
-            payload, is_bytes = _as_json(item) if isinstance(item, str) else codec.dumps(item), False
-    except Exception:
+    def _dead_letter(self, chunk: Chunk, index: int, arrival: Arrival, keys: list[str], error: Exception) -> Record:
+        item = chunk.items[index]
+        key = keys.pop() if keys else None
+        _raise_unless_items_fault(error)
         try:
-            text = item if isinstance(item, str) else repr(item)
-        except Exception:
-            text = f"<{type(item).__name__}>"
-        data = text.encode(errors="backslashreplace")[: codec.MAX_BYTES]
-        payload, is_bytes = codec.from_bytes(data), True
-    return make_record(payload, is_bytes, DEFAULT_TYPE, None, metadata, error=describe(error))
+            key = key or self._converter.key_of(item)
+        except Exception as key_error:
+            _raise_unless_items_fault(key_error)
+        log.error("an item of the ingest %r is a dead letter", self._name, exc_info=error)
+        return make_letter(self._name, item, _origin(chunk, index), key, arrival, error)
+
+
+def _raise_unless_items_fault(error: Exception) -> None:
+    if isinstance(error, Fatal) or retry_delay(error, 1) is not None:
+        raise error
+
+
+def _interruption(error: BaseException, failures: int) -> Interruption:
+    if isinstance(error, _PositionKeepsFailing) and error.__cause__ is not None:
+        return Interruption(error.__cause__, None, failures)
+    return Interruption(error, retry_delay(error, failures), failures)
+
+
+def _may_split(before: object, after: object) -> bool:
+    """Items that share a position commit together, or a crash between them would lose or double some."""
+    return before is not None and after is not None and before != after
+
+
+def _origin(chunk: Chunk, index: int) -> ItemOrigin | None:
+    if chunk.origins is not None:
+        for first in range(index, -1, -1):
+            if chunk.origins[first] is not None:
+                return ItemOrigin(chunk.origins[first], index - first)
+    return None

@@ -9,8 +9,10 @@ from typing import Any
 
 from wsqueue.core import checks
 from wsqueue.core.service import Service
-from wsqueue.ingest.batcher import Batcher, Transform
-from wsqueue.ingest.writer import IngestSettings, Writer
+from wsqueue.ingest.converter import Converter, Transform
+from wsqueue.ingest.report import IngestReporter
+from wsqueue.ingest.settings import IngestSettings
+from wsqueue.ingest.writer import Writer
 from wsqueue.messaging.broker import Broker
 from wsqueue.messaging.message import Key
 from wsqueue.websocket.source import WebSocketSource
@@ -47,23 +49,25 @@ class Ingest(Service):
         self.name = checks.name("name", name)
         if position is not None and source.overflow != "block":
             raise ValueError("with position, the source needs overflow='block', or the checkpoint would pass its drops")
-        batcher = Batcher(name, broker.publisher, transform, key, position)
+        converter = Converter(broker.publisher, transform, key)
+        position = checks.optional_function("position", position)
         on_stored = checks.optional_function("on_stored", on_stored)
-        self._settings = IngestSettings(broker, source, queue, name, batcher, on_stored)
+        self._settings = IngestSettings(broker, source, queue, name, converter, position, on_stored)
         self._counts = Counter(stored=0, duplicates=0, dead=0, batches=0)
 
     def _new_run(self) -> Writer:
-        return Writer(self._settings, self._counts, self.events)
+        return Writer(self._settings, IngestReporter(self._settings, self._counts, self.events))
 
     def stats(self) -> dict[str, Any]:
         """What this ingest has done, and what it is doing."""
         run = self.latest_run
+        leader = run.leader if run else None
         return {
             **self._counts,
-            "pending": run.pending if run else 0,
-            "leader": bool(run and run.reader),
-            "connected": bool(run and not run.outage.active and not run.ended.is_set()),
-            "last_item_age": time.time() - run.last_item_at if run and run.last_item_at else None,
+            "pending": leader.pending if leader else 0,
+            "leader": leader is not None,
+            "connected": bool(run and not run.report.outage.active and not run.ended.is_set()),
+            "last_item_age": time.time() - run.report.last_item_at if run and run.report.last_item_at else None,
         }
 
     def __repr__(self) -> str:

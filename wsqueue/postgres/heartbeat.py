@@ -13,7 +13,6 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Mapping
 
 from wsqueue.core.outage import Outage
@@ -90,15 +89,10 @@ class Heartbeat:
         self.detector = FailureDetector()
         self.outage = Outage(self._warn)
         self._name = name
-        self._steady_from = 0.0
         self._interval = certain_for(lease) / 4
         self._renew = renew
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-
-    @property
-    def steady(self) -> bool:
-        return time.monotonic() >= self._steady_from
 
     def start(self) -> None:
         self._thread = start_thread(f"{self._name}-heartbeat", self._work)
@@ -118,7 +112,6 @@ class Heartbeat:
                     self._renew(self.connection)
                 except DatabaseError as error:
                     self.detector.interrupt()
-                    self._steady_from = time.monotonic() + BEAT_TIMEOUT + GRACE
                     delay = min(self._interval, self.outage.failed(error))
                 else:
                     self.outage.succeeded()

@@ -13,19 +13,24 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from itertools import chain, islice
-from operator import length_hint
+from operator import attrgetter, length_hint
 from typing import Any, NamedTuple
 
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
+from wsqueue.websocket.callbacks import wrong_result
+from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.locks import held_by_this_thread
 
 # Reading resumes at this fill, not at the first free place, or chunks would shrink to single items.
 _RESUME_AT = 7 / 8
+_REST = attrgetter("rest")
 
 
 class Chunk(NamedTuple):
@@ -35,6 +40,16 @@ class Chunk(NamedTuple):
     connection: str  # unique across processes and restarts
     arrived: float  # by time.time()
     size: int = 0  # the bytes of the messages that the items came from
+    # For an Ingest whose source has on_frame: the message beside its first item, and None beside its other items.
+    origins: list[Any] | None = None
+
+    def part(self, start: int, stop: int) -> Chunk:
+        if stop - start == len(self.items):
+            return self
+        size = self.size * (stop - start) // len(self.items)
+        return Chunk(
+            self.items[start:stop], self.connection, self.arrived, size, self.origins and self.origins[start:stop]
+        )
 
 
 class _BufferedChunk(NamedTuple):
@@ -63,6 +78,9 @@ class ItemBuffer:
         self._producer: Run | None = None  # has had a connection and may still add, even if a later run has begun
         self._wanted: dict[object, int] = {}  # what each take() waits for, which may be more than the limits
         self._waiting_run: Run | None = None  # waits for the buffer to empty or to have room
+        self._resume_bytes = -1  # the size at which that run can read ahead again
+        self._size_when_full: int | None = None  # while it is full, the size at which it became so
+        self._discarded: Run | None = None  # a run whose items are no longer wanted
 
     def locked_by_this_thread(self) -> bool:
         return held_by_this_thread(self._changed)
@@ -105,14 +123,29 @@ class ItemBuffer:
         with self._lock:
             count, size = self._fill()
             if count < self.max_items and size < self.max_bytes:
+                self._size_when_full = None
                 return self.max_items - count, self.max_bytes - size
             if (short := self._most_wanted() - count) > 0:
                 return short, self.max_bytes
+            if self._size_when_full is None:
+                self._size_when_full = size
             self._wake_later(run)
             return None
 
-    def add(self, chunk: Chunk) -> None:
+    def read_ahead_room(self, run: Run) -> int:
+        """The bytes that a lagging source may read beyond ``max_items``. After 0, more room wakes the run."""
         with self._lock:
+            size = self._fill()[1]
+            limit = min(self.max_bytes, (size if self._size_when_full is None else self._size_when_full) + READ_AHEAD)
+            if size < limit:
+                return limit - size
+            self._wake_later(run, resume_bytes=int(limit * _RESUME_AT))
+            return 0
+
+    def add(self, run: Run, chunk: Chunk) -> None:
+        with self._lock:
+            if run is self._discarded:
+                return
             self.added += len(chunk.items)
             self._chunks.append(_BufferedChunk(chunk, iter(chunk.items), self.added, self._added_bytes))
             self._added_bytes += chunk.size
@@ -153,19 +186,26 @@ class ItemBuffer:
             head = self._chunks[0]
             return head.rest
 
-    def take(self, least: int, limit: int, deadline: Deadline) -> list[Any]:
-        """Up to ``limit`` items, once there are ``least`` or no more can be waited for."""
+    def take(self, least: int, limit: int, deadline: Deadline, waiting: AbstractContextManager[object]) -> list[Any]:
+        """Up to ``limit`` items, once there are ``least`` or no more can be waited for. It runs inside ``waiting``."""
         token = object()
-        with self._lock:
-            try:
-                self._wanted[token] = least
-                while True:
-                    self._await(least, deadline)
-                    if items := list(islice(chain.from_iterable(entry.rest for entry in self._chunks), limit)):
-                        self._wake_if_room()
-                        return items
-            finally:
-                self._wanted.pop(token, None)
+        items: list[Any] = []
+        try:
+            with waiting, self._lock:
+                try:
+                    self._wanted[token] = least
+                    while not items:
+                        self._await(least, deadline)
+                        # No Python code runs inside this call, so Ctrl-C cannot come between an item's two places.
+                        items.extend(islice(chain.from_iterable(map(_REST, self._chunks)), limit))
+                    self._wake_if_room()
+                finally:
+                    self._wanted.pop(token, None)
+            return items
+        except BaseException:
+            if items:
+                self.put_back([Chunk(items, "", time.time())])
+            raise
 
     def take_chunks(self, reader: BufferReader, limit: int, limit_bytes: int, deadline: Deadline) -> list[Chunk]:
         chunks: list[Chunk] = []
@@ -173,22 +213,36 @@ class ItemBuffer:
             while not chunks:
                 self._await(1, deadline, reader)
                 for whole, rest, _, _ in self._chunks:
-                    if items := list(islice(rest, limit)):
-                        size = whole.size * len(items) // len(whole.items)
-                        chunks.append(Chunk(items, whole.connection, whole.arrived, size))
-                        limit -= len(items)
-                        limit_bytes -= size
+                    start = len(whole.items) - length_hint(rest)
+                    if count := len(list(islice(rest, limit))):
+                        chunks.append(whole.part(start, start + count))
+                        limit -= count
+                        limit_bytes -= chunks[-1].size
                     if limit <= 0 or limit_bytes <= 0:
                         break
             reader.busy = True
             self._wake_if_room()
         return chunks
 
-    def clear(self) -> int:
+    def put_back(self, chunks: Iterable[Chunk]) -> None:
+        """Return chunks that were taken to the front of the buffer."""
         with self._lock:
-            count = sum(len(list(entry.rest)) for entry in self._chunks)
-            self._wake_if_room()
-            return count
+            for chunk in reversed(list(chunks)):
+                count, size = self._fill()
+                bytes_before = self._added_bytes - size - chunk.size
+                self._chunks.appendleft(_BufferedChunk(chunk, iter(chunk.items), self.added - count, bytes_before))
+            self._changed.notify_all()
+
+    def discard(self) -> int:
+        """Empty the buffer, and ignore whatever the current producer still adds. Returns how many items it held."""
+        with self._lock:
+            self._discarded = self._producer
+            return sum(len(list(entry.rest)) for entry in self._chunks)
+
+    @property
+    def producing(self) -> bool:
+        """Whether the source may still add items that it has read."""
+        return self._producer is not None
 
     def attach(self, reader: BufferReader) -> None:
         with self._lock:
@@ -234,14 +288,15 @@ class ItemBuffer:
                 raise queue.Empty
             self._changed.wait(deadline.left(LONGEST_WAIT))
 
-    def _wake_later(self, run: Run) -> None:
+    def _wake_later(self, run: Run, resume_bytes: int = -1) -> None:
         if run is self._run:  # an earlier run that is still ending is woken by its stop deadline
-            self._waiting_run = run
+            self._waiting_run, self._resume_bytes = run, resume_bytes
 
     def _wake_if_room(self) -> None:
         count, size = self._fill()
         if self._waiting_run is not None and (
             (count <= self.max_items * _RESUME_AT and size <= self.max_bytes * _RESUME_AT)
+            or size <= self._resume_bytes
             or count < self._most_wanted()
         ):
             self._wake()
@@ -256,11 +311,23 @@ class BufferReader:
     """How a service that owns a source reads it: in chunks, and saying when it has dealt with them.
 
     While a reader is attached, a stopping source keeps its connection open for sending until the reader is done or
-    the stop's deadline is near. With ``settle_before_connect`` it also waits for that before each attempt.
+    the stop's deadline is near. With ``settle_before_connect`` it also waits for that before each attempt. With
+    ``for_ingest``, a message that cannot be used becomes a ``BadMessage`` among the items.
     """
 
-    def __init__(self, buffer: ItemBuffer, stop: Callable[[Deadline], None], *, settle_before_connect: bool):
+    def __init__(
+        self,
+        buffer: ItemBuffer,
+        stop: Callable[[Deadline], None],
+        on_frame: Callable[[Any, Any], object] | None,
+        *,
+        settle_before_connect: bool,
+        for_ingest: bool,
+    ):
         self.settle_before_connect = settle_before_connect
+        self.for_ingest = for_ingest
+        self.on_frame_lock = threading.Lock()  # keeps the source's calls of on_frame apart from a redrive's
+        self._on_frame = on_frame
         self.busy = False  # whether get() has returned anything since the last done()
         #: The threads that a stopping source waits for, and that therefore must not wait for it.
         self.threads: set[threading.Thread] = set()
@@ -278,9 +345,32 @@ class BufferReader:
         """Say that everything got so far has been dealt with."""
         self._buffer.release(self, detach=False)
 
+    def put_back(self, chunks: Iterable[Chunk]) -> None:
+        """Leave items that were got, and not dealt with, for the next reader."""
+        self._buffer.put_back(chunks)
+
     def discard(self) -> int:
-        """Empty the buffer, and return how many items it held."""
-        return self._buffer.clear()
+        """Drop what a stopped source has read, even if it is still adding. Returns how many items were buffered."""
+        return self._buffer.discard()
+
+    @property
+    def attached(self) -> bool:
+        return self._buffer.reader is self
+
+    @property
+    def drained(self) -> bool:
+        """Whether the buffer is empty, and the source holds no message that it has yet to add."""
+        return not self._buffer.producing and not self._buffer.fill()[0]
+
+    def call_on_frame(self, message: object, ws: object) -> list[Any]:
+        """The items of one message, from any thread."""
+        if self._on_frame is None:
+            return [message]
+        with self.on_frame_lock:
+            made = self._on_frame(message, ws)
+            if made is not None and not isinstance(made, (list, Iterator)):
+                raise wrong_result(made)
+            return list(made or ())
 
     def close(self) -> None:
         self._buffer.release(self, detach=True)

@@ -50,7 +50,10 @@ class Connection:
         deadline = Deadline(timeout)
         while not (ending := self._driver.local_ending()):
             if batch := self._driver.receive(1, 1, deadline.left()):
-                return batch.messages[0]
+                message: frames.Data | frames.BadMessage = batch.messages[0]
+                if isinstance(message, frames.BadMessage):
+                    raise message.error
+                return message
             if deadline.passed:
                 raise TimeoutError(f"ws.recv() got no message within {timeout:g} s")
         raise ending
@@ -58,3 +61,21 @@ class Connection:
     def reconnect(self) -> None:
         """End this connection, and have the source open another. No later frame of this one is seen."""
         self._driver.request_reconnect()
+
+
+class RedriveConnection(Connection):
+    """The ``ws`` that ``on_frame`` gets with a redriven message, whose own connection is long gone."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self.state = {}
+        self.subprotocol = None
+
+    def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
+        """A reply to an old message means nothing on another connection, so it is dropped."""
+
+    def recv(self, timeout: float | None = None) -> str | bytes:
+        raise WSQueueError("ws.recv() works only inside on_connect: later messages go to on_frame")
+
+    def reconnect(self) -> None:
+        raise WSQueueError("on_frame asked for a reconnect, which cannot bring a redriven message back")

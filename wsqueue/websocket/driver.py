@@ -5,18 +5,21 @@ The thread that made the driver does all of its I/O. Other threads only queue fr
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 from wsqueue.core import fork
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import ConnectError
 from wsqueue.websocket import frames
 from wsqueue.websocket.frames import MessageBatch
-from wsqueue.websocket.handshake import Upgrade
+from wsqueue.websocket.handshake import HandshakeResult
 from wsqueue.websocket.keepalive import Keepalive
+from wsqueue.websocket.lag import Lag
 from wsqueue.websocket.locks import held_by_this_thread
 from wsqueue.websocket.protocol import ConnectionEnded, Protocol
 from wsqueue.websocket.settings import SourceSettings
@@ -26,10 +29,11 @@ from wsqueue.websocket.transport import READ_SIZE, Transport
 CLOSE_TIMEOUT = 0.5
 # Compressed data can inflate a thousandfold, and a stop buffers all that was read. So read less of it at a time.
 _COMPRESSED_READ_SIZE = 32 * 1024
+_READ_AHEAD_TIME = 0.02  # bounds one call of read_ahead, which a flood of pings could otherwise keep busy
 
 
 class ProtocolDriver:
-    def __init__(self, transport: Transport, upgrade: Upgrade, settings: SourceSettings):
+    def __init__(self, transport: Transport, upgrade: HandshakeResult, settings: SourceSettings, *, tolerant: bool):
         self.subprotocol = upgrade.subprotocol
         self.io_thread: threading.Thread | None = threading.current_thread()  # None once closed
         self.established = False  # whether on_connect has finished
@@ -38,15 +42,16 @@ class ProtocolDriver:
         self._settings = settings
         self._read_size = _COMPRESSED_READ_SIZE if upgrade.deflate else READ_SIZE
         self._protocol = Protocol(
-            frames.Parser(settings.max_message_size, deflate=upgrade.deflate),
+            frames.Parser(settings.max_message_size, deflate=upgrade.deflate, tolerant=tolerant),
             Keepalive(settings.ping_interval, settings.ping_timeout, settings.idle_timeout),
         )
         self._protocol.receive_data(upgrade.rest)
         # Guards the protocol's state and outbox, and is notified when the outbox shrinks. Only the I/O thread uses
         # the parser and the timers.
         self._outbox_changed = threading.Condition()
-        self._ahead: deque[frames.Data] = deque()  # messages that were read ahead, and not returned yet
+        self._ahead: deque[Any] = deque()  # messages that were read ahead, and not returned yet
         self._ahead_size = 0
+        self._lag = Lag(settings.ping_interval, time.monotonic())
         self._next_ping = Deadline(settings.ping_interval)  # for pause(), during which the protocol's timers stop
         fork.register(self._after_fork)
 
@@ -117,7 +122,7 @@ class ProtocolDriver:
             try:
                 written = self._transport.write(data)
             except OSError:
-                self._abort()  # reading goes on, and finds the end of the stream after the last message
+                self.abort()  # reading goes on, and finds the end of the stream after the last message
                 break
             with self._outbox_changed:
                 self._protocol.data_sent(written)
@@ -132,10 +137,11 @@ class ProtocolDriver:
         deadline = Deadline(CLOSE_TIMEOUT)
         while self._protocol.unwritten and not self._flush():
             if deadline.passed:
-                self._abort()
+                self.abort()
             self._wait(deadline.left(), read=False)
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
+        """Drop what is unwritten, and write no more."""
         with self._outbox_changed:
             self._protocol.abort()
             self._outbox_changed.notify_all()
@@ -149,18 +155,20 @@ class ProtocolDriver:
         """The next messages among the bytes that have been read from the socket."""
         if not self._ahead:
             return self._parse(limit, limit_bytes)
-        messages: list[frames.Data] = []
+        messages: list[Any] = []
         size = 0
         while self._ahead and len(messages) < limit and size < limit_bytes:
             messages.append(self._ahead.popleft())
             size += messages[-1].__sizeof__()
         self._ahead_size -= size
-        return MessageBatch(messages, size)
+        return MessageBatch(messages, size, frames.BadMessage in map(type, messages))
 
     def _parse(self, limit: int, limit_bytes: int) -> MessageBatch | None:
         with self._outbox_changed:  # parsing queues pongs
             batch = self._protocol.next_messages(limit, limit_bytes)
         self._flush()
+        if batch:
+            self._lag.received(batch.size, time.monotonic())
         return batch
 
     def receive(self, limit: int, limit_bytes: int, timeout: float) -> MessageBatch | None:
@@ -177,7 +185,9 @@ class ProtocolDriver:
             raise protocol.ending
         self._flush()
         if not (data := self._read()) and protocol.ending is None:
+            idle_from = time.monotonic()
             self._wait(min(timeout, protocol.next_timer()), read=True)
+            self._lag.waited((now := time.monotonic()) - idle_from, now)
             data = self._read()
         read_at = time.monotonic()
         protocol.advance(read_at - began)
@@ -195,18 +205,34 @@ class ProtocolDriver:
             self._protocol.receive_eof(str(error))
             return b""
 
-    def read_ahead(self, limit_bytes: int, timeout: float) -> None:
-        """As :meth:`pause`, but read once, answer pings, and keep up to ``limit_bytes`` of messages for later."""
-        if self._protocol.ending is not None or self._ahead_size >= limit_bytes:
-            self.pause(timeout)
-        elif batch := self._parse(READ_SIZE, limit_bytes - self._ahead_size):
-            self._ahead += batch.messages
-            self._ahead_size += batch.size
+    def until_read_ahead(self) -> float:
+        """The seconds until the source lags so much that it must read ahead, or 0 if it does."""
+        return self._lag.until_read_ahead(time.monotonic())
+
+    def receive_without_timeouts(self, limit_bytes: int, timeout: float) -> MessageBatch | None:
+        """As :meth:`receive`, for a full buffer: the protocol's timers stand still."""
+        if batch := self.already_read(sys.maxsize, limit_bytes):
+            self.pause(0)
+            return batch
+        if self._protocol.ending is not None:
+            raise self._protocol.ending
+        if data := self._read():
+            self._protocol.receive_data(data)
         elif self._protocol.ending is None:
-            if data := self._read():
+            self.pause(timeout, until_readable=True)
+        return None
+
+    def read_ahead(self, limit_bytes: int) -> None:
+        """Read what has arrived and answer its pings, until ``limit_bytes`` of messages are kept for later."""
+        deadline = Deadline(_READ_AHEAD_TIME)
+        while self._protocol.ending is None and self._ahead_size < limit_bytes and not deadline.passed:
+            if batch := self._parse(sys.maxsize, limit_bytes - self._ahead_size):
+                self._ahead += batch.messages
+                self._ahead_size += batch.size
+            elif self._protocol.ending is None and (data := self._read()):
                 self._protocol.receive_data(data)
             else:
-                self.pause(timeout, until_readable=True)
+                break
 
     def pause(self, timeout: float, *, until_readable: bool = False) -> None:
         """Wait without reading, until the timeout or a wake-up. Queued frames and our pings still go out."""
@@ -235,5 +261,5 @@ class ProtocolDriver:
                     self._wait(stalled.left(deadline.left()), read=True)
                 if self._flush():
                     stalled = Deadline(CLOSE_TIMEOUT)
-        self._abort()
+        self.abort()
         self.io_thread = None  # from now on send() raises in every thread

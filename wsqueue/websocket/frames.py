@@ -13,8 +13,9 @@ import json
 import struct
 import zlib
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from websocket import ABNF
 
@@ -29,14 +30,30 @@ _HEAD = struct.Struct("!HH")
 _DEFLATE_TAIL = b"\x00\x00\xff\xff"  # senders leave this off every compressed message
 _INFLATE_STEP = 256 * 1024
 
+#: How much of an oversized message a tolerant parser keeps.
+KEPT_OF_OVERSIZED = 64 * 1024
+
 Data = str | bytes
+
+
+@dataclass(frozen=True)
+class BadMessage:
+    """Takes the place of a message that could not be used, so that an Ingest can store it as a dead letter."""
+
+    data: Data
+    error: Exception
+    truncated: bool = False
+
+    def __sizeof__(self) -> int:
+        return self.data.__sizeof__()
 
 
 class MessageBatch(NamedTuple):
     """Consecutive messages, and the bytes of memory they take."""
 
-    messages: list[Data]
+    messages: list[Any]  # each is Data, or from a tolerant parser possibly a BadMessage
     size: int
+    bad: bool = False  # whether any is a BadMessage
 
 
 class Ping(NamedTuple):
@@ -76,12 +93,17 @@ def encode_message(data: object) -> bytes:
 
 
 class Parser:
-    """Turns the blocks that a server sent into messages, pings and its close."""
+    """Turns the blocks that a server sent into messages, pings and its close.
 
-    def __init__(self, max_message_size: int, *, deflate: bool = False):
+    RFC 6455 fails the connection for text that is not UTF-8 and for an oversized message. A ``tolerant`` parser
+    returns a :class:`BadMessage` for each of them instead, and goes on.
+    """
+
+    def __init__(self, max_message_size: int, *, deflate: bool = False, tolerant: bool = False):
         #: Grows whenever any part of a message is parsed, and never for a control frame.
         self.progress = 0
         self._limit = max_message_size
+        self._assembler = _TolerantAssembler if tolerant else _MessageAssembler
         self._inflater = _Inflater() if deflate else None
         self._data = b""
         self._at = 0
@@ -100,8 +122,9 @@ class Parser:
         A batch ends at ``limit`` messages, or once it takes ``limit_bytes`` bytes. A ProtocolError is raised only after
         all the messages before it have been returned, and from then on.
         """
-        messages: list[Data] = []
+        messages: list[Any] = []
         size = 0
+        bad = False
         try:
             while self._error is None and len(messages) < limit and size < limit_bytes and self._at < len(self._data):
                 before = self._at
@@ -117,6 +140,7 @@ class Parser:
                 elif (message := self._piece()) is not None:
                     messages.append(message)
                     size += message.__sizeof__()
+                    bad = bad or type(message) is BadMessage
                 if self._at == before:
                     break
         except ProtocolError as error:
@@ -126,7 +150,7 @@ class Parser:
         except zlib.error:
             self._error = ProtocolError("a compressed message that does not inflate", BAD_DATA)
         if messages:
-            return MessageBatch(messages, size)
+            return MessageBatch(messages, size, bad)
         if self._error is not None:
             raise self._error
         return None
@@ -194,7 +218,7 @@ class Parser:
             return _close(payload)
         return Ping(payload) if opcode == PING else None
 
-    def _piece(self) -> Data | None:
+    def _piece(self) -> Data | BadMessage | None:
         """The general path: take as much of one data frame as is here. Returns the message that this completes."""
         if self._missing is None:
             if (header := self._header()) is None:
@@ -221,7 +245,7 @@ class Parser:
         if self._message is None:
             if opcode == CONTINUATION:
                 raise ProtocolError("a continuation frame with nothing to continue")
-            self._message = _MessageAssembler(
+            self._message = self._assembler(
                 opcode == TEXT, self._limit, self._inflater if first & _COMPRESSED else None
             )
         elif opcode != CONTINUATION:
@@ -285,7 +309,7 @@ class _MessageAssembler:
     def add(self, piece: bytes) -> None:
         self.store(piece if self._inflater is None else self._inflater.inflate(piece, False, self))
 
-    def finish(self, piece: bytes) -> Data:
+    def finish(self, piece: bytes) -> Data | BadMessage:
         if self._inflater is not None:
             piece = self._inflater.inflate(piece, True, self)
         if self._parts is None:
@@ -310,4 +334,42 @@ class _MessageAssembler:
 
     def _check(self, size: int) -> None:
         if size > self._limit:
-            raise ProtocolError(f"a message larger than max_message_size ({self._limit:,} bytes)", TOO_BIG)
+            raise self._too_big()
+
+    def _too_big(self) -> ProtocolError:
+        return ProtocolError(f"a message larger than max_message_size ({self._limit:,} bytes)", TOO_BIG)
+
+
+class _TolerantAssembler(_MessageAssembler):
+    """Reads every message to its end, and keeps only the start of one that is too large."""
+
+    __slots__ = ("_bytes", "_oversized")
+
+    def __init__(self, is_text: bool, limit: int, inflater: _Inflater | None):
+        super().__init__(is_text, limit, inflater)
+        self._bytes = bytearray()
+        self._oversized = False
+
+    def expect(self, length: int) -> None:
+        self._oversized = self._oversized or (self._inflater is None and self._size + length > self._limit)
+
+    def store(self, plain: bytes) -> None:
+        self._size += len(plain)
+        self._oversized = self._oversized or self._size > self._limit
+        self._bytes += plain
+        if self._oversized:
+            del self._bytes[min(KEPT_OF_OVERSIZED, self._limit) :]
+
+    def finish(self, piece: bytes) -> Data | BadMessage:
+        if self._inflater is not None:
+            piece = self._inflater.inflate(piece, True, self)
+        whole: bytes | bytearray = piece
+        if self._size or len(piece) > self._limit:
+            self.store(piece)
+            whole = self._bytes
+        if self._oversized:
+            return BadMessage(bytes(whole), self._too_big(), truncated=True)
+        try:
+            return whole.decode() if self._is_text else bytes(whole)
+        except UnicodeDecodeError:
+            return BadMessage(bytes(whole), ProtocolError("text that is not UTF-8", BAD_DATA))

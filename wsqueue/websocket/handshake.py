@@ -37,7 +37,7 @@ _DEFLATE_ANSWER = re.compile(
 _TLS_SETTING = re.compile("CERTIFICATE|UNKNOWN_CA|WRONG_VERSION_NUMBER|PROTOCOL_VERSION|UNSUPPORTED_PROTOCOL")
 
 
-class Upgrade(NamedTuple):
+class HandshakeResult(NamedTuple):
     subprotocol: str | None
     deflate: bool
     rest: bytes  # the first frames, which came with the response
@@ -68,7 +68,7 @@ def open_connection(
     headers: list[tuple[str, str]],
     proxy: Address | None,
     settings: SourceSettings,
-) -> Upgrade:
+) -> HandshakeResult:
     """Connect and upgrade. A failure is a ConnectError, caused by the OSError if there was one."""
     deadline = Deadline(settings.connect_timeout)
     try:
@@ -117,7 +117,7 @@ def _tunnel(transport: Transport, target: Address, proxy: Address, deadline: Dea
 
 def _upgrade(
     exchange: _HandshakeSocket, target: Address, headers: list[tuple[str, str]], settings: SourceSettings
-) -> Upgrade:
+) -> HandshakeResult:
     given = {name.lower(): value for name, value in headers}
     lines = [f"{name}: {value}" for name, value in headers if name.lower() != "host"]
     if target.authorization and "authorization" not in given:
@@ -150,7 +150,7 @@ def _upgrade(
     elif extensions and not (settings.compression and _DEFLATE_ANSWER.fullmatch(extensions)):
         problem = "chose an extension that was not offered"
     else:
-        return Upgrade(subprotocol, bool(extensions), rest)
+        return HandshakeResult(subprotocol, bool(extensions), rest)
     raise HandshakeError(f"{target} {problem}", status, answer)
 
 

@@ -152,6 +152,9 @@ class _ProcessorRun(Run):
         stats = self._processor.stats()
         return f"{stats['running']} items are being handled and {stats['waiting']} are waiting"
 
+    def unfinished(self) -> str | None:
+        return self.left() if self._state.running or self._state.queued.count or not self._reader.drained else None
+
     def _should_quit(self) -> bool:
         if self.stopping.is_set() and (self.deadline.passed or self._processor.latest_run is not self):
             self._halted = True  # for good: a later stop's deadline brings no worker back

@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-import math
+import logging
 import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from itertools import repeat
+from typing import Any
 
-from wsqueue.core.deadline import Deadline
+from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
-from wsqueue.errors import Fatal
+from wsqueue.errors import ConnectError, Fatal
+from wsqueue.events import Events
 from wsqueue.websocket import frames
-from wsqueue.websocket.buffer import Chunk, ItemBuffer
+from wsqueue.websocket.buffer import BufferReader, Chunk, ItemBuffer
+from wsqueue.websocket.callbacks import call, retry_delay, wrong_result
 from wsqueue.websocket.connection import Connection
 from wsqueue.websocket.driver import ProtocolDriver
+from wsqueue.websocket.frames import BadMessage
 from wsqueue.websocket.protocol import ConnectionEnded
 from wsqueue.websocket.settings import SourceSettings
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # After this many seconds of on_frame calls, their items are buffered and a heartbeat that is due is sent.
 _TIME_SLICE = 0.02
 _UNLIMITED = sys.maxsize
-# A server hangs up when its pings go unanswered, and what it had yet to send is lost. So after a stall of this many
-# seconds, or half of ping_interval, the source reads ahead to find the pings.
-_LONG_STALL = 10.0
-_READ_AHEAD = 8 * 1024 * 1024
-
-
-def call(name: str, callback: Callable[..., T], *arguments: object) -> T:
-    """Run a user's callback. Fatal ends the source, and any other exception ends the connection."""
-    try:
-        return callback(*arguments)
-    except (Fatal, ConnectionEnded):
-        raise
-    except Exception as error:
-        # Its text may hold a payload, so only the logged traceback shows that.
-        raise ConnectionEnded(f"{name} raised {type(error).__name__}", frames.INTERNAL_ERROR) from error
 
 
 @dataclass
@@ -50,6 +40,7 @@ class SourceCounters:
     disconnects: int = 0
     timeouts: int = 0
     messages: int = 0
+    bad_messages: int = 0
     last_message: float | None = None  # by time.monotonic()
 
 
@@ -62,6 +53,7 @@ class Receiver:
         buffer: ItemBuffer,
         settings: SourceSettings,
         counters: SourceCounters,
+        events: Events,
     ):
         self._run = run
         self._ws = ws
@@ -69,10 +61,12 @@ class Receiver:
         self._buffer = buffer
         self._settings = settings
         self._counters = counters
+        self._events = events
         self._id = uuid.uuid4().hex
         self._heartbeat = settings.heartbeat
         self._next_beat = Deadline(settings.heartbeat_interval if settings.heartbeat else None)
-        self._failure: Exception | None = None  # the heartbeat's, kept until the messages in hand are delivered
+        self._failure: Exception | None = None  # ends the connection once the messages already read are delivered
+        self._reading_ahead = False  # whether the buffer is over its limit of items
 
     def run(self) -> None:
         """Deliver until a stop or a reconnect is asked for. Any other end of the connection is raised."""
@@ -85,6 +79,10 @@ class Receiver:
             if stopping.is_set() or self._failure is not None:
                 if not (batch := driver.already_read(limit, limit_bytes)):
                     break
+            elif self._reading_ahead:
+                # The timeouts stand still, so wake up now and then to see whether they run again.
+                if not (batch := driver.receive_without_timeouts(limit_bytes, min(timeout, LONGEST_WAIT))):
+                    continue
             elif not (batch := driver.receive(limit, limit_bytes, timeout)):
                 continue
             self._deliver(batch, limit)
@@ -95,26 +93,26 @@ class Receiver:
             self._linger()
 
     def _await_room(self) -> tuple[int, int]:
-        """Wait for room in the buffer. A stop waits for nothing: what has been read goes in regardless."""
-        deadline = Deadline(min(_LONG_STALL, (self._settings.ping_interval or math.inf) / 2))
-        while not self._run.stopping.is_set() and not self._driver.reconnect_requested:
+        """Wait until items and bytes may be added, and return how many. After a stop, all that was read is added."""
+        driver = self._driver
+        while not self._run.stopping.is_set() and not driver.reconnect_requested:
             if room := self._buffer.room(self._run):
+                self._reading_ahead = False
                 return room
-            if deadline.passed:
-                spare = self._buffer.max_bytes - self._buffer.fill()[1]
-                self._driver.read_ahead(min(spare, _READ_AHEAD), self._heartbeat_if_due())
+            if wait := driver.until_read_ahead():
+                driver.pause(min(wait, self._heartbeat_if_due()))
+            elif spare := self._buffer.read_ahead_room(self._run):
+                self._reading_ahead = True
+                return _UNLIMITED, spare
             else:
-                self._driver.pause(deadline.left(self._heartbeat_if_due()))
+                driver.pause(self._heartbeat_if_due())
         return _UNLIMITED, _UNLIMITED
 
     def _linger(self) -> None:
         """Stay open while an attached reader drains, so that it can still acknowledge to the feed."""
-        while (
-            not self._buffer.settled(self._run)
-            and not self._run.deadline.passed
-            and not self._driver.reconnect_requested
-        ):
-            self._driver.pause(self._run.deadline.left(self._heartbeat_if_due()))
+        run, driver = self._run, self._driver
+        while not self._buffer.settled(run) and not run.deadline.passed and not driver.reconnect_requested:
+            driver.pause(run.deadline.left(self._heartbeat_if_due()))
 
     def _heartbeat_if_due(self) -> float:
         """Send the heartbeat if it is due. Returns the seconds until the next."""
@@ -135,40 +133,107 @@ class Receiver:
         arrived = time.time()
         self._counters.messages += len(batch.messages)
         self._counters.last_message = time.monotonic()
+        if batch.bad:
+            for message in batch.messages:
+                if isinstance(message, BadMessage):
+                    self._report(message.error, str(message.error))
         if self._settings.on_frame is None:
             if not self._driver.reconnect_requested:
-                self._buffer.add(Chunk(batch.messages, self._id, arrived, batch.size))
+                self._buffer.add(self._run, Chunk(batch.messages, self._id, arrived, batch.size))
             return
         messages = iter(batch.messages)
-        while call("on_frame", self._call_on_frame, self._settings.on_frame, messages, room, arrived):
-            self._heartbeat_if_due()
-            self._driver.pause(0)
+        while self._call_on_frame(self._settings.on_frame, messages, room, arrived):
+            self._keep_alive(0)
             room, _ = self._await_room()
+        self._answer_pings()
+
+    def _keep_alive(self, timeout: float) -> None:
+        """Between calls of ``on_frame``, send the heartbeat, our pings and the answers to the server's."""
+        self._answer_pings()
+        self._driver.pause(min(timeout, self._heartbeat_if_due()))
+
+    def _answer_pings(self) -> None:
+        """If ``on_frame`` is what makes the source lag, read ahead of it."""
+        if not self._driver.until_read_ahead() and not self._run.stopping.is_set():
+            self._driver.read_ahead(self._buffer.read_ahead_room(self._run))
 
     def _call_on_frame(
-        self, on_frame: Callable[[Any, Any], object], messages: Iterator[frames.Data], room: int, arrived: float
+        self, on_frame: Callable[[Any, Any], Any], messages: Iterator[Any], room: int, arrived: float
     ) -> bool:
-        """Make one chunk of what ``on_frame`` returns, also if it raises. Returns whether messages may be left."""
+        """Call ``on_frame`` for one time slice, and buffer the items. Returns whether messages may be left."""
+        reader = self._buffer.reader
+        ingest = reader if reader is not None and reader.for_ingest else None
         ws, driver, clock = self._ws, self._driver, time.monotonic
         items: list[Any] = []
+        origins: list[Any] = []
         size = 0
-        # A reader that saves a cursor would resume after a frame of which a failed generator gave it only a part.
-        whole_frames = (reader := self._buffer.reader) is not None and reader.settle_before_connect
         until = clock() + _TIME_SLICE
         try:
-            for message in messages:
-                if driver.reconnect_requested:
-                    break
-                made = on_frame(message, ws)
-                if made is not None:
-                    if not isinstance(made, (list, Iterator)):
-                        wrong = f"on_frame must yield items, or return a list or None, not a {type(made).__name__}"
-                        raise ConnectionEnded(f"TypeError: {wrong}", frames.INTERNAL_ERROR) from TypeError(wrong)
-                    size += message.__sizeof__()
-                    items += list(made) if whole_frames else made
-                if len(items) >= room or clock() > until:
-                    return True
-            return False
+            with ingest.on_frame_lock if ingest else nullcontext():
+                for message in messages:
+                    if driver.reconnect_requested:
+                        return False
+                    try:
+                        made = [message] if ingest and type(message) is BadMessage else on_frame(message, ws)
+                        if made is not None:
+                            if not isinstance(made, (list, Iterator)):
+                                raise wrong_result(made)
+                            size += message.__sizeof__()
+                            if not ingest:
+                                items += made
+                            elif made := list(made):  # all of a message's items or none, since it may be redriven
+                                items += made
+                                origins.append(message)
+                                if len(made) > 1:
+                                    origins += repeat(None, len(made) - 1)
+                    except Fatal:
+                        raise
+                    except Exception as error:
+                        failure = error
+                        break
+                    if len(items) >= room or clock() > until:
+                        return True
+                else:
+                    return False
         finally:
             if items:
-                self._buffer.add(Chunk(items, self._id, arrived, size))
+                self._buffer.add(self._run, Chunk(items, self._id, arrived, size, origins or None))
+        self._on_frame_failed(message, failure, ingest, arrived)
+        return True
+
+    def _on_frame_failed(self, message: Any, error: Exception, ingest: BufferReader | None, arrived: float) -> None:
+        """The failure costs only this message. For an Ingest it is tried again if that may help, or else kept."""
+        driver, failures = self._driver, 1
+        items: list[Any] | None = None
+        while items is None and ingest and ingest.attached and (delay := retry_delay(error, failures)) is not None:
+            if failures == 1:
+                log.warning("%s will call on_frame again: it raised %s", self._settings.name, type(error).__name__)
+            failures += 1
+            due = Deadline(delay)
+            self._keep_alive(0)
+            while not due.passed and ingest.attached and not driver.reconnect_requested:
+                self._keep_alive(due.left(LONGEST_WAIT))
+            if driver.reconnect_requested:
+                return
+            try:
+                items = ingest.call_on_frame(message, self._ws)
+            except Fatal:
+                raise
+            except Exception as again:
+                error = again
+        if items is None:
+            self._report(error, f"on_frame raised {type(error).__name__}")
+            items = [BadMessage(message, error)] if ingest else []
+            if isinstance(error, ConnectError) and driver.congested:
+                # Its send timed out. Without this, on_frame would wait as long for every further message.
+                driver.abort()
+                self._failure = self._failure or ConnectionEnded("the server is not reading")
+        if items:
+            origins = [message, *repeat(None, len(items) - 1)]
+            self._buffer.add(self._run, Chunk(items, self._id, arrived, message.__sizeof__(), origins))
+
+    def _report(self, error: Exception, reason: str) -> None:
+        name = self._settings.name
+        self._counters.bad_messages += 1
+        log.error("%s got a bad message: %s", name, reason, exc_info=error if error.__traceback__ else None)
+        self._events.emit(f"{name}.message.failed", error=type(error).__name__)

@@ -14,11 +14,12 @@ from wsqueue.events import Events
 from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Address
 from wsqueue.websocket.buffer import ItemBuffer
+from wsqueue.websocket.callbacks import call
 from wsqueue.websocket.connection import Connection
 from wsqueue.websocket.driver import ProtocolDriver
 from wsqueue.websocket.handshake import is_configuration_error, open_connection, retry_after
 from wsqueue.websocket.protocol import ConnectionEnded
-from wsqueue.websocket.receiver import Receiver, SourceCounters, call
+from wsqueue.websocket.receiver import Receiver, SourceCounters
 from wsqueue.websocket.settings import SourceSettings
 from wsqueue.websocket.transport import ConnectAborted, Transport
 
@@ -111,9 +112,9 @@ class ReconnectLoop(Run):
         """Open and run one connection, and return how it ended."""
         try:
             target, headers, proxy = self._prepare()
-            driver = ProtocolDriver(
-                transport, open_connection(transport, target, headers, proxy, self._settings), self._settings
-            )
+            upgrade = open_connection(transport, target, headers, proxy, self._settings)
+            reader = self._buffer.reader
+            driver = ProtocolDriver(transport, upgrade, self._settings, tolerant=bool(reader and reader.for_ingest))
             if not self._buffer.occupy(self):
                 raise ConnectAborted
             self._driver = driver
@@ -155,7 +156,7 @@ class ReconnectLoop(Run):
         self._emit("status", value=1)
         stable = Deadline(STABLE_AFTER)
         try:
-            Receiver(self, ws, driver, self._buffer, self._settings, self._counters).run()
+            Receiver(self, ws, driver, self._buffer, self._settings, self._counters, self._events).run()
         finally:
             if stable.passed:
                 self._failed_attempts = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Literal
 
@@ -43,7 +44,8 @@ class WebSocketSource(Service):
     :param buffer_size: The most items that wait to be read.
     :param buffer_bytes: The most memory for the messages that they came from.
     :param overflow: With a full buffer, ``"block"`` stops reading and ``"drop_oldest"`` makes room.
-    :param max_message_size: The bytes, after inflating, above which a message fails its connection.
+    :param max_message_size: The bytes, after inflating, above which a message fails its connection. Under an
+        :class:`Ingest` it is a dead letter instead.
     :param ssl_context: For a private CA or a client certificate. By default the system's CAs verify the server.
     :param subprotocols: The subprotocols to offer.
     :param proxy: An ``http://`` proxy's URL, True for the environment's, or None for none.
@@ -144,7 +146,7 @@ class WebSocketSource(Service):
     def get_batch(self, limit: int, timeout: float | None = None) -> list[Any]:
         """Up to ``limit`` items, as soon as there is one. Raises as :meth:`get` does."""
         deadline = _deadline(timeout)
-        return self._buffer.take(1, checks.integer("limit", limit), deadline)
+        return self._buffer.take(1, checks.integer("limit", limit), deadline, nullcontext())
 
     def take(self, n: int, timeout: float | None = None) -> list[Any]:
         """The next ``n`` items, or fewer if the timeout or the end comes first. With none, raises as :meth:`get` does.
@@ -152,8 +154,8 @@ class WebSocketSource(Service):
         They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to pause them.
         """
         deadline = _deadline(timeout)
-        with frontend.current.waiting_for_items(lambda: self._buffer.fill()[0], checks.integer("n", n)):
-            return self._buffer.take(n, n, deadline)
+        waiting = frontend.current.waiting_for_items(lambda: self._buffer.fill()[0], checks.integer("n", n))
+        return self._buffer.take(n, n, deadline, waiting)
 
     @property
     def connected(self) -> bool:
@@ -188,6 +190,7 @@ class WebSocketSource(Service):
             "failures": counters.failures,
             "timeouts": counters.timeouts,
             "messages": counters.messages,
+            "bad_messages": counters.bad_messages,
             "items": buffer.added,
             "dropped": buffer.dropped,
             "buffered": count,
@@ -195,11 +198,17 @@ class WebSocketSource(Service):
             "last_message_age": None if counters.last_message is None else time.monotonic() - counters.last_message,
         }
 
-    def attach_reader(self, *, settle_before_connect: bool) -> BufferReader:
+    def attach_reader(self, *, settle_before_connect: bool, for_ingest: bool = False) -> BufferReader:
         """For wsqueue's own use: attach the Ingest or Processor that owns this source, before it starts it."""
         if self.running and self._buffer.reader is not None:
             raise WSQueueError(f"{self.name} is being read by another Ingest or Processor: give each its own source")
-        return BufferReader(self._buffer, self._ask_to_stop, settle_before_connect=settle_before_connect)
+        return BufferReader(
+            self._buffer,
+            self._ask_to_stop,
+            self._settings.on_frame,
+            settle_before_connect=settle_before_connect,
+            for_ingest=for_ingest,
+        )
 
     def _ask_to_stop(self, deadline: Deadline) -> None:
         if self.latest_run is not None:

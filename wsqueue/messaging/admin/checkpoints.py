@@ -11,9 +11,6 @@ _SET = """
 INSERT INTO wsqueue.ingest (name, checkpoint) VALUES (%s, %s)
 ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint
 """
-_FORGET = """
-DELETE FROM wsqueue.ingest WHERE name = %s AND (leader IS NULL OR wsqueue.lapsed(beat, lease, presence)) RETURNING 1
-"""
 
 
 class Checkpoints(AdminBase):
@@ -24,9 +21,14 @@ class Checkpoints(AdminBase):
     def set_checkpoint(self, name: str, value: Any) -> None:
         self._database.query(_SET, (name, codec.dumps(value, "the checkpoint")))
 
+    def checkpoint_names(self) -> set[str]:
+        return {
+            name for (name,) in self._database.query("SELECT name FROM wsqueue.ingest WHERE checkpoint IS NOT NULL")
+        }
+
     def has_ingest(self, name: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM wsqueue.ingest WHERE name = %s", (name,)))
 
     def forget_ingest(self, name: str) -> bool:
         """Delete the ingest's record with its checkpoint, unless it is running. Returns whether it was deleted."""
-        return bool(self._database.query(_FORGET, (name,)))
+        return bool(self._database.query("SELECT wsqueue.forget_ingest(%s)", (name,))[0][0])

@@ -55,11 +55,13 @@ $$;
 
 CREATE OR REPLACE FUNCTION wsqueue.redrive(of_queue text, ids bigint[]) RETURNS integer
 LANGUAGE plpgsql AS $$
+DECLARE
+    dead bigint[] := wsqueue.select_idle(of_queue, ids, '{dead}');
 BEGIN
-    ids := wsqueue.select_idle(of_queue, ids, '{dead}');
+    ids := wsqueue.redrive_to_ingests(dead);
     UPDATE wsqueue.message SET attempts = 0, deferrals = 0, crashes = 0, error = NULL WHERE id = ANY (ids);
     PERFORM wsqueue.restore(of_queue, ids);
-    RETURN cardinality(ids);
+    RETURN cardinality(dead);
 END
 $$;
 

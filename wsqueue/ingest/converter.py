@@ -1,0 +1,71 @@
+"""From one item of a feed to records that the database is sure to accept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from wsqueue.core import checks
+from wsqueue.errors import SerializationError
+from wsqueue.messaging import codec
+from wsqueue.messaging.message import Key, Message, check_key
+from wsqueue.messaging.publisher import Publisher
+from wsqueue.messaging.row import Record, make_record
+
+DEFAULT_TYPE = "websocket.message"
+
+Transform = Callable[[Any], Message | Iterable[Message] | None]
+
+
+class Arrival:
+    """When and on which connection an item came: the metadata that each of its messages gains."""
+
+    def __init__(self, received_at: float, connection: str):
+        self.fields = {"received_at": received_at, "connection": connection}
+        self.json = codec.dumps(self.fields)
+
+
+class Converter:
+    def __init__(self, publisher: Publisher, transform: Transform | None, key: Callable[[Any], Key | None] | None):
+        self._publisher = publisher
+        self._transform = checks.optional_function("transform", transform)
+        self._key = checks.optional_function("key", key)
+
+    def convert(self, item: object, arrival: Arrival, keys: list[str]) -> list[Record]:
+        """The item's records. If it raises, ``keys`` has gained the key of a message that the item gave, if any."""
+        if self._transform is None:
+            key = None if self._key is None else self.key_of(item)
+            if isinstance(item, str):
+                return [make_record(as_json(item), False, DEFAULT_TYPE, key, arrival.json)]
+            return [make_record(*self._publisher.encode(item), DEFAULT_TYPE, key, arrival.json)]
+        if (result := self._transform(item)) is None:
+            return []
+        records = []
+        message = None
+        try:
+            for message in result if isinstance(result, (list, tuple, Iterator)) else [result]:
+                if not isinstance(message, Message):
+                    raise TypeError(
+                        f"transform must return a Message, a list of them or None, not {type(message).__name__}"
+                    )
+                own = message.metadata
+                metadata = codec.dumps(arrival.fields | own, "the metadata") if own else arrival.json
+                records.append(self._publisher.record(message, message.key or self.key_of(item), metadata))
+        except Exception:
+            if isinstance(message, Message) and message.key:
+                keys.append(message.key)
+            raise
+        return records
+
+    def key_of(self, item: object) -> str | None:
+        key = None if self._key is None else self._key(item)
+        return None if key is None else check_key("key", key)
+
+
+def as_json(text: str) -> str:
+    """The text itself if it is JSON, and else the JSON string that holds it."""
+    try:
+        codec.parse(text)
+    except SerializationError:
+        return codec.dumps(text)
+    return text

@@ -1,0 +1,203 @@
+"""An ingest's work while it leads: it takes the source's items, stores them batch by batch, and acknowledges them."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from wsqueue.core import checks
+from wsqueue.core.deadline import LONGEST_WAIT, Deadline
+from wsqueue.errors import DatabaseUnavailable, Fatal, SourceClosed
+from wsqueue.ingest.batcher import Batcher, IngestBatch, Interruption
+from wsqueue.ingest.checkpoint import RECORDS, REPEAT, CheckpointTracker, CheckpointUpdate
+from wsqueue.ingest.election import Election
+from wsqueue.ingest.redrive import Redriver
+from wsqueue.ingest.report import IngestReporter
+from wsqueue.ingest.settings import IngestSettings
+from wsqueue.messaging.row import DEDUPE_ID, ERROR
+from wsqueue.websocket.buffer import BufferReader, Chunk
+from wsqueue.websocket.callbacks import retry_delay
+from wsqueue.websocket.frames import BadMessage
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The leader takes whole chunks, so that it stops where a frame does, and no more once it has this many bytes.
+_TAKE_BYTES = 2**20
+# How long redriven letters may hold up the feed at a stretch.
+_REDRIVE_TIME = 0.1
+
+
+class Leader:
+    """While the database stores one batch, the next is being made. A quiet feed's item waits for nothing."""
+
+    def __init__(
+        self,
+        settings: IngestSettings,
+        election: Election,
+        reader: BufferReader,
+        report: IngestReporter,
+        wakeup: threading.Event,
+    ):
+        self.reader = reader
+        self.pending = 0  # items taken from the source and not yet committed
+        self._settings = settings
+        self._election = election
+        self._report = report
+        self._wakeup = wakeup  # set when the election has changed
+        self._batcher = Batcher(settings.name, settings.converter, settings.position)
+        self._redriver = Redriver(settings, reader)
+        self._taken: deque[Chunk] = deque()  # the pending items
+        self._sent: IngestBatch | None = None  # staged and not yet confirmed
+        self._connection: str | None = None  # the one that the tracker follows
+        self._tracker: CheckpointTracker | None = None
+
+    def run(self) -> None:
+        """Store items until the source ends. Raises LeadershipLost, BatchesLost or a fatal error."""
+        while True:
+            self._election.check()
+            redriving = self._election.redriven and self._redrive()
+            try:
+                chunks = self.reader.get(sys.maxsize, _TAKE_BYTES, 0 if self._sent or redriving else LONGEST_WAIT)
+            except Exception as error:
+                self._commit()
+                self.reader.done()
+                if isinstance(error, queue.Empty):
+                    continue
+                if isinstance(error, SourceClosed):
+                    return
+                raise
+            self._taken += chunks
+            self.pending += sum(len(chunk.items) for chunk in chunks)
+            self._store(chunks)
+
+    def put_back(self) -> None:
+        """Return the pending items to the source's buffer."""
+        self.reader.put_back(self._taken)
+        self._taken.clear()
+        self.pending = 0
+
+    def _store(self, chunks: list[Chunk]) -> None:
+        for connection, same in groupby(chunks, attrgetter("connection")):
+            if self._settings.resumes and connection != self._connection:
+                self._commit()
+                [saved] = self._query("SELECT * FROM wsqueue.resume_point(%s)", self._settings.name)
+                self._connection, self._tracker = connection, CheckpointTracker(*saved)
+            for step in self._batcher.batches(same, self._tracker):
+                if isinstance(step, Interruption):
+                    self._commit()
+                    self._wait_or_raise(step)
+                else:
+                    self._send(step)
+
+    def _send(self, batch: IngestBatch) -> None:
+        update = CheckpointUpdate()
+        if self._tracker is not None:
+            update = self._tracker.advance(batch.marks, batch.next_position, self._known_ids)
+        only_repeats = not batch.records and any(mark[REPEAT] for mark in batch.marks)
+        statement = self._election.prepare(batch.records, update, only_repeats=only_repeats)
+        self._commit()
+        self._election.stage(statement)
+        self._sent = batch
+
+    def _known_ids(self, ids: list[str]) -> Collection[str]:
+        """Those of the dedupe ids that the queue will have seen once the batch under way has committed."""
+        [(known,)] = self._query("SELECT wsqueue.known_ids(%s, %s)", self._settings.queue, ids)
+        return (
+            {*known, *{record[DEDUPE_ID] for record in self._sent.records}.intersection(ids)}
+            if self._sent
+            else set(known)
+        )
+
+    def _commit(self) -> None:
+        """Wait for the staged batch to commit, and send it again for as long as the database is away."""
+        batch, self._sent = self._sent, None
+        if batch is None:
+            return
+        stored, lost = self._until_available(self._election.confirm)
+        if lost:
+            self._report.batches_lost(lost)
+        arrived = self._release(len(batch.items))
+        dead = sum(record[ERROR] is not None for record in batch.records)
+        duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in batch.marks if mark[REPEAT])
+        if stored or not duplicates:
+            self._report.last_item_at = arrived
+        self._report.stored(stored - dead, duplicates, dead)
+        if self._settings.on_stored is not None:
+            self._acknowledge(batch, self._settings.on_stored)
+
+    def _release(self, count: int) -> float:
+        """Forget the first ``count`` pending items. Returns when the last of them arrived."""
+        self.pending -= count
+        while True:
+            chunk = self._taken.popleft()
+            if count < len(chunk.items):
+                self._taken.appendleft(chunk.part(count, len(chunk.items)))
+            count -= len(chunk.items)
+            if count <= 0:
+                return chunk.arrived
+
+    def _acknowledge(self, batch: IngestBatch, on_stored: Callable[[Any], object]) -> None:
+        errors = []
+        for item in batch.items:
+            failures = 0
+            while type(item) is not BadMessage:
+                try:
+                    checks.ran("on_stored", on_stored(item))
+                    break
+                except Exception as error:
+                    failures += 1
+                    if (delay := retry_delay(error, failures)) is None and not isinstance(error, Fatal):
+                        errors.append(error)
+                        break
+                    self._wait_or_raise(Interruption(error, delay, failures))
+        if errors:
+            name = self._settings.name
+            log.error("on_stored failed for %d items of the ingest %r", len(errors), name, exc_info=errors[0])
+
+    def _wait_or_raise(self, interruption: Interruption) -> None:
+        error, delay, failures = interruption
+        if delay is None:
+            raise error
+        if failures == 1:
+            level = logging.WARNING if isinstance(error, DatabaseUnavailable) else logging.DEBUG
+            name, kind = self._settings.name, type(error).__name__
+            log.log(level, "the ingest %r holds its items, and will call its callback again: it raised %s", name, kind)
+        due = Deadline(delay)
+        while not due.passed:
+            self._election.check()
+            self._wakeup.wait(due.left())
+            self._wakeup.clear()
+
+    def _redrive(self) -> bool:
+        """Work on redriven letters for a moment. Returns whether more may be waiting."""
+        self._commit()
+        deadline = Deadline(_REDRIVE_TIME)
+        while not deadline.passed:
+            if (result := self._redriver.redrive_next()) is None:
+                self._election.redriven = False
+                return False
+            self._report.stored(*result)
+        return True
+
+    def _query(self, sql: str, *values: object) -> list[Any]:
+        return self._until_available(lambda: self._settings.broker.database.query(sql, values))
+
+    def _until_available(self, attempt: Callable[[], T]) -> T:
+        while True:
+            try:
+                result = attempt()
+            except DatabaseUnavailable as error:
+                time.sleep(self._report.outage.failed(error))
+            else:
+                self._report.outage.succeeded()
+                return result

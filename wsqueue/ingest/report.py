@@ -1,0 +1,54 @@
+"""What one run of an ingest tells the outside: its counts, events and log."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+
+from wsqueue.core.outage import Outage
+from wsqueue.events import Events
+from wsqueue.ingest.settings import IngestSettings
+
+log = logging.getLogger(__name__)
+
+
+class IngestReporter:
+    def __init__(self, settings: IngestSettings, counts: Counter[str], events: Events):
+        self.outage = Outage(self._disconnected, self._reconnected)
+        self.last_item_at = 0.0  # by time.time(), when the latest item that was no duplicate arrived
+        self._settings = settings
+        self._name = settings.name
+        self._counts = counts
+        self._events = events
+
+    def standby(self) -> None:
+        log.warning("the ingest %r stands by, unconnected: another of that name writes", self._name)
+        self._emit("standby")
+
+    def leader(self) -> None:
+        log.info("the ingest %r leads", self._name)
+        self._emit("leader")
+
+    def deposed(self, dropped: int) -> None:
+        log.warning("the ingest %r was deposed, and drops %d items that it had read", self._name, dropped)
+        self._emit("deposed", dropped=dropped)
+
+    def stored(self, count: int, duplicates: int, dead: int) -> None:
+        self._counts.update(stored=count, duplicates=duplicates, dead=dead, batches=1)
+        self._emit("stored", count=count, dead=dead)
+
+    def batches_lost(self, batches: int) -> None:
+        outcome = "it resumes from the checkpoint" if self._settings.resumes else "their messages are gone"
+        log.warning("the database has lost %d committed batches of the ingest %r: %s", batches, self._name, outcome)
+        self._emit("rolled_back", batches=batches)
+
+    def _disconnected(self, error: Exception) -> None:
+        log.warning("the ingest %r holds its items until the database is back: %s", self._name, error)
+        self._emit("disconnected", reason=str(error))
+
+    def _reconnected(self) -> None:
+        log.info("the ingest %r has the database again", self._name)
+        self._emit("reconnected")
+
+    def _emit(self, event: str, **data: object) -> None:
+        self._events.emit(f"ingest.{event}", name=self._name, queue=self._settings.queue, **data)

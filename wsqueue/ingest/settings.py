@@ -1,0 +1,32 @@
+"""An ingest's arguments, once they are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from wsqueue.ingest.converter import Converter
+from wsqueue.messaging.broker import Broker
+from wsqueue.websocket.source import WebSocketSource
+
+
+@dataclass(frozen=True)
+class IngestSettings:
+    broker: Broker
+    source: WebSocketSource
+    queue: str
+    name: str
+    converter: Converter
+    position: Callable[[Any], Any] | None
+    on_stored: Callable[[Any], object] | None
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the feed sends again whatever comes after the checkpoint."""
+        return self.position is not None
+
+    @property
+    def replays(self) -> bool:
+        """Whether the feed may send stored items again, after a stop of any length."""
+        return self.position is not None or self.on_stored is not None

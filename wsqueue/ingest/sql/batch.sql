@@ -1,0 +1,121 @@
+-- Storing a batch.
+--
+-- A feed that replays must find its dedupe ids after a stop of any length. So those ids are stored with an expiry a
+-- century away, and the ingest deletes them itself, by a clock that runs only while it stores messages.
+
+-- Deletes the dedupe ids of up to `most` batches that were stored before this reading of the ingest's clock.
+CREATE OR REPLACE FUNCTION wsqueue.expire_ingest_ids(feed text, before_clock float8, most integer) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    old wsqueue.ingest_dedupe;
+BEGIN
+    FOR old IN
+        DELETE FROM wsqueue.ingest_dedupe WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM wsqueue.ingest_dedupe WHERE name = feed AND clock < before_clock ORDER BY clock LIMIT most
+        )) RETURNING *
+    LOOP
+        -- IS TRUE keeps the planner from reading all ids of the queue through the primary key.
+        DELETE FROM wsqueue.dedupe WHERE expires = old.expires AND (queue = old.queue) IS TRUE;
+    END LOOP;
+END
+$$;
+
+-- Records the dedupe ids that this transaction has stored, all of which have one expiry from `earliest` on.
+CREATE OR REPLACE FUNCTION wsqueue.track_ingest_ids(feed text, into_queue text, at_clock float8, earliest timestamptz)
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+BEGIN
+    INSERT INTO wsqueue.ingest_dedupe
+    SELECT feed, at_clock, into_queue, expires FROM wsqueue.dedupe
+    WHERE expires >= earliest AND xmin = pg_current_xact_id()::xid ORDER BY expires LIMIT 1;
+END
+$$;
+
+-- Those of the ids that would make a message of this queue a duplicate.
+CREATE OR REPLACE FUNCTION wsqueue.known_ids(of_queue text, ids text[]) RETURNS text[]
+LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT d.dedupe_id FROM unnest(ids) given, LATERAL (
+            SELECT dedupe_id, expires FROM wsqueue.dedupe
+            WHERE queue = of_queue AND dedupe_id = given COLLATE "C" OFFSET 0
+        ) d
+        WHERE d.expires > clock_timestamp()
+    );
+END
+$$;
+
+-- Stores a batch and its checkpoint, if `me` still leads and has not stored it before. The arguments from `into_queue` on
+-- are those of the function that stores messages.
+--
+-- `last_batch` is the number of the batch before, or null if `me` does not lead. If it is less than `number` - 1, a
+-- failover has lost batches, and the batch of a feed that `resumes` is refused. `added` is how many messages the batch
+-- stored, also when it is repeated, or null if it is refused.
+CREATE OR REPLACE FUNCTION wsqueue.ingest_batch(
+    feed text, me bigint, number bigint, resumes boolean, replays boolean, only_repeats boolean,
+    moves boolean, new_checkpoint text, shared boolean, tail text[],
+    into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
+    type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL, priority json DEFAULT NULL,
+    schema_version json DEFAULT NULL, metadata text DEFAULT NULL, is_bytes json DEFAULT NULL, error json DEFAULT NULL,
+    OUT added bigint, OUT last_batch bigint
+) LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
+DECLARE
+    feed_row wsqueue.ingest;
+    moment timestamptz;
+    keeps_ids boolean := replays AND (dedupe_id IS NOT NULL OR common->>'dedupe_id' IS NOT NULL);
+    kept_for float8 := CASE WHEN keeps_ids THEN 100 * 365 * 86400::float8 ELSE dedupe_window END;
+BEGIN
+    SELECT * INTO feed_row FROM wsqueue.ingest WHERE name = feed AND leader = me FOR NO KEY UPDATE;
+    last_batch := feed_row.batch;
+    IF NOT FOUND OR (resumes AND last_batch < number - 1) THEN
+        RETURN;
+    ELSIF last_batch >= number THEN
+        added := feed_row.batch_stored;
+        RETURN;
+    END IF;
+
+    added := 0;
+    moment := clock_timestamp();
+    IF payloads IS NOT NULL THEN
+        SELECT s.stored INTO added FROM wsqueue.store(
+            into_queue, payloads, common, kept_for, notify, brief, NULL,
+            type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
+        ) s;
+    END IF;
+    IF keeps_ids AND added > 0 THEN
+        -- An outage or a silence of the feed counts for at most a tenth of the window.
+        feed_row.dedupe_clock := feed_row.dedupe_clock
+            + least(greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0), dedupe_window / 10);
+        feed_row.dedupe_clock_at := moment;
+        PERFORM wsqueue.track_ingest_ids(
+            feed, into_queue, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001)
+        );
+        PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 10);
+    END IF;
+
+    IF moves THEN
+        feed_row.checkpoint := new_checkpoint;
+        DELETE FROM wsqueue.ingest_tail WHERE name = feed;
+    END IF;
+    IF tail <> '{}' THEN
+        INSERT INTO wsqueue.ingest_tail VALUES (feed, feed_row.checkpoint, tail);
+    END IF;
+    UPDATE wsqueue.ingest
+    SET batch = number, batch_stored = added, stored = stored + added, beat = clock_timestamp(),
+        checkpoint = feed_row.checkpoint, shares_positions = shares_positions OR shared,
+        dedupe_clock = feed_row.dedupe_clock, dedupe_clock_at = feed_row.dedupe_clock_at,
+        last_item_at = CASE WHEN added = 0 AND (payloads IS NOT NULL OR only_repeats) THEN last_item_at
+                            ELSE clock_timestamp() END
+    WHERE name = feed;
+END
+$$;
+
+-- Where a feed resumes: its checkpoint, whether frames share positions, and the items stored after the checkpoint.
+CREATE OR REPLACE FUNCTION wsqueue.resume_point(feed text, OUT saved text, OUT shared boolean, OUT tail text[])
+LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT checkpoint, shares_positions INTO saved, shared FROM wsqueue.ingest WHERE name = feed;
+    tail := ARRAY(
+        SELECT unnest(fingerprints) FROM wsqueue.ingest_tail WHERE name = feed AND checkpoint IS NOT DISTINCT FROM saved
+    );
+END
+$$;

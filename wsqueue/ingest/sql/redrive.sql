@@ -1,0 +1,128 @@
+-- Redriving the dead letters that an ingest made. Such a letter holds a feed's item and not yet a message, so it stays
+-- dead, and keeps its key held, until the leader has run it through the callbacks and replaced it.
+
+-- Hands each of these dead letters that an existing ingest made to that ingest, and returns the others.
+CREATE OR REPLACE FUNCTION wsqueue.redrive_to_ingests(ids bigint[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    letter record;
+    handed bigint[] := '{}';
+BEGIN
+    FOR letter IN
+        SELECT id, metadata::json->'dead_in_ingest'->>'name' AS name FROM wsqueue.message
+        WHERE id = ANY (ids) AND starts_with(metadata, '{"dead_in_ingest":')
+    LOOP
+        CONTINUE WHEN NOT EXISTS (SELECT FROM wsqueue.ingest WHERE name = letter.name);
+        handed := handed || letter.id;
+        INSERT INTO wsqueue.ingest_redrive VALUES (letter.id, letter.name) ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            UPDATE wsqueue.message SET due = clock_timestamp(), error = format(
+                E'Redriven: it waits for the ingest %L\n\n%s', letter.name, error
+            ) WHERE id = letter.id;
+        END IF;
+    END LOOP;
+    RETURN CASE WHEN handed = '{}' THEN ids ELSE ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(handed)) END;
+END
+$$;
+
+-- Gives the new messages `ids` consecutive places where the place `old_place` is. For several, room is made by moving
+-- the messages before it down, which are few when consumers keep up. Only if that would need places below 1 are those
+-- behind it moved up, into the numbers that the new messages drew. Beyond 100,000, only those with their keys move.
+CREATE OR REPLACE FUNCTION wsqueue.take_place(of_queue text, ids bigint[], old_place bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    extra integer := cardinality(ids) - 1;
+    first_place bigint := old_place;
+    lowest bigint := old_place;
+    moving bigint[];
+    keys text[] := ARRAY(SELECT key FROM wsqueue.message WHERE id = ANY (ids));
+BEGIN
+    IF extra > 0 THEN
+        SELECT array_agg(id), least(min(seq), old_place) INTO moving, lowest
+        FROM wsqueue.placed_between(of_queue, 0, old_place);
+        IF lowest > extra THEN
+            first_place := old_place - extra;
+            lowest := lowest - extra;
+        ELSE
+            moving := ARRAY(SELECT id FROM wsqueue.placed_between(of_queue, old_place, ids[1]));
+        END IF;
+        UPDATE wsqueue.message SET seq = seq + CASE WHEN first_place < old_place THEN -extra ELSE extra END
+        WHERE id = ANY (moving) AND (cardinality(moving) <= 100000 OR key = ANY (keys)) IS TRUE;
+        UPDATE wsqueue.queue SET floor = lowest WHERE name = of_queue AND floor > lowest;
+    END IF;
+    FOR n IN 0..extra LOOP
+        UPDATE wsqueue.message SET seq = first_place + n WHERE id = ids[n + 1];
+    END LOOP;
+    PERFORM wsqueue.restore(of_queue, ids);
+END
+$$;
+
+-- The queue's messages whose places lie strictly between these two.
+CREATE OR REPLACE FUNCTION wsqueue.placed_between(of_queue text, above bigint, below bigint)
+RETURNS TABLE (id bigint, seq bigint) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN QUERY
+    SELECT m.id, m.seq FROM wsqueue.message m
+    WHERE m.queue = of_queue AND m.state = 'ready' AND m.seq > above AND m.seq < below
+    UNION ALL
+    SELECT m.id, m.seq FROM wsqueue.message m
+    WHERE m.queue = of_queue AND m.state IN ('parked', 'retry', 'dead') AND m.due IS NOT NULL
+      AND m.seq > above AND m.seq < below;
+END
+$$;
+
+-- Takes a redriven letter off its ingest's list. Returns its place, or null if it is no longer there to be redriven.
+CREATE OR REPLACE FUNCTION wsqueue.end_redrive(of_queue text, letter bigint) RETURNS bigint
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM wsqueue.lock_queue(of_queue);
+    DELETE FROM wsqueue.ingest_redrive WHERE id = letter;
+    RETURN CASE WHEN FOUND THEN (SELECT seq FROM wsqueue.message WHERE id = letter AND due IS NOT NULL) END;
+END
+$$;
+
+-- Leaves a redriven letter dead, with a new error.
+CREATE OR REPLACE FUNCTION wsqueue.fail_redrive(of_queue text, letter bigint, new_error text) RETURNS void
+LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
+BEGIN
+    IF wsqueue.end_redrive(of_queue, letter) IS NOT NULL THEN
+        UPDATE wsqueue.message SET error = new_error, due = clock_timestamp() WHERE id = letter;
+    END IF;
+END
+$$;
+
+-- Replaces a redriven letter by its messages, of which there may be none. The arguments from `into_queue` on are those
+-- of the function that stores messages. Returns how many were no duplicates, or null if the letter is gone.
+CREATE OR REPLACE FUNCTION wsqueue.replace_letter(
+    letter bigint,
+    into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
+    type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL, priority json DEFAULT NULL,
+    schema_version json DEFAULT NULL, metadata text DEFAULT NULL, is_bytes json DEFAULT NULL, error json DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
+DECLARE
+    old_place bigint := wsqueue.end_redrive(into_queue, letter);
+    before_id bigint;
+    made record;
+    added bigint := 0;
+BEGIN
+    IF old_place IS NULL THEN
+        RETURN NULL;
+    END IF;
+    IF payloads IS NOT NULL THEN
+        before_id := nextval('wsqueue.message_seq');
+        SELECT * INTO made FROM wsqueue.store(
+            into_queue, payloads, common, dedupe_window, notify, brief, NULL,
+            type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
+        );
+        added := made.stored;
+    END IF;
+    IF added > 0 THEN
+        PERFORM wsqueue.take_place(into_queue, ARRAY(
+            SELECT id FROM wsqueue.message
+            WHERE id > before_id AND id <= made.last_id AND xmin = pg_current_xact_id()::xid ORDER BY id
+        ), old_place);
+    END IF;
+    PERFORM wsqueue.discard(into_queue, ARRAY[letter]);
+    RETURN added;
+END
+$$;
