@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 import sys
 import uuid
 from collections import OrderedDict
@@ -11,7 +13,9 @@ from hypothesis import strategies as st
 
 from tests.messaging.conftest import drain, payloads
 from wsqueue import Broker, Message, SerializationError
-from wsqueue.messaging.codec import MAX_BYTES, MAX_DEPTH, _depth, dumps
+from wsqueue.messaging.codec import MAX_BYTES, MAX_DEPTH, Codec, _depth, dumps
+from wsqueue.messaging.encoder import Encoder
+from wsqueue.messaging.row import size_of
 
 TEXT = st.text(st.characters(max_codepoint=0xDBFF, exclude_categories=()) | st.sampled_from("\"\\[{\0\x1e%'😀"))
 JSON = st.recursive(
@@ -100,6 +104,67 @@ def test_json_text_is_stored_untouched(broker):
     [delivery] = drain(broker)
     assert delivery.raw == text
     assert delivery.payload["price"] == 0.001
+
+
+EXACT = '{"n": 1, "list": [0.00, null]}'
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda message: setattr(message, "payload", None),
+        lambda message: setattr(message, "payload", b"bytes"),
+        lambda message: message.payload.update(more=2),
+        lambda message: message.payload.update(n=True),
+        lambda message: message.payload.update(n=1.0),
+        lambda message: message.payload.update(n=message.payload.pop("n")),
+        lambda message: message.payload.update(list=[-0.0, None]),
+        lambda message: message.payload["list"].append("\ud800"),
+    ],
+)
+def test_an_edit_to_the_payload_of_json_text_is_stored(broker, edit):
+    message = Message.from_json("t", EXACT)
+    edit(message)
+    broker.publish_many([message])
+    assert repr(payloads(drain(broker))) == repr([message.payload]) != repr([json.loads(EXACT)])
+
+
+@pytest.mark.parametrize("edit", [{"list": (0.0, None)}, {"list": [0.0, float("nan")]}, {"n": Decimal(1)}])
+def test_an_edit_that_cannot_be_stored_is_refused(broker, edit):
+    message = Message.from_json("t", EXACT)
+    message.payload.update(edit)
+    with pytest.raises(SerializationError):
+        broker.publish_many([message])
+
+
+def test_json_text_survives_being_read_copied_and_pickled(broker):
+    message = Message.from_json("t", EXACT)
+    messages = [message, copy.deepcopy(message), pickle.loads(pickle.dumps(message))]
+    assert messages == [Message("t", json.loads(EXACT))] * 3
+    broker.publish_many(messages)
+    assert [delivery.raw for delivery in drain(broker)] == [EXACT] * 3
+
+
+def test_an_iterator_may_reuse_one_payload(broker):
+    def messages():
+        message = Message("t", {"inner": {}})
+        for n in range(5):
+            message.payload["inner"]["n"] = n
+            yield message
+
+    broker.publish_many(messages())
+    assert payloads(drain(broker)) == [{"inner": {"n": n}} for n in range(5)]
+
+
+@given(st.lists(MESSAGES, max_size=6), st.integers(1, 4), st.integers(1, 60))
+@example([Message("a", {"n": 1}, key="k", dedupe_id="d", priority=2, schema_version=3)] * 4, 3, 14)
+def test_records_are_made_up_to_a_count_or_a_size(messages, max_count, max_bytes):
+    encoder, remaining = Encoder(Codec(None, None)), iter(messages)
+    records = encoder.records(remaining, max_count, max_bytes)
+    rest = list(remaining)
+    assert records + list(map(encoder.record, rest)) == list(map(encoder.record, messages))
+    assert len(records) <= max_count and sum(map(size_of, records[:-1])) < max_bytes
+    assert not rest or len(records) == max_count or sum(map(size_of, records)) >= max_bytes
 
 
 def test_the_deepest_and_the_largest_payloads_pass(broker):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from wsqueue.core import checks
-from wsqueue.errors import SerializationError
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import Key, Message, check_key
 from wsqueue.messaging.publisher import Publisher
@@ -64,8 +63,4 @@ class Converter:
 
 def as_json(text: str) -> str:
     """The text itself if it is JSON, and else the JSON string that holds it."""
-    try:
-        codec.parse(text)
-    except SerializationError:
-        return codec.dumps(text)
-    return text
+    return text if codec.is_json(text) else codec.dumps(text)

@@ -1,13 +1,21 @@
-"""Payloads as they are stored: JSON text, or bytes in base64. Whatever passes here is safe to send to PostgreSQL."""
+"""Payloads as they are stored: JSON text, or bytes in base64. Whatever passes here is safe to send to PostgreSQL.
+
+The standard ``json`` module defines what is accepted and what it means. msgspec is several times faster, and does the
+work wherever the two agree. They differ in both directions: msgspec writes tuples, sets, dates and NaN as something
+else, and refuses lone surrogates, ``1e999`` and subclasses of ``str``, ``int`` and ``float``. ``json`` handles those.
+"""
 
 from __future__ import annotations
 
-import base64
 import json
+import re
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, repeat
 from typing import Any, NoReturn
+
+import msgspec
 
 from wsqueue.core import checks
 from wsqueue.errors import SerializationError
@@ -20,6 +28,10 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
+# Python can be set to refuse integers of over 640 digits. Every 20th character of such an integer makes 32 digits.
+_DIGIT_STRIDE = 20
+_SAMPLED_DIGITS = re.compile("[0-9]{32}")
+
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
@@ -29,29 +41,24 @@ def _refuse_object(value: object) -> NoReturn:
     raise TypeError(f"a {type(value).__name__} is not a JSON value; convert it, or give the broker dumps= and loads=")
 
 
-_decoder = json.JSONDecoder(parse_constant=_refuse_constant)
-_scan: Callable[[str, int], tuple[Any, int]] = _decoder.scan_once  # type: ignore[attr-defined]
+_standard_encode = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), allow_nan=False, check_circular=False, default=_refuse_object
+).encode
+_standard_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
-
-def _encoder(quote: Callable[[str], str]) -> Callable[[object, int], Iterable[str]]:
-    """The standard library's encoder, compact and without NaN. ``json.dumps`` would build it anew for each payload."""
-    make: Callable[..., Any] = json.encoder.c_make_encoder  # type: ignore[attr-defined]
-    return make(None, _refuse_object, quote, None, ":", ",", False, False, False)  # type: ignore[no-any-return]
-
-
-_to_unicode = _encoder(json.encoder.encode_basestring)
-_to_ascii = _encoder(json.encoder.encode_basestring_ascii)
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode  # builds no values
+_DECLINED = (msgspec.DecodeError, ValueError, TypeError, RecursionError)  # by msgspec, so ``json`` decides
 
 
 def loads(text: str) -> Any:
-    """Strict ``json.loads``, which looks for white space around the value only if there is some."""
+    """``json.loads``, without NaN and Infinity."""
     try:
-        value, end = _scan(text, 0)
-        if end == len(text):
-            return value
-    except StopIteration:
+        return _decode(text)
+    except _DECLINED:
         pass
-    return _decoder.decode(text)
+    return _standard_decode(text)
 
 
 def size(text: str) -> int | None:
@@ -69,6 +76,10 @@ def _depth(text: str) -> int:
     return max(accumulate(array("b", steps)), default=0)
 
 
+def _too_deep(text: str) -> bool:
+    return text.count("[") + text.count("{") > MAX_DEPTH and _depth(text) > MAX_DEPTH
+
+
 def _check_size(what: str, length: int) -> None:
     if length > MAX_BYTES:
         raise SerializationError(f"{what} is larger than {MAX_BYTES >> 20} MiB")
@@ -81,13 +92,63 @@ def parse(text: str, what: str = "the payload") -> Any:
         raise SerializationError(f"{what} holds a lone surrogate, which JSON text has to escape")
     if length > MAX_DEPTH:
         _check_size(what, length)
-        if text.count("[") + text.count("{") > MAX_DEPTH and _depth(text) > MAX_DEPTH:
+        if _too_deep(text):
             raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep")
     try:
         return loads(text)
     except ValueError as error:
         problem = str(error)  # the error itself carries the whole text
     raise SerializationError(f"{what} is not valid JSON: {problem}")
+
+
+def _surely_parses(text: str) -> bool:
+    """True if ``parse`` accepts the text. False also for the rare text of which only ``parse`` can tell."""
+    if len(text) > 2 * MAX_DEPTH:  # valid JSON any shorter is within every limit
+        length = size(text)
+        if length is None or length > MAX_BYTES or _too_deep(text) or _SAMPLED_DIGITS.search(text[::_DIGIT_STRIDE]):
+            return False
+    try:
+        _check_syntax(text)
+    except _DECLINED:
+        return False
+    return True
+
+
+def check_json(text: str, what: str = "the payload") -> None:
+    """Raise what ``parse`` would, without building the value."""
+    if not _surely_parses(text):
+        parse(text, what)
+
+
+def not_json(texts: list[str]) -> list[int]:
+    """The indexes of the texts that ``parse`` would refuse."""
+    try:
+        if max(map(len, texts), default=0) <= 2 * MAX_DEPTH:
+            all(map(_check_syntax, texts))  # no Raw is empty, so this reads them all
+            return []
+    except _DECLINED:
+        pass
+    return [index for index, text in enumerate(texts) if not is_json(text)]
+
+
+def is_json(text: str) -> bool:
+    """Whether ``parse`` would accept the text."""
+    try:
+        check_json(text)
+    except SerializationError:
+        return False
+    return True
+
+
+def is_value_of(text: str, value: object) -> bool:
+    """Whether the value is just what ``loads`` makes of the text, down to the order of keys, and 1 against True."""
+    original = loads(text)
+    try:
+        return bool(original == value) and _encode(original) == _encode(value)
+    except UnicodeEncodeError:  # a lone surrogate
+        return repr(original) == repr(value)
+    except Exception:  # raised by a type that is not JSON's
+        return False
 
 
 def _is_plain(value: object, levels: int) -> bool:
@@ -103,20 +164,28 @@ def _is_plain(value: object, levels: int) -> bool:
 
 
 def dumps(value: object, what: str = "the payload") -> str:
-    """JSON text from which an equal value comes back. Unless the value is plain, that is shown by parsing it."""
+    """JSON text from which an equal value comes back."""
+    try:
+        if _is_plain(value, _PLAIN_DEPTH) and len(data := _encode(value)) <= MAX_BYTES:
+            text = data.decode()
+            if "null" not in text or _decode(data) == value:  # msgspec writes NaN and the infinities as null
+                return text
+    except _DECLINED:
+        pass
+    return _standard_dumps(value, what)
+
+
+def _standard_dumps(value: object, what: str) -> str:
     if isinstance(value, str):
         _check_size(what, len(value))
     try:
-        text = "".join(_to_unicode(value, 0))
-        length = size(text)
-        if length is None:
-            text = "".join(_to_ascii(value, 0))
-        elif length <= MAX_BYTES and _is_plain(value, _PLAIN_DEPTH):
-            return text
+        text = _standard_encode(value)
     except RecursionError:
         raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
     except (TypeError, ValueError) as error:
         raise SerializationError(f"{what} cannot be stored: {error}") from None
+    if size(text) is None:
+        text = text.encode(errors="backslashreplace").decode()  # Python escapes a surrogate as JSON does
     if parse(text, what) != value:
         raise SerializationError(
             f"{what} would not come back equal: JSON has no tuples, only str keys, and joins surrogate pairs"
@@ -126,23 +195,28 @@ def dumps(value: object, what: str = "the payload") -> str:
 
 def from_bytes(data: bytes | bytearray) -> str:
     _check_size("the payload", len(data))
-    return base64.b64encode(data).decode()
+    text: str = msgspec.to_builtins(data if type(data) is bytes else memoryview(data))
+    return text
+
+
+def to_bytes(text: str) -> bytes:
+    return msgspec.convert(text, bytes)  # three times as fast as the base64 module
 
 
 class Codec:
     """A broker's ``dumps`` and ``loads``."""
 
     def __init__(self, custom_dumps: Callable[[Any], str | bytes] | None, custom_loads: Callable[[str], Any] | None):
-        self._dumps = checks.optional_function("dumps", custom_dumps)
+        checks.optional_function("dumps", custom_dumps)
+        self.dumps: Callable[[Any], str] = dumps if custom_dumps is None else partial(_custom_dumps, custom_dumps)
         self.loads = checks.optional_function("loads", custom_loads) or loads
 
-    def dumps(self, value: object) -> str:
-        if self._dumps is None:
-            return dumps(value)
-        try:
-            made = self._dumps(value)
-            text = made if isinstance(made, str) else str(made, "utf-8")
-        except Exception as error:
-            raise SerializationError(f"the broker's dumps failed with {type(error).__name__}") from error
-        parse(text, "the result of dumps")
-        return text
+
+def _custom_dumps(function: Callable[[Any], str | bytes], value: object) -> str:
+    try:
+        made = function(value)
+        text = made if isinstance(made, str) else str(made, "utf-8")
+    except Exception as error:
+        raise SerializationError(f"the broker's dumps failed with {type(error).__name__}") from error
+    check_json(text, "the result of dumps")
+    return text

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import islice
+
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import Message
-from wsqueue.messaging.row import Record, make_record
+from wsqueue.messaging.row import Record, make_record, size_of
+
+_BYTES = (bytes, bytearray)
 
 
 class Encoder:
     def __init__(self, payload_codec: codec.Codec):
-        self._codec = payload_codec
+        self._dumps = payload_codec.dumps
 
     def encode(self, payload: object) -> tuple[str, bool]:
         """The payload as it is stored, and whether it is bytes."""
-        if isinstance(payload, (bytes, bytearray)):
+        if isinstance(payload, _BYTES):
             return codec.from_bytes(payload), True
-        return self._codec.dumps(payload), False
+        return self._dumps(payload), False
 
     def record(self, message: Message, key: str | None = None, metadata: str | None = None) -> Record:
         """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace the message's."""
@@ -23,8 +28,38 @@ class Encoder:
             raise TypeError(f"expected a Message, not {type(message).__name__}")
         if metadata is None and message.metadata:
             metadata = codec.dumps(message.metadata, "the metadata")
-        payload, is_bytes = self.encode(message.payload) if message.json_text is None else (message.json_text, False)
+        text = None if message.json_text is None else message.unedited_text()
+        payload, is_bytes = self.encode(message.payload) if text is None else (text, False)
         return make_record(
             payload, is_bytes, message.type, key or message.key, metadata,
             message.dedupe_id, message.priority, message.schema_version,
         )  # fmt: skip
+
+    def records(self, messages: Iterator[Message], max_count: int, max_bytes: int) -> list[Record]:
+        """The records of the next messages, up to the one that reaches a limit. Empty when the iterator has ended.
+
+        Each message is encoded before the next is asked for, because an iterator may reuse one payload for all.
+        """
+        records: list[Record] = []
+        dumps = self._dumps
+        for message in islice(messages, max_count):
+            # The usual message takes no call but that of dumps, which saves a quarter of the time.
+            if (
+                type(message) is Message
+                and message.json_text is None
+                and not message.metadata
+                and type(payload := message.payload) is dict
+            ):
+                text = dumps(payload)
+                max_bytes -= len(text)
+                record: Record = (
+                    text, False, message.type, message.key, None,
+                    message.dedupe_id, message.priority, message.schema_version, None,
+                )  # fmt: skip
+            else:
+                record = self.record(message)
+                max_bytes -= size_of(record)
+            records.append(record)
+            if max_bytes <= 0:
+                break
+        return records

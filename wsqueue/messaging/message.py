@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import traceback
 from collections.abc import Callable
@@ -34,16 +33,21 @@ from wsqueue.postgres.connections import Row
 
 MAX_KEY = 512
 MAX_ERROR = 16_000
-_INT32 = 2**31
+_INT32, _INT64 = 2**31, 2**63
 
 Key = str | int | UUID
 
 _UNDECODED: Any = object()
+_COMPARED = ("type", "payload", "schema_version", "metadata", "key", "priority", "dedupe_id")
 _FIRST_VERSION, _NORMAL_PRIORITY = 1, 0
 _check_type = functools.lru_cache(maxsize=256)(functools.partial(checks.name, "type"))
 
 
 def check_key(argument: str, value: object) -> str:
+    if type(value) is str and value.isascii() and 0 < len(value) <= MAX_KEY and "\0" not in value:
+        return value
+    if type(value) is int and -_INT64 <= value < _INT64:
+        return str(value)
     if isinstance(value, bool) or not isinstance(value, (str, int, UUID)):
         raise TypeError(f"{argument} must be a str, an int or a UUID, not {type(value).__name__}")
     text = value if isinstance(value, str) else str(value)
@@ -64,6 +68,10 @@ def describe(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
+class _Unparsed:
+    """Stands for a payload that is still only JSON text. Unlike an instance, a class survives copying and pickling."""
+
+
 class Message:
     """Something to publish.
 
@@ -76,7 +84,7 @@ class Message:
     :param dedupe_id: a message is not stored if its queue has lately seen this id. It is stored as text.
     """
 
-    __slots__ = ("dedupe_id", "json_text", "key", "metadata", "payload", "priority", "schema_version", "type")
+    __slots__ = ("_payload", "dedupe_id", "json_text", "key", "metadata", "priority", "schema_version", "type")
 
     def __init__(
         self,
@@ -91,7 +99,7 @@ class Message:
     ):
         # A million of these are made at a time, so what is known to pass is not checked again.
         self.type = _check_type(type) if isinstance(type, str) else checks.name("type", type)
-        self.payload = payload
+        self._payload = payload
         self.schema_version = schema_version
         self.metadata = {} if metadata is None else checks.instance("metadata", metadata, dict)
         self.key = None if key is None else check_key("key", key)
@@ -104,15 +112,37 @@ class Message:
 
     @classmethod
     def from_json(cls, type: str, text: str, **options: Any) -> Message:
-        """A message whose payload is stored as exactly this JSON text."""
-        message = cls(type, codec.parse(checks.instance("text", text, str)), **options)
+        """A message whose payload is stored as exactly this JSON text. If you edit the payload, the edit is stored."""
+        codec.check_json(checks.instance("text", text, str))
+        message = cls(type, _Unparsed, **options)
         message.json_text = text
         return message
+
+    @property
+    def payload(self) -> Any:
+        """Any JSON value, or ``bytes``."""
+        if self._payload is _Unparsed and self.json_text is not None:
+            self._payload = codec.loads(self.json_text)
+        return self._payload
+
+    @payload.setter
+    def payload(self, value: Any) -> None:
+        self._payload = value
+
+    def unedited_text(self) -> str | None:
+        """The text that was given to :meth:`from_json`, unless the payload has been changed since.
+
+        :meta private:
+        """
+        text = self.json_text
+        if text is None or self._payload is _Unparsed or codec.is_value_of(text, self._payload):
+            return text
+        return None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):
             return NotImplemented
-        return all(getattr(self, name) == getattr(other, name) for name in Message.__slots__ if name != "json_text")
+        return all(getattr(self, name) == getattr(other, name) for name in _COMPARED)
 
     def __repr__(self) -> str:
         return f"<Message {self.type}>"
@@ -144,7 +174,7 @@ class BaseMessage:
     def raw(self) -> str | bytes:
         """The JSON text as it was stored, or the payload's bytes."""
         text: str = self._row[PAYLOAD]
-        return base64.b64decode(text) if self._row[IS_BYTES] else text
+        return codec.to_bytes(text) if self._row[IS_BYTES] else text
 
     @property
     def payload(self) -> Any:

@@ -17,7 +17,7 @@ from wsqueue.events import Events
 from wsqueue.messaging import drivers
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message
-from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record, size_of
+from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
 from wsqueue.messaging.transactions.block import savepoint
@@ -57,16 +57,9 @@ def _first_of_each_id(records: list[Record]) -> list[Record]:
     return list(firsts.values())
 
 
-def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk: list[Record] = []
-    size = 0
-    for record in records:
-        chunk.append(record)
-        size += size_of(record)
-        if size >= CHUNK_BYTES or len(chunk) == CHUNK_MESSAGES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
+def _chunks(encoder: Encoder, messages: Iterable[Message]) -> Iterator[list[Record]]:
+    remaining = chain(messages)  # never asks an iterator again once it has ended
+    while chunk := encoder.records(remaining, CHUNK_MESSAGES, CHUNK_BYTES):
         yield chunk
 
 
@@ -84,6 +77,7 @@ class Publisher:
         self._connection = settings.connection
         self._require_transaction = settings.require_transaction
         self.orphans = Orphans(database)
+        self._encoder = encoder
         self.encode = encoder.encode
         self.record = encoder.record
 
@@ -109,7 +103,7 @@ class Publisher:
         """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those."""
         checks.name("queue", queue)
         due, due_values = _due(delay)
-        chunks, several = _look_ahead(_chunks(map(self.record, messages)))
+        chunks, several = _look_ahead(_chunks(self._encoder, messages))
         self.orphans.end()
         raw = self._joined(conn)
         brief = not several and (raw is None or not drivers.in_transaction(raw))
