@@ -1,13 +1,19 @@
 """``ingest`` and ``run``, as real processes."""
 
+import json
 import signal
+import subprocess
 import sys
 
+import click
 import pytest
 from click.testing import CliRunner
 
 from tests.support import eventually
+from tests.support.proxy import Proxy
+from wsqueue import Ingest, WebSocketSource
 from wsqueue.cli import main
+from wsqueue.cli.ingest_name import default_name
 from wsqueue.testing import Feed
 
 
@@ -64,6 +70,83 @@ def test_a_decimal_cursor_keeps_all_its_digits(launch, broker, schema):
         eventually(lambda: len(subscriptions) == 2)
         stop(child)
     assert subscriptions[1] == ("1700000000.123456789", "[1700000000.123456789]")
+
+
+def test_a_new_token_keeps_the_checkpoint(launch, broker, schema):
+    with Feed(lambda ws: ws.send({"seq": int(ws.query["after"]) + 1})) as feed:
+        for count, token in enumerate(["old", "new"], 1):
+            url = f"{feed.url}/?after={{checkpoint}}&access_token={token}"
+            login = json.dumps({"op": "login", "args": {"apiKey": token}})
+            child = launch("ingest", url, "--schema", schema, "-s", login, "--position-field", "seq")
+            eventually(lambda: len(broker.peek()) == count)  # noqa: B023
+            stop(child)
+    assert [message.payload["seq"] for message in broker.peek()] == [1, 2]
+
+
+def test_a_default_name_never_forgets_a_checkpoint_silently_and_tells_feeds_apart(broker):
+    def name(url, queue="q", resumes=True):
+        return default_name(broker, queue, f"ws://{url}", [], resumes=resumes)
+
+    saved = name("u:old@a.test/x?symbol=A")
+    broker.set_checkpoint(saved, 1)
+    assert name("u:new@a.test/x?symbol=A&sig=2") == saved
+    for url in ("a.test/x?symbol=B", "a.test/x/new-token?symbol=A"):
+        with pytest.raises(click.UsageError, match=f"--name {saved}"):
+            name(url)
+    assert name("b.test/x?symbol=A") != saved
+
+    # Without a cursor, the name is still made as 0.1.0 made all of them.
+    earlier = name("a.test/?token=old", "r", resumes=False)
+    broker.set_checkpoint(earlier, 1)
+    assert name("a.test/?token=old", "r") == earlier
+    with pytest.raises(click.UsageError, match=f"--name {earlier}"):
+        name("a.test/?token=new", "r")
+
+
+@pytest.mark.parametrize("has_worked", [False, True])
+def test_a_position_field_that_no_frame_has_is_reported(launch, broker, schema, has_worked):
+    if has_worked:
+        broker.set_checkpoint("feed", 1)
+    with Feed([{"seq": n} for n in range(1100)]) as feed:
+        child = launch("ingest", feed.url, "--schema", schema, "--name", "feed", "--position-field", "sq")
+        while "none of the first 1000 frames has the --position-field 'sq'" not in child.line():
+            pass
+        if has_worked:
+            eventually(lambda: broker.stats("default")["ready"] == 1100)
+            stop(child)
+        else:
+            assert child.wait(20) == 1
+
+
+def test_the_checkpoint_of_a_running_ingest_is_not_moved(cli, broker):
+    with Feed([1]) as feed, Ingest(broker, WebSocketSource(feed.url), "q", name="feed", position=int):
+        eventually(lambda: broker.checkpoint("feed") == 1)
+        assert "stop it first" in cli("checkpoint", "feed", "--set", 0, "--yes", status=1)
+        assert broker.checkpoint("feed") == 1
+    cli("checkpoint", "feed", "--set", 0, "--yes")
+    assert broker.checkpoint("feed") == 0
+
+
+def test_ingest_fails_when_its_stop_leaves_items_unstored(spawn, server, schema):
+    def script(ws):
+        proxy.refuse()
+        proxy.cut()
+        ws.send(1, 2, 3)
+
+    code = """
+        import wsqueue.cli
+        wsqueue.core.service.STOP_TIMEOUT, wsqueue.core.service.EXIT_TIMEOUT = 0.3, 0
+        wsqueue.cli.main()
+    """
+    with Proxy(server.port) as proxy, Feed(script) as feed:
+        arguments = "ingest", feed.url, "--dsn", server.dsn_at(proxy.port), "--schema", schema
+        child = spawn(code, *arguments, stderr=subprocess.STDOUT)
+        while "holds its items" not in child.line():
+            pass
+        child.send_signal(signal.SIGTERM)
+        while not (line := child.line()).startswith("Error: "):
+            pass
+        assert "items are not stored" in line and child.wait(20) == 1
 
 
 def test_two_feeds_into_one_queue_are_both_stored(launch, broker, schema):

@@ -99,7 +99,7 @@ def resume(queue: str) -> None:
 
 @click.command()
 @click.argument("name")
-@click.option("--set", "text", metavar="JSON", help="Move it. Stop the ingest first, or its next batch moves it back.")
+@click.option("--set", "text", metavar="JSON", help="Move it. The ingest must be stopped.")
 @click.option("--forget", is_flag=True, help="Delete it, and take the stopped ingest out of `status`.")
 @_yes
 def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
@@ -111,6 +111,8 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
     if text is not None:
         value = codec.parse(text, "the value of --set")
         _confirm(f"Move the checkpoint of {name} from {now} to {json.dumps(value)}", yes)
+        if broker.admin.ingest_is_running(name):
+            raise CommandError(f"the ingest {name!r} is running, and would move it back; stop it first")
         broker.set_checkpoint(name, value)
         output.say(f"Moved the checkpoint of {name}.")
     elif not broker.admin.has_ingest(name):

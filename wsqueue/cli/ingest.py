@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from urllib.parse import quote
 
 import click
 
-from wsqueue import Connection, Ingest, Message, SerializationError, WebSocketSource
+from wsqueue import Broker, Connection, Fatal, Ingest, Message, SerializationError, WebSocketSource
 from wsqueue.cli import connect, fields, services
 from wsqueue.cli.ingest_name import default_name
 from wsqueue.core import checks
@@ -19,8 +20,12 @@ from wsqueue.messaging import codec
 from wsqueue.messaging.message import check_key
 from wsqueue.websocket import address
 
+log = logging.getLogger(__name__)
+
 _DECIMAL = "decimal"
 _MARK = "{checkpoint}"
+# If none of this many frames has --position-field, it is probably misspelt.
+_FIELD_EXPECTED_WITHIN = 1000
 
 
 @click.command(context_settings={"show_default": True})
@@ -84,7 +89,7 @@ def ingest(
         queue,
         name=feed,
         transform=None if plain else lambda frame: _message(type, frame, key_field, dedupe_field),
-        position=None if position_field is None else lambda frame: _position(frame, position_field),
+        position=None if position_field is None else _PositionField(broker, feed, position_field),
     )
     services.serve(service, level=log_level)
 
@@ -99,6 +104,30 @@ def _headers(arguments: tuple[str, ...]) -> list[tuple[str, str]]:
     if not all(colon and len(name.split()) == 1 for name, colon, _ in lines):
         raise click.UsageError("Write each header as 'Name: value'.")  # without quoting it, for it may be a secret
     return [(name.strip(), value.strip()) for name, _, value in lines]
+
+
+class _PositionField:
+    """Greetings and pongs lack the field. But if no frame has it, every reconnect would store the whole feed again."""
+
+    def __init__(self, broker: Broker, feed: str, field: str):
+        self._broker = broker
+        self._feed = feed
+        self._field = field
+        self._found = False
+        self._frames = 0
+
+    def __call__(self, frame: str | bytes) -> Any:
+        position = _position(frame, self._field)
+        self._found = self._found or position is not None
+        self._frames += 1
+        if not self._found and self._frames == _FIELD_EXPECTED_WITHIN:
+            problem = f"none of the first {self._frames} frames has the --position-field {self._field!r}"
+            if self._broker.checkpoint(self._feed) is None:
+                raise Fatal(problem)
+            log.warning(
+                "%s, so the checkpoint has not moved", problem
+            )  # the field has worked, and the feed may be idle
+        return position
 
 
 def _position(frame: str | bytes, field: str) -> Any:

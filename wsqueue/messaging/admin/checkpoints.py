@@ -11,6 +11,9 @@ _SET = """
 INSERT INTO wsqueue.ingest (name, checkpoint) VALUES (%s, %s)
 ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint
 """
+_RUNNING = """
+SELECT 1 FROM wsqueue.ingest WHERE name = %s AND leader IS NOT NULL AND NOT wsqueue.lapsed(beat, lease, presence)
+"""
 
 
 class Checkpoints(AdminBase):
@@ -28,6 +31,9 @@ class Checkpoints(AdminBase):
 
     def has_ingest(self, name: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM wsqueue.ingest WHERE name = %s", (name,)))
+
+    def ingest_is_running(self, name: str) -> bool:
+        return bool(self._database.query(_RUNNING, (name,)))
 
     def forget_ingest(self, name: str) -> bool:
         """Delete the ingest's record with its checkpoint, unless it is running. Returns whether it was deleted."""
