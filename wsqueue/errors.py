@@ -72,7 +72,7 @@ class Unrouted(WSQueueError):
 class Retry(WSQueueError):
     """Raised in a handler to get the message again in ``after`` seconds, without counting an attempt.
 
-    Without ``after``, the consumer's backoff gives the time.
+    Without ``after``, the consumer's backoff gives the time. An ingest's callback that raises it is called again.
     """
 
     def __init__(self, after: float | None = None):

@@ -94,6 +94,26 @@ def test_identical_frames_are_skipped_only_as_often_as_they_were_stored():
     assert len(saved.payloads) == 3
 
 
+def test_a_checkpoint_that_moves_through_the_tail_keeps_the_rest_of_it():
+    class Repairable(dict):
+        broken = True
+
+        def __getitem__(self, name):
+            return {}[name] if self.broken else super().__getitem__(name)
+
+    frames = [[Repairable(at=n)] for n in range(1, 6)]
+    saved = Saved(lambda item: Message("t", item.get("at")))
+    saved.connect()
+    saved.store(*frames[:4])
+    Repairable.broken = False
+    saved.connect()
+    saved.store(frames[0])
+    saved.store(frames[1])
+    saved.connect()
+    saved.store(*frames[saved.checkpoint :])
+    assert (saved.payloads, saved.tail) == ([1, 2, 3, 4, 5], [])
+
+
 def test_a_greeting_is_stored_on_every_connection():
     saved = Saved(shared=True)
     for _ in range(2):

@@ -46,6 +46,19 @@ def test_a_callback_that_asks_for_it_is_called_again_and_earlier_items_do_not_wa
     assert calls[1] - calls[0] >= (0 if isinstance(error, DatabaseUnavailable) else 0.2)
 
 
+def test_a_callback_that_holds_up_the_feed_for_long_is_logged_once(broker, caplog, monkeypatch):
+    def transform(text):
+        if errors[text]:
+            raise errors[text].pop()
+        return Message("t", text)
+
+    monkeypatch.setattr("wsqueue.ingest.leader._WARN_AFTER", 0.5)
+    errors = {"brief": [Retry(0)], "long": [Throttled("busy", 0.1)] * 8}
+    with Feed(["brief", "long"]) as server, ingest_of(broker, server.url, transform=transform):
+        reaches(broker, ready=2)
+    assert [line.rpartition(" ")[2] for line in caplog.messages if "callback again" in line] == ["Throttled"]
+
+
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_fatal_in_any_callback_ends_the_ingest(broker, name):
     def hook(text):

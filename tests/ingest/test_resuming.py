@@ -26,7 +26,7 @@ def once(text):
 
 
 @pytest.mark.parametrize("position", [int, None])
-def test_a_start_after_a_fatal_database_error_leaves_no_gap(broker, server, schema, position):
+def test_a_start_after_a_fatal_database_error_leaves_no_gap(broker, server, schema, position, caplog):
     def script(ws):
         if position or ws.number == 1:
             numbers_after(20_000)(ws)
@@ -38,6 +38,7 @@ def test_a_start_after_a_fatal_database_error_leaves_no_gap(broker, server, sche
         with pytest.raises(DatabaseError, match="refuses"):
             ingest.start().wait(20)
         read = ingest.source.stats()["items"]
+        assert ("items unstored" in caplog.text) == (position is None)
         server.sql(f"ALTER TABLE {schema}.message DROP CONSTRAINT refuses")
         last = 20_000 if position else read
         with ingest:
@@ -62,7 +63,9 @@ def test_a_cut_or_a_restart_between_frames_with_one_position_loses_and_doubles_n
     assert (payloads(stored(broker)), broker.checkpoint("feed")) == (events, 3)
 
 
-@pytest.mark.parametrize("options", [{"position": int}, {"on_stored": len}], ids=["replays", "resends"])
+@pytest.mark.parametrize(
+    "options", [{"position": int}, {"on_stored": len}, {}], ids=["replays", "resends", "no cursor"]
+)
 def test_a_stop_longer_than_the_dedupe_window_doubles_nothing(dsn, server, schema, options):
     with (
         Broker(dsn, schema=schema, dedupe_window=0.2) as broker,
@@ -95,7 +98,7 @@ def test_the_ids_of_a_replaying_feed_expire_while_it_runs_and_when_it_is_forgott
     assert (ids(), server.sql(f"SELECT * FROM {schema}.ingest_dedupe")) == (set(), [])
 
 
-def test_the_ids_of_a_feed_that_cannot_replay_expire_as_any_others(dsn, schema):
+def test_while_a_feed_without_a_cursor_runs_its_ids_expire_as_any_others(dsn, schema):
     with (
         Broker(dsn, schema=schema, dedupe_window=0.1) as broker,
         Feed([1]) as feed,
@@ -239,6 +242,33 @@ def test_a_standby_that_starts_as_a_shared_outage_ends_deposes_nobody(broker, se
         proxy.accept()
         reaches(broker, ready=100)
         assert (leader.stats()["leader"], standby.stats()["leader"]) == (True, False)
+
+
+@pytest.mark.parametrize("fault", ["crash restart", "promotion"])
+def test_a_standby_that_is_first_at_a_restarted_or_promoted_server_deposes_nobody(cluster, fault):
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy(cluster.port))
+        feed = stack.enter_context(Feed())
+        leader = stack.enter_context(ingest_of(stack.enter_context(Broker(cluster.dsn_at(proxy.port))), feed.url))
+        eventually(lambda: leader.source.connected)
+        survivor = stack.enter_context(cluster.replica()) if fault == "promotion" else cluster
+        if survivor is not cluster:
+            survivor.catch_up(cluster)
+        # The leader's last beat looks old, and its presence lock is gone.
+        proxy.refuse()
+        proxy.cut()
+        cluster.crash()
+        feed.connections[0].send(*range(100))
+        survivor.start() if survivor is cluster else survivor.promote()
+        survivor.sql("UPDATE wsqueue.ingest SET beat = beat - interval '1 minute'")
+        broker = stack.enter_context(Broker(survivor.dsn))
+        standby = stack.enter_context(ingest_of(broker, feed.url))
+        assert not standby.wait(2.5)  # longer than a killed leader keeps the lead
+        proxy.redirect(survivor.port)
+        proxy.accept()
+        reaches(broker, ready=100)
+        assert (leader.stats()["leader"], standby.stats()["leader"], len(feed.connections)) == (True, False, 1)
+        assert leader.stop()
 
 
 def test_a_step_of_the_clock_spares_no_dead_leader(broker, server, schema):

@@ -156,6 +156,59 @@ def test_the_servers_pings_are_answered_during_a_long_stall_and_a_stop_keeps_wha
     assert list(source) == numbers(100)
 
 
+def pinging(ping, pong, answered):
+    """A server whose ping waits behind more messages than a slow reader takes before the test gives up."""
+
+    def script(peer):
+        peer.upgrade()
+        peer.send(*(text.ljust(100) for text in numbers(10_000)))
+        peer.sock.sendall(ping)
+        while peer.read_frame() != pong:
+            pass
+        answered.set()
+        peer.stay()
+
+    return Scripted(script)
+
+
+def answer_pings(text, ws):
+    return ws.send("pong") if text == "ping" else [text]
+
+
+@pytest.mark.parametrize("reader", ["stalled", "slow"])
+@pytest.mark.parametrize(
+    ("ping", "pong", "on_frame"),
+    [(frame(b"?", PING), (PONG, b"?"), None), (frame("ping"), (TEXT, b"pong"), answer_pings)],
+    ids=["protocol", "application"],
+)
+def test_pings_of_both_kinds_are_answered_for_a_reader_that_is_behind(reader, ping, pong, on_frame):
+    answered, items = threading.Event(), []
+    with (
+        pinging(ping, pong, answered) as server,
+        Watched(server.url, buffer_size=5, ping_interval=1, on_frame=on_frame) as source,
+    ):
+        deadline = Deadline(PATIENCE)
+        while not answered.wait(0.01):
+            assert not deadline.passed
+            if reader == "slow":
+                items.append(source.get(PATIENCE))
+        assert len(items) < 5000
+        items += source.take(10_000 - len(items), PATIENCE)
+    assert list(map(int, items)) == list(range(10_000))
+
+
+def test_the_servers_pings_are_answered_ahead_of_a_slow_on_frame():
+    def slow(text, ws):
+        return [(int(text), answered.wait(0.01))]
+
+    answered = threading.Event()
+    with pinging(frame(b"?", PING), (PONG, b"?"), answered) as server:
+        with Watched(server.url, ping_interval=1, on_frame=slow) as source:
+            items = source.take(10_000, PATIENCE)
+        assert [number for number, _ in items] == list(range(10_000))
+    assert items[5000] == (5000, True)
+
+
 @pytest.mark.parametrize(("buffer_bytes", "most"), [(MIB, MIB), (64 * MIB, 8 * MIB)])
 def test_a_long_stall_still_slows_a_server_that_floods(buffer_bytes, most):
     beats = []

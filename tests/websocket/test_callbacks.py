@@ -4,13 +4,14 @@ import itertools
 import json
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.feeds import PATIENCE, TEXT, Scripted, feed, frame, sending, stay
 from tests.websocket.watching import Watched
-from wsqueue import ConnectError, Fatal, Retry, WSQueueError
+from wsqueue import ConnectError, Fatal, Retry, Throttled, WSQueueError
 
 
 def echo(connection):
@@ -134,6 +135,15 @@ def test_an_exception_in_any_other_callback_is_followed_by_another_attempt(name,
         assert ending["reason"] == f"{name} raised {type(error).__name__}"
         source.event("success")
     assert "timeout" not in source.kinds()
+
+
+@pytest.mark.parametrize("error", [Retry(0.3), Throttled("busy", 0.3)], ids=repr)
+@pytest.mark.parametrize("name", ["headers", "on_connect"])
+def test_the_next_attempt_waits_as_long_as_a_callback_asks(name, error):
+    began = time.monotonic()
+    with Scripted(burst("a")) as server, Watched(**options_where(name, server.url, error)) as source:
+        source.event("success")
+        assert time.monotonic() - began >= 0.3
 
 
 @pytest.mark.parametrize("name", CALLBACKS)

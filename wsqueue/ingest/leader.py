@@ -35,6 +35,8 @@ T = TypeVar("T")
 _TAKE_BYTES = 2**20
 # How long redriven letters may hold up the feed at a stretch.
 _REDRIVE_TIME = 0.1
+# A callback that holds up the feed for this many seconds by asking to be called again gets a warning.
+_WARN_AFTER = 10.0
 
 
 class Leader:
@@ -60,6 +62,7 @@ class Leader:
         self._sent: IngestBatch | None = None  # staged and not yet confirmed
         self._connection: str | None = None  # the one that the tracker follows
         self._tracker: CheckpointTracker | None = None
+        self._warn_at = Deadline(None)  # about the callback that is being retried
 
     def run(self) -> None:
         """Store items until the source ends. Raises LeadershipLost, BatchesLost or a fatal error."""
@@ -169,9 +172,10 @@ class Leader:
         if delay is None:
             raise error
         if failures == 1:
-            level = logging.WARNING if isinstance(error, DatabaseUnavailable) else logging.DEBUG
-            name, kind = self._settings.name, type(error).__name__
-            log.log(level, "the ingest %r holds its items, and will call its callback again: it raised %s", name, kind)
+            self._warn_at = Deadline(0 if isinstance(error, DatabaseUnavailable) else _WARN_AFTER)
+        if self._warn_at.left() <= delay:
+            self._warn_at = Deadline(None)
+            self._report.held_up(error)
         due = Deadline(delay)
         while not due.passed:
             self._election.check()

@@ -37,6 +37,16 @@ class IngestReporter:
         self._counts.update(stored=count, duplicates=duplicates, dead=dead, batches=1)
         self._emit("stored", count=count, dead=dead)
 
+    def held_up(self, error: BaseException) -> None:
+        kind = type(error).__name__
+        log.warning("the ingest %r holds its items, and will call its callback again: it raised %s", self._name, kind)
+
+    def left_unstored(self) -> None:
+        if count := self._settings.source.stats()["buffered"]:
+            log.error(
+                "the ingest %r ends with %d items unstored, which only its next start() stores", self._name, count
+            )
+
     def batches_lost(self, batches: int) -> None:
         outcome = "it resumes from the checkpoint" if self._settings.resumes else "their messages are gone"
         log.warning("the database has lost %d committed batches of the ingest %r: %s", batches, self._name, outcome)

@@ -97,6 +97,7 @@ class Writer(Run):
         except BaseException:
             # The next start() must store these items first, unless the feed will send them again.
             self._step_down(leader, discard=settings.resumes)
+            self.report.left_unstored()
             raise
         self._step_down(leader, discard=False)
         return True

@@ -31,10 +31,17 @@ def wrong_result(result: object) -> TypeError:
     return TypeError(f"on_frame must yield items, or return a list or None, not a {type(result).__name__}")
 
 
+def requested_delay(error: BaseException | None) -> float | None:
+    """The seconds that a callback's Retry or Throttled names, if it does."""
+    if isinstance(error, Retry):
+        return error.after
+    return (error.retry_after or None) if isinstance(error, Throttled) else None
+
+
 def retry_delay(error: BaseException, failures: int) -> float | None:
     """Under an Ingest, the seconds until a callback that raised this is called again. None if it is not."""
+    if (delay := requested_delay(error)) is not None:
+        return delay
     if isinstance(error, Retry):
-        return _RETRY_BACKOFF(failures) if error.after is None else error.after
-    if isinstance(error, Throttled) and error.retry_after:
-        return error.retry_after
+        return _RETRY_BACKOFF(failures)
     return RECONNECT(failures) if isinstance(error, (Throttled, DatabaseUnavailable)) else None

@@ -14,7 +14,7 @@ from wsqueue.events import Events
 from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Address
 from wsqueue.websocket.buffer import ItemBuffer
-from wsqueue.websocket.callbacks import call
+from wsqueue.websocket.callbacks import call, requested_delay
 from wsqueue.websocket.connection import Connection
 from wsqueue.websocket.driver import ProtocolDriver
 from wsqueue.websocket.handshake import is_configuration_error, open_connection, retry_after
@@ -101,7 +101,7 @@ class ReconnectLoop(Run):
         retries = self._settings.max_retries
         if retries is not None and self._failed_attempts > retries:
             raise RetriesExhausted(f"{self.name} has used up max_retries ({retries}): {error}") from error
-        wait = self._settings.backoff(self._failed_attempts)
+        wait = max(self._settings.backoff(self._failed_attempts), requested_delay(_callback_error(error)) or 0)
         if isinstance(error, HandshakeError):
             wait = max(wait, retry_after(error.headers))
         level = logging.INFO if _close_code(error) in (frames.NORMAL, frames.RECONNECTING) else logging.WARNING

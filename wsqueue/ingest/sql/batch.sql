@@ -1,7 +1,8 @@
 -- Storing a batch.
 --
--- A feed that replays must find its dedupe ids after a stop of any length. So those ids are stored with an expiry a
--- century away, and the ingest deletes them itself, by a clock that runs only while it stores messages.
+-- A feed that sends items again must find their dedupe ids after a stop of any length. So those ids are stored with an
+-- expiry a century away, and the ingest deletes them itself, by a clock that runs only while it leads. If the feed is
+-- known to replay, the clock also all but stops while nothing new is stored.
 
 -- Deletes the dedupe ids of up to `most` batches that were stored before this reading of the ingest's clock.
 CREATE OR REPLACE FUNCTION wsqueue.expire_ingest_ids(feed text, before_clock float8, most integer) RETURNS void
@@ -61,7 +62,7 @@ CREATE OR REPLACE FUNCTION wsqueue.ingest_batch(
 DECLARE
     feed_row wsqueue.ingest;
     moment timestamptz;
-    keeps_ids boolean := replays AND (dedupe_id IS NOT NULL OR common->>'dedupe_id' IS NOT NULL);
+    keeps_ids boolean := dedupe_id IS NOT NULL OR common->>'dedupe_id' IS NOT NULL;
     kept_for float8 := CASE WHEN keeps_ids THEN 100 * 365 * 86400::float8 ELSE dedupe_window END;
 BEGIN
     SELECT * INTO feed_row FROM wsqueue.ingest WHERE name = feed AND leader = me FOR NO KEY UPDATE;
@@ -75,6 +76,11 @@ BEGIN
 
     added := 0;
     moment := clock_timestamp();
+    IF keeps_ids AND NOT replays THEN
+        feed_row.dedupe_clock := feed_row.dedupe_clock + greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0);
+        feed_row.dedupe_clock_at := moment;
+        PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 100);
+    END IF;
     IF payloads IS NOT NULL THEN
         SELECT s.stored INTO added FROM wsqueue.store(
             into_queue, payloads, common, kept_for, notify, brief, NULL,
