@@ -41,7 +41,7 @@ upgrade-trial: $(VENV)/.has-test
 	$(BIN)/python -m tests.upgrade.trial $(ARGS)
 
 bench: $(VENV)/.has-bench
-	@$(NEED) postgresql
+	@$(NEED) postgresql redis-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: $(VENV)/.has-docs

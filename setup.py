@@ -40,6 +40,7 @@ test = [
 bench = [
     *hosts["dashboard"],
     "asyncpg",
+    "awa-pg>=0.6.9",
     "limits",
     "matplotlib",
     "orjson",
@@ -49,6 +50,7 @@ bench = [
     "procrastinate>=3",
     "psycopg[binary,pool]",
     "pyrate-limiter",
+    "redis[hiredis]>=5",
     "throttled-py",
     "trustme",
     "uvloop",

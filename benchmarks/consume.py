@@ -2,9 +2,10 @@
 
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 from benchmarks import queues
-from benchmarks.harness import Benchmark, Tally, Trial, check_stored, connected, until
+from benchmarks.harness import Benchmark, Tally, Trial, apart, check_stored, connected, selected, stop_autovacuum, until
 from benchmarks.rows import LEVEL, MEBIBYTES, Row
 
 
@@ -26,49 +27,45 @@ def old_transaction(trial, sql):
 
 @contextmanager
 def delayed_messages(trial, sql):
-    """Five for each one that is due. They are copies of a published one, which is much quicker."""
-    with queues.load("wsqueue").publisher(trial.dsn, delay=86_400) as store:
-        store(queues.payloads(1))
-    [(others,)] = sql(
-        "SELECT string_agg(attname, ', ') FROM pg_attribute"
-        " WHERE attrelid = 'wsqueue.message'::regclass AND attnum > 0 AND attname NOT IN ('id', 'seq')"
-    )
-    sql(
-        f"INSERT INTO wsqueue.message (id, seq, {others}) SELECT n, n, {others} FROM wsqueue.message,"
-        " (SELECT nextval('wsqueue.message_seq') FROM generate_series(2, %s)) numbers (n)",
-        [5 * trial.count],
-    )
+    """Five for each one that is due."""
+    queues.fill(queues.load("wsqueue"), trial.dsn, replace(trial, count=5 * trial.count), delay=86_400)
     with undisturbed(trial, sql):
         yield
 
 
 @contextmanager
 def stale_statistics(trial, sql):
-    """The planner last saw the table with pages but no rows, as after a quiet night."""
-    sql("ALTER TABLE wsqueue.message SET (autovacuum_enabled = false)")
-    with queues.load("wsqueue").publisher(trial.dsn) as store:
-        store(queues.payloads(1000))
-    sql("DELETE FROM wsqueue.message")
+    """The planner last saw the tables with pages but no rows, as after a quiet night."""
+    stop_autovacuum(sql)
+    queue = queues.load("wsqueue")
+    queues.fill(queue, trial.dsn, replace(trial, count=1000))
+    apart(queue.purge, trial.dsn)
     sql("VACUUM ANALYZE")
     yield
 
 
 def drain(trial, queue, situation=undisturbed, publishing=None, consumers=1, **options):
     """From the consumers' start until every message is handled, and its acknowledgement committed."""
-    queue, tally = queues.load(queue), Tally(trial.count)
-    queue.install(trial.dsn)
-    with connected(trial.dsn) as sql, connected(trial.dsn) as elsewhere:
+    tally = Tally(trial.count)
+    with (
+        queues.installed(queue, trial) as (queue, dsn),
+        connected(trial.dsn) as sql,
+        connected(trial.dsn) as elsewhere,
+    ):
         sql("CREATE TABLE effect (seq int)")
         with situation(trial, elsewhere):
-            queues.fill(queue, trial, **publishing or {})
+            queues.fill(queue, dsn, trial, **publishing or {})
         sql("CHECKPOINT")
         began = time.perf_counter()
-        with queues.running(lambda: queue.consume(trial.dsn, tally.handle, **options), consumers) as finish:
+        with (
+            queues.running(lambda: queue.consume(dsn, tally.handle, **options), consumers) as finish,
+            queue.watcher(dsn) as acknowledged,
+        ):
             tally.wait()
-            seconds = until(lambda: not sql(queue.UNFINISHED), "the acknowledgements") - began
+            seconds = until(acknowledged, "the acknowledgements") - began
             memory = finish()
     if options.get("insert"):
-        check_stored(trial.dsn, "SELECT to_json(effect) FROM effect", trial.count)
+        check_stored(selected("SELECT to_json(effect) FROM effect", trial.dsn), trial.count)
     return {"rate": trial.count / seconds, "memory": memory}
 
 
@@ -92,18 +89,20 @@ def _large(name, count, size, batch):
     return Benchmark(f"consume-{name.replace(' ', '')}", trials, rows)
 
 
-PEERS = ("pgmq", "pgqueuer", "procrastinate")
+PEERS = ("pgmq", "pgqueuer", "procrastinate", "awa", "Redis Streams")
 BENCHMARKS = [
     Benchmark(
         "consume",
         {
-            "wsqueue": backlog("wsqueue", 100_000),
+            "wsqueue": backlog("wsqueue", 300_000),
             "pgmq": backlog("pgmq", 100_000, batch=5000, connections=2),
             "pgqueuer": backlog("pgqueuer", 20_000, batch=1000),
             "procrastinate": backlog("procrastinate", 1000, concurrency=8),
+            "awa": backlog("awa", 10_000, workers=256),
+            "Redis Streams": backlog("redis", 300_000, batch=2000),
             "bare loop": backlog("bare", 100_000),
         },
-        [Row("Consume, reading the payload", against=PEERS, beside=("bare loop",), floor=1.5, goal=3)],
+        [Row("Consume, reading the payload", against=PEERS, beside=("bare loop",), floor=2.5, goal=5)],
     ),
     Benchmark(
         "consume-insert",
@@ -115,21 +114,22 @@ BENCHMARKS = [
         [Row("Consume, one INSERT a message", against=("pgmq",), beside=("pgmq, 4 connections",), floor=1, goal=2)],
         rounds=9,  # the two are close
     ),
+    _variants("consume-ordered", 300_000, "plain", {"Consume, ordered=True": {"ordered": True}}, floor=0.5, goal=0.9),
     _variants(
-        "consume-ordered",
-        60_000,
-        "no keys",
-        {"Consume, 5 hot keys": {"publishing": {"keys": 5}}, "Consume, ordered=True": {"ordered": True}},
+        "consume-keys",
+        300_000,
+        "plain",
+        {f"Consume, {keys:,} keys": {"publishing": {"keys": keys}} for keys in (5, 1000, 100_000)},
         floor=0.5,
         goal=0.9,
     ),
     _variants(
-        "consume-keys",
-        100_000,
-        "no keys",
-        {"Consume, 100,000 keys": {"publishing": {"keys": 100_000}}},
-        floor=0.35,
-        goal=0.7,
+        "consume-failing",
+        300_000,
+        "plain",
+        {"Consume, one message in 1,000 failing": {"fail_every": 1000, "backoff": 0}},
+        floor=0.5,
+        goal=0.9,
     ),
     _variants(
         "consume-disturbed",
@@ -144,7 +144,7 @@ BENCHMARKS = [
         goal=0.95,
     ),
     _variants(
-        "consume-processes", 60_000, "one process", {f"Consume, {n} processes": {"consumers": n} for n in (2, 3, 4)}
+        "consume-processes", 300_000, "one process", {f"Consume, {n} processes": {"consumers": n} for n in (2, 3, 4)}
     ),
     _large("16 KiB", 2000, 2**14, batch=500),
     _large("1 MiB", 40, 2**20, batch=5),

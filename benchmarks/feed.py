@@ -6,10 +6,10 @@ with Feed(count=1_000_000) as feed:
 
 import base64
 import hashlib
-import json
 import re
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import tempfile
@@ -19,13 +19,25 @@ from pathlib import Path
 
 SMALL = 174
 _CHUNK = 4 * 1024 * 1024
+_DRAWS = struct.Struct("<IIIBB")
 
 
 def message(number, size=SMALL):
-    """A trade as JSON text of exactly ``size`` bytes."""
-    trade = {"seq": number, "type": "trade", "symbol": f"SYM{number % 50}", "price": 100 + number % 997 / 8, "note": ""}
-    trade["note"] = "x" * (size - len(json.dumps(trade)))
-    return json.dumps(trade)
+    """A trade as JSON text of exactly ``size`` bytes. Its values and its padding are random, seeded by its number."""
+    noise = hashlib.shake_128(b"%d" % number).digest(_DRAWS.size + size // 2)
+    symbol, price, amount, delay, flags = _DRAWS.unpack_from(noise)
+    head = (
+        f'{{"seq":{number},"type":"trade","exchange":"example","symbol":"SYM{symbol % 50}-USD",'
+        f'"side":"{"buy" if flags & 1 else "sell"}","price":{(100 + price % 9_999_900) / 100},'
+        f'"size":{(100 + amount % 9_999_900) / 1_000_000},"time":{1_767_225_600_000 + 3 * number + delay % 3},'
+        f'"maker":{"true" if flags & 2 else "false"},"note":"'
+    )
+    return f'{head}{noise[_DRAWS.size :].hex()[: size - len(head) - 2]}"}}'
+
+
+def number_of(payload):
+    """The number of a message, from its decoded value or from its text as ``bytes``."""
+    return payload["seq"] if type(payload) is dict else int(payload[7 : payload.index(b",")])
 
 
 class Feed:
@@ -59,6 +71,19 @@ class Feed:
         self.ssl_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         authority.configure_trust(self.ssl_context)
         return path
+
+
+def connect(feed, skip_utf8_validation=True):
+    """A websocket-client connection. The library's own UTF-8 check is slow, and decoding checks anyway."""
+    import websocket
+
+    return websocket.create_connection(
+        feed.url,
+        timeout=60,
+        sslopt={"context": feed.ssl_context},
+        skip_utf8_validation=skip_utf8_validation,
+        http_no_proxy=["127.0.0.1"],
+    )
 
 
 def _length(size):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import psycopg2
 
-from benchmarks.feed import SMALL, Feed
+from benchmarks.feed import SMALL, Feed, number_of
 
 # Forked, so that a process inherits the feed and the tally. Whoever forks has started no thread.
 processes = multiprocessing.get_context("fork")
@@ -49,6 +49,12 @@ class Benchmark:
     rounds: int = 3
     default: bool = True  # runs when no name is given
     database: bool = True
+
+    def narrowed(self, title="", alone=False):
+        """Only the rows with this in their titles, and the trials that they need. ``alone`` compares with nothing."""
+        rows = [row.alone() if alone else row for row in self.rows if title.lower() in row.title.lower()]
+        needed = {label for row in rows for label in (row.ours, *row.against, *row.beside)}
+        return replace(self, rows=rows, trials={label: each for label, each in self.trials.items() if label in needed})
 
 
 def measure(benchmark, cluster, scale=1, rounds=None):
@@ -127,7 +133,7 @@ class Tally:
         self._seen = mmap.mmap(-1, count)
 
     def handle(self, payload):
-        self._seen[payload["seq"]] = 1
+        self._seen[number_of(payload)] = 1
 
     def wait(self):
         missing, since = 0, time.monotonic()
@@ -164,16 +170,23 @@ def connected(dsn):
         yield sql
 
 
-def check_stored(dsn, payloads, count):
-    """Fail unless the query ``payloads`` gives each of the messages 0 to ``count - 1`` once."""
+def stop_autovacuum(sql):
+    """For each of wsqueue's tables."""
+    for (table,) in sql("SELECT tablename FROM pg_tables WHERE schemaname = 'wsqueue'"):
+        sql(f"ALTER TABLE wsqueue.{table} SET (autovacuum_enabled = false)")
+
+
+def selected(payloads, dsn):
+    """The numbers of the messages whose payloads this query gives."""
     with connected(dsn) as sql:
-        [(rows, different)] = sql(
-            "SELECT count(*), count(DISTINCT seq) FILTER (WHERE seq < %s)"
-            f" FROM (SELECT (payload::json ->> 'seq')::int FROM ({payloads}) stored (payload)) numbers (seq)",
-            [count],
-        )
-    if not rows == different == count:
-        raise Failed(f"{different} of {count} messages were stored, in {rows} rows")
+        return [seq for (seq,) in sql(f"SELECT (payload::json ->> 'seq')::int FROM ({payloads}) stored (payload)")]
+
+
+def check_stored(numbers, count):
+    """Fail unless the list has each of the numbers 0 to ``count - 1`` once."""
+    different = sum(0 <= number < count for number in set(numbers))
+    if not len(numbers) == different == count:
+        raise Failed(f"{different} of {count} messages were stored, among {len(numbers)} in all")
 
 
 def peak_memory():

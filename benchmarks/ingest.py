@@ -5,22 +5,21 @@ import time
 from contextlib import closing
 
 import psycopg2
-import websocket
 from psycopg2.extras import execute_values
 
 from benchmarks import queues
-from benchmarks.harness import PATIENCE, Benchmark, Failed, Trial, check_stored, peak_memory
+from benchmarks.feed import connect
+from benchmarks.harness import PATIENCE, Benchmark, Failed, Trial, check_stored, peak_memory, selected
 from benchmarks.rows import LEVEL, MEBIBYTES, Row
 from tests.support.cluster import Cluster
-from wsqueue import Broker, Ingest, WebSocketSource
+from wsqueue import Broker
 
 
-def with_wsqueue(trial, dsn=None, meanwhile=lambda ingest: None):
+def with_wsqueue(trial, dsn=None, meanwhile=lambda ingest: None, **options):
     queue, dsn, complete = queues.load("wsqueue"), dsn or trial.dsn, threading.Event()
     queue.install(dsn)
     with Broker(dsn) as broker:
-        source = WebSocketSource(trial.feed.url, ssl_context=trial.feed.ssl_context)
-        ingest = Ingest(broker, source, "default", name="bench")
+        ingest = queue.make_ingest(broker, trial.feed, **options)
         ingest.events.subscribe(lambda _: ingest.stats()["stored"] >= trial.count and complete.set(), "ingest.stored")
         began = time.perf_counter()
         with ingest:
@@ -30,8 +29,9 @@ def with_wsqueue(trial, dsn=None, meanwhile=lambda ingest: None):
                 if stored == (stored := ingest.stats()["stored"]):
                     raise Failed(f"only {stored} of {trial.count} messages were stored")
             seconds = time.perf_counter() - began
-    check_stored(dsn, queue.PAYLOADS, trial.count)
-    return {"rate": trial.count / seconds, "memory": peak_memory()}
+    memory = peak_memory()
+    check_stored(queue.stored(dsn), trial.count)
+    return {"rate": trial.count / seconds, "memory": memory}
 
 
 def through_an_outage(trial):
@@ -49,24 +49,18 @@ def through_an_outage(trial):
 
 
 def with_execute_values(trial, batch=1000, skip_utf8_validation=True):
-    """The loop that people write by hand. The library's own UTF-8 check is slow, and decoding checks anyway."""
+    """The loop that people write by hand."""
     with closing(psycopg2.connect(trial.dsn)) as connection, connection.cursor() as cursor:
         connection.autocommit = True
         cursor.execute("CREATE TABLE feed (id bigserial PRIMARY KEY, payload json)")
         began = time.perf_counter()
-        feed = websocket.create_connection(
-            trial.feed.url,
-            timeout=PATIENCE,
-            sslopt={"context": trial.feed.ssl_context},
-            skip_utf8_validation=skip_utf8_validation,
-            http_no_proxy=["127.0.0.1"],
-        )
+        feed = connect(trial.feed, skip_utf8_validation)
         for numbers in queues.batches(range(trial.count), batch):
             rows = [(feed.recv(),) for _ in numbers]
             execute_values(cursor, "INSERT INTO feed (payload) VALUES %s", rows, page_size=batch)
         seconds = time.perf_counter() - began
         feed.close()
-    check_stored(trial.dsn, "SELECT payload FROM feed", trial.count)
+    check_stored(selected("SELECT payload FROM feed", trial.dsn), trial.count)
     return {"rate": trial.count / seconds}
 
 
@@ -84,11 +78,19 @@ BENCHMARKS = [
     Benchmark(
         "ingest",
         {
-            "wsqueue": Trial(with_wsqueue, 100_000, fed={}),
+            "wsqueue": Trial(with_wsqueue, 300_000, fed={}),
             "execute_values": Trial(with_execute_values, 100_000, fed={}),
             "with its UTF-8 check": Trial(with_execute_values, 20_000, {"skip_utf8_validation": False}, fed={}),
         },
-        [Row("Feed into PostgreSQL", against=("execute_values",), beside=("with its UTF-8 check",), floor=3, goal=6)],
+        [Row("Feed into PostgreSQL", against=("execute_values",), beside=("with its UTF-8 check",), floor=8, goal=15)],
+    ),
+    Benchmark(
+        "ingest-callbacks",
+        {
+            "wsqueue": Trial(with_wsqueue, 300_000, {"callbacks": True}, fed={}),
+            "plain": Trial(with_wsqueue, 300_000, fed={}),
+        },
+        [Row("Feed into PostgreSQL with position, transform and keys", against=("plain",), floor=0.5, goal=0.8)],
     ),
     _variant("TLS", 100_000, tls=True),
     _variant("16 KiB", 4000, 2**14, batch=100),

@@ -8,17 +8,16 @@ from benchmarks.harness import PATIENCE, Benchmark, Child, Trial, check_stored, 
 from benchmarks.rows import LEVEL, MEBIBYTES, Row
 
 
-def in_bulk(trial, queue, collect=list, **options):
-    """From dicts in memory to the last commit."""
-    queue = queues.load(queue)
-    queue.install(trial.dsn)
-    payloads = collect(queues.payloads(trial.count, trial.size))
-    with queue.publisher(trial.dsn, **options) as store:
-        began = time.perf_counter()
-        store(payloads)
-        seconds = time.perf_counter() - began
-    check_stored(trial.dsn, queue.PAYLOADS, trial.count)
-    return {"rate": trial.count / seconds, "memory": peak_memory()}
+def in_bulk(trial, queue, collect=list, binary=False, **options):
+    """From payloads in memory to the last commit."""
+    with queues.installed(queue, trial) as (queue, dsn):
+        payloads = collect(queues.payloads(trial.count, trial.size, binary))
+        with queue.publisher(dsn, **options) as store:
+            began = time.perf_counter()
+            store(payloads)
+            figures = {"rate": trial.count / (time.perf_counter() - began), "memory": peak_memory()}
+        check_stored(queue.stored(dsn), trial.count)
+    return figures
 
 
 def singly(trial, publishers=16, **options):
@@ -38,7 +37,7 @@ def singly(trial, publishers=16, **options):
     with ExitStack() as stack:
         children = [stack.enter_context(Child(publish, payloads[n::publishers])) for n in range(publishers)]
         starts, ends = zip(*(child.result() for child in children), strict=True)
-    check_stored(trial.dsn, queue.PAYLOADS, trial.count)
+    check_stored(queue.stored(trial.dsn), trial.count)
     return {"rate": trial.count / (max(ends) - min(starts))}
 
 
@@ -56,17 +55,19 @@ def _large(name, count, size, batch):
     return Benchmark(f"publish-{name.replace(' ', '')}", trials, rows)
 
 
-PEERS = ("pgmq", "pgqueuer", "procrastinate")
+PEERS = ("pgmq", "pgqueuer", "procrastinate", "awa", "Redis Streams")
 BENCHMARKS = [
     Benchmark(
         "publish",
         {
-            "wsqueue": bulk("wsqueue", 100_000),
-            "pgmq": bulk("pgmq", 100_000, batch=1000, connections=4),
+            "wsqueue": bulk("wsqueue", 300_000),
+            "pgmq": bulk("pgmq", 300_000, batch=1000, connections=4),
             "pgmq, one connection": bulk("pgmq", 100_000, batch=1000),
             "pgmq, without asyncio": bulk("pgmq_sync", 30_000, batch=1000),
             "pgqueuer": bulk("pgqueuer", 50_000, batch=1000, connections=2),
             "procrastinate": bulk("procrastinate", 10_000, batch=200, connections=4),
+            "awa": bulk("awa", 20_000, batch=1000, connections=2),
+            "Redis Streams": bulk("redis", 100_000, batch=1000),
             "bare COPY": bulk("bare", 100_000),
         },
         [
@@ -74,8 +75,8 @@ BENCHMARKS = [
                 "publish_many",
                 against=PEERS,
                 beside=("pgmq, one connection", "pgmq, without asyncio", "bare COPY"),
-                floor=1.5,
-                goal=3,
+                floor=2,
+                goal=4,
             )
         ],
     ),

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 import textwrap
 from importlib.metadata import version
 from pathlib import Path
@@ -13,23 +14,22 @@ from benchmarks import report
 
 ROOT = Path(__file__).parent.parent
 _PACKAGES = (
-    "wsqueue psycopg2-binary websocket-client websockets picows pgmq pgqueuer procrastinate asyncpg psycopg uvloop"
-    " orjson limits throttled-py pyrate-limiter"
+    "wsqueue psycopg2-binary msgspec websocket-client websockets picows pgmq pgqueuer procrastinate awa-pg redis"
+    " hiredis asyncpg psycopg uvloop orjson limits throttled-py pyrate-limiter"
 )
 
 
-def setting(cluster):
+def setting(postgres):
     """The hardware and the versions, in a sentence."""
     processor = platform.machine()
     if (cpuinfo := Path("/proc/cpuinfo")).exists() and (name := re.search(r"model name\s*: (.+)", cpuinfo.read_text())):
         processor = name[1]
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
-    [(postgres,)] = cluster.sql("SHOW server_version")
+    redis = re.search(r"v=(\S+)", subprocess.check_output(["redis-server", "--version"], text=True))[1]
     return (
         f"Measured on {datetime.date.today()} on {os.cpu_count()} cores ({processor}) with {memory:.0f} GiB of memory,"
-        f" {platform.system()}, Python {platform.python_version()}, PostgreSQL {postgres.split()[0]}, "
-        + ", ".join(f"{package} {version(package)}" for package in _PACKAGES.split())
-        + "."
+        f" {platform.system()}, Python {platform.python_version()}, PostgreSQL {postgres.split()[0]},"
+        f" Redis {redis}, " + ", ".join(f"{package} {version(package)}" for package in _PACKAGES.split()) + "."
     )
 
 
@@ -38,8 +38,7 @@ def save(benchmarks, measured, setting, root=ROOT):
     path = root / "benchmarks/results.json"
     stored = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     stored |= {name: {"setting": setting, "samples": samples} for name, samples in measured.items()}
-    # What was stored for other trials than a benchmark has now would not fit its rows.
-    current = [each for each in benchmarks if stored.get(each.name, {}).get("samples", {}).keys() == each.trials.keys()]
+    current = [each for each in benchmarks if _fits(each, stored.get(each.name, {}).get("samples", {}))]
     stored = {each.name: stored[each.name] for each in current}
     path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
@@ -47,6 +46,13 @@ def save(benchmarks, measured, setting, root=ROOT):
     parts = [".. Written by python -m benchmarks.", report.rst(results), *_settings(stored)]
     path.with_suffix(".rst").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     return results
+
+
+def _fits(benchmark, samples):
+    """Whether stored samples have the trials and the figures that the benchmark has now."""
+    return samples.keys() == benchmark.trials.keys() and all(
+        row.figure in samples[row.ours][0] for row in benchmark.rows
+    )
 
 
 def _settings(stored):

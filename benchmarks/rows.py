@@ -1,7 +1,7 @@
 """From the figures of every round to a verdict. Pure arithmetic."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 #: The floor of a figure that must not get worse with ten times the work. The rest is room for noise.
@@ -25,6 +25,7 @@ TIMES = Unit("x", more_is_better=True)
 MILLISECONDS = Unit(" ms", 1e3)
 MICROSECONDS = Unit(" µs", 1e6)
 MEBIBYTES = Unit(" MiB", 2**-20)
+BYTES = Unit(" B")
 NUMBER = Unit("")
 
 
@@ -55,6 +56,11 @@ class Row:
     unit: Unit = RATE
     floor: float | None = None
     goal: float | None = None
+
+    def alone(self):
+        """The same figure without what it is compared with, and so without targets that are ratios."""
+        targets = {"floor": None, "goal": None} if self.against else {}
+        return replace(self, against=(), beside=(), **targets)
 
     def judge(self, samples):
         def summary(label):

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from benchmarks import consume, publish
+from benchmarks import consume, pipeline, publish
 from benchmarks.harness import Benchmark
 from benchmarks.rows import Row
 
@@ -35,18 +35,27 @@ BENCHMARKS = [
         _grid(publish.bulk, "pgmq_sync", 50_000, batch=[1000], connections=[1, 4]),
         _grid(publish.bulk, "pgqueuer", 30_000, batch=[1000, 5000], connections=[1, 2, 4]),
         _grid(publish.bulk, "procrastinate", 8000, batch=[200, 1000], connections=[2, 4]),
+        _grid(publish.bulk, "awa", 20_000, batch=[1000, 5000], connections=[1, 2, 4]),
+        _grid(publish.bulk, "redis", 50_000, batch=[200, 1000, 5000]),
     ),
     _search(
         "consume",
         consume.backlog("wsqueue", 50_000),
         _grid(consume.backlog, "pgmq", 50_000, batch=[200, 1000, 5000], connections=[1, 2, 4]),
         _grid(consume.backlog, "pgmq_sync", 50_000, batch=[1000], connections=[1, 4]),
+        _grid(consume.backlog, "redis", 100_000, batch=[500, 2000, 10_000], consumers=[1, 2]),
+    ),
+    _search(
+        "pipeline",
+        pipeline.pipeline("wsqueue", 50_000),
+        _grid(pipeline.pipeline, "redis", 50_000, batch=[200, 1000, 5000], separate=[False, True]),
     ),
     _search(
         "workers",
         consume.backlog("wsqueue", 10_000),
         _grid(consume.backlog, "pgqueuer", 10_000, batch=[100, 1000, 5000], connections=[1, 4]),
         _grid(consume.backlog, "procrastinate", 1000, concurrency=[1, 8, 32], delete_jobs=["never", "successful"]),
+        _grid(consume.backlog, "awa", 10_000, workers=[64, 256, 1024], claimers=[1, 2]),
     ),
     _search(
         "insert",

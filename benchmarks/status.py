@@ -1,9 +1,10 @@
-"""How long ``wsqueue status`` and the dashboard take with a million messages waiting.
+"""How long ``stats``, ``wsqueue status`` and the dashboard take with a million messages waiting.
 
-The peer is PostgreSQL's own ``count(*)`` of the same rows. As after a burst, the table has not been vacuumed.
+The messages were published in bulk. As after a burst, the tables have not been vacuumed.
 """
 
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -11,27 +12,45 @@ import time
 
 from werkzeug.test import Client
 
-from benchmarks.harness import Benchmark, Trial
+from benchmarks import queues
+from benchmarks.harness import Benchmark, Failed, Trial, connected, stop_autovacuum, until
 from benchmarks.rows import MILLISECONDS, Row
-from wsqueue import Broker
+from wsqueue import Broker, Consumer, Reject
 from wsqueue.integrations.dashboard import Dashboard
 
 COUNT = 1_000_000
 KEYS = 10_000
 
-# The rows that publishing would make, in a fraction of the time.
-_FILL = """
-INSERT INTO wsqueue.message (id, seq, queued_at, state, priority, schema_version, is_bytes, queue, key, type, payload)
-SELECT n, n, now(), 'ready', 0, 1, false, 'orders', 'customer-' || n %% %(keys)s, 'Orders.Placed', %(payload)s
-FROM generate_series(1, %(count)s) n
-"""
-# The first message of every key has failed, half of them for good.
-_FAIL = """
-UPDATE wsqueue.message
-SET state = CASE WHEN id %% 2 = 0 THEN 'dead' ELSE 'retry' END::wsqueue.state, due = now() + '1 h', attempts = 9,
-    error = 'TimeoutError: order ' || id + 1000 || repeat(chr(10) || '  File "crm.py", line 12, in push', 30)
-WHERE id <= %(keys)s
-"""
+
+def _fill(trial, keys=None):
+    queue = queues.load("wsqueue")
+    queue.install(trial.dsn)
+    with connected(trial.dsn) as sql:
+        stop_autovacuum(sql)
+    with queue.publisher(trial.dsn, keys) as store:
+        store(queues.payloads(trial.count))
+
+
+def _block_every_key(broker, keys):
+    """The first message of every key fails, half of them for good."""
+
+    def fail(message):
+        seq = message.payload["seq"]
+        raise (TimeoutError if seq % 2 else Reject)(f"order {seq + 1000}")
+
+    def failures():
+        counts = consumer.stats()
+        return counts["retried"] + counts["dead"]
+
+    logging.disable(logging.ERROR)
+    with Consumer(broker, "default", fail, backoff=3600) as consumer:
+        while (before := failures()) < keys:
+            until(lambda: failures() > before, "the next failure")
+
+
+def _check(found, ready):
+    if found != ready:
+        raise Failed(f"{found} messages were counted as ready, of {ready}")
 
 
 def _seconds(call, rounds):
@@ -43,42 +62,53 @@ def _seconds(call, rounds):
     return statistics.median(times)
 
 
-def _timings(broker, situation, ready, rounds):
-    def count():
-        broker.database.query("SELECT count(*) FROM wsqueue.message")
+def _timings(broker, situation, ready, rounds=3):
+    def stats():
+        _check(broker.stats()["ready"], ready)
 
     def status():
         command = [sys.executable, "-m", "wsqueue", "status", "--json", "--dsn", broker.dsn]
         [queue] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["queues"]
-        assert queue["ready"] == ready
+        _check(queue["ready"], ready)
 
     def dashboard():
-        assert f"{ready:,}" in Client(Dashboard(broker, authorize=lambda environ: True)).get("/?queue=orders").text
+        if f"{ready:,}" not in Client(Dashboard(broker, authorize=lambda environ: True)).get("/?queue=default").text:
+            raise Failed(f"the dashboard does not show {ready} messages")
 
-    return {f"{call.__name__}, {situation}": _seconds(call, rounds) for call in (count, status, dashboard)}
+    return {f"{call.__name__}, {situation}": _seconds(call, rounds) for call in (stats, status, dashboard)}
 
 
-def answer(trial, rounds=3):
-    """The median seconds of ``count``, ``status`` (a whole process) and ``dashboard``, in each situation."""
-    count = max(10, trial.count)
-    values = {"count": count, "keys": min(KEYS, count // 10), "payload": json.dumps("x" * 172)}
+def answer(trial):
+    """The median seconds of ``stats``, ``status`` (a whole process) and ``dashboard``, in each situation."""
+    keys = max(1, min(KEYS, trial.count // 100))
+    _fill(trial, keys)
     with Broker(trial.dsn) as broker:
-        broker.database.query("ALTER TABLE wsqueue.message SET (autovacuum_enabled = false)")
-        broker.database.query(_FILL, values, timeout=None)
-        backlog = _timings(broker, "backlog", count, rounds)
-        broker.database.query(_FAIL, values, timeout=None)
-        return backlog | _timings(broker, "every key blocked", count - values["keys"], rounds)
+        backlog = _timings(broker, "backlog", trial.count)
+        _block_every_key(broker, keys)
+        return backlog | _timings(broker, "every key blocked", trial.count - keys)
+
+
+def count(trial):
+    _fill(trial)
+    with Broker(trial.dsn) as broker:
+        return {"seconds": _seconds(lambda: _check(broker.stats()["ready"], trial.count), 9)}
 
 
 BENCHMARKS = [
+    Benchmark(
+        "stats",
+        {"wsqueue": Trial(count, COUNT)},
+        [Row("stats with a million waiting", figure="seconds", unit=MILLISECONDS, floor=0.02, goal=0.005)],
+        rounds=1,
+    ),
     Benchmark(
         "status",
         {"wsqueue": Trial(answer, COUNT)},
         [
             Row(f"A million waiting: {name}, {situation}", figure=f"{name}, {situation}", unit=MILLISECONDS)
             for situation in ("backlog", "every key blocked")
-            for name in ("status", "dashboard", "count")
+            for name in ("status", "dashboard", "stats")
         ],
         rounds=1,
-    )
+    ),
 ]

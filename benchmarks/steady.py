@@ -22,6 +22,7 @@ def flow(trial):
         queues.running(lambda: queue.consume(trial.dsn, tally.handle)),
         queue.publisher(trial.dsn, keys=1000) as store,
         connected(trial.dsn) as sql,
+        queue.watcher(trial.dsn) as acknowledged,
     ):
         began = time.monotonic()
         for sent in range(0, trial.count, BATCH):
@@ -30,7 +31,7 @@ def flow(trial):
             if sent % RATE == 0:
                 sizes += sql(_SIZE)[0]
         tally.wait()
-        until(lambda: not sql(queue.UNFINISHED), "the acknowledgements")
+        until(acknowledged, "the acknowledgements")
         seconds = time.monotonic() - began
     # The peak of each half, because a vacuum may also shrink a table.
     first, second = max(sizes[: len(sizes) // 2 + 1]), max(sizes[len(sizes) // 2 :])

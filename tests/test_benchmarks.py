@@ -1,8 +1,11 @@
 """The benchmarks' arithmetic is right, and a run that loses a message has no result."""
 
+import json
+
 import pytest
 
-from benchmarks import record
+from benchmarks import queues, record
+from benchmarks.feed import SMALL, message, number_of
 from benchmarks.harness import Benchmark
 from benchmarks.rows import MILLISECONDS, Row, percentile
 
@@ -40,6 +43,26 @@ def test_of_times_the_shortest_is_the_best():
 )
 def test_the_verdict_follows_the_floor_and_the_goal(targets, ours, verdict):
     assert Row("work", **targets).judge(samples(wsqueue=[ours], peer=[100])).verdict == verdict
+
+
+def test_one_row_runs_only_its_own_trials_and_alone_only_ours():
+    rows = [Row("Few keys", "few", ("plain",), ("bare",), floor=0.5), Row("Many keys", "many", floor=7)]
+    benchmark = Benchmark("x", dict.fromkeys(["plain", "few", "many", "bare"]), rows)
+    assert list(benchmark.narrowed("few").trials) == ["plain", "few", "bare"]
+    alone = benchmark.narrowed(alone=True)
+    assert list(alone.trials) == ["few", "many"]
+    assert [row.judge(samples(few=[0.1], many=[6])).verdict for row in alone.rows] == ["", "below floor"]
+
+
+@pytest.mark.parametrize("size", [SMALL, 2**14])
+def test_messages_vary_and_have_their_size_and_number(size):
+    numbers = [*range(500), *range(9_999_500, 10_000_000)]
+    texts = [message(number, size) for number in numbers]
+    trades = list(map(json.loads, texts))
+    assert set(map(len, texts)) == {size} and texts[7] == message(7, size)
+    assert list(map(number_of, trades)) == [number_of(text.encode()) for text in texts] == numbers
+    assert all(len({trade[field] for trade in trades}) > 950 for field in ("price", "size", "note"))
+    assert list(queues.payloads(500, size)) == trades[:500]
 
 
 def test_percentiles():
@@ -101,7 +124,7 @@ def test_a_run_that_loses_a_message_has_no_result(spawn):
                 attempt(trial)
     """)
     *lines, consumed = child.finish(100)
-    assert lines == ["True", "True", "49 of 50 messages were stored, in 50 rows"]
+    assert lines == ["True", "True", "49 of 50 messages were stored, among 50 in all"]
     assert consumed.endswith("of 50 messages never arrived")  # on a loaded machine, the second may pass before any does
 
 

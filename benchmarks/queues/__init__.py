@@ -3,17 +3,20 @@
 ``install(dsn)``
 ``publisher(dsn, **options)``, a context manager, yields the function that stores a list of payloads
 ``consume(dsn, handle, **options)`` calls ``handle`` with each decoded payload, and never returns
-``PAYLOADS`` is the query for what is stored, and ``UNFINISHED`` has a row until all of it is acknowledged
+``stored(dsn)`` gives the numbers of the stored messages, and may consume them
+``watcher(dsn)``, a context manager, yields the function that tells whether all that is due has been acknowledged
+``ingest(dsn, feed, **options)``, where a queue has it, stores a feed
+``server()``, where a queue is not in PostgreSQL, is a context manager that yields the ``dsn`` for the others
 """
 
 import importlib
-import json
-import random
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import msgspec
 
 from benchmarks.feed import SMALL, message
-from benchmarks.harness import Child, apart, peak_memory, processes
+from benchmarks.harness import Child, apart, connected, peak_memory, processes
 
 
 def load(name):
@@ -21,24 +24,38 @@ def load(name):
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def payloads(count, size=SMALL):
-    """The feed's messages, decoded, and with random padding that PostgreSQL cannot compress away."""
-    trade, noise = json.loads(message(0, size)), random.Random(0)
-    for seq in range(count):
-        length = len(trade["note"]) - len(str(seq)) + 1
-        yield {**trade, "seq": seq, "note": noise.randbytes(length // 2 + 1).hex()[:length]}
+@contextmanager
+def installed(name, trial):
+    """Yields the queue's module, and the ``dsn`` at which the queue is ready."""
+    queue = load(name)
+    with queue.server() if hasattr(queue, "server") else nullcontext(trial.dsn) as dsn:
+        apart(queue.install, dsn)  # it may start threads, and this process has yet to fork
+        yield queue, dsn
+
+
+@contextmanager
+def watching(unfinished, dsn):
+    """The ``watcher`` of a queue for which this query has a row until all is acknowledged."""
+    with connected(dsn) as sql:
+        sql("SET jit = off")
+        yield lambda: not sql(unfinished)
+
+
+def payloads(count, size=SMALL, binary=False):
+    """The feed's messages: decoded, or with ``binary`` their text as ``bytes``."""
+    return map(str.encode if binary else msgspec.json.decode, (message(seq, size) for seq in range(count)))
 
 
 def batches(items, size):
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def fill(queue, trial, **options):
+def fill(queue, dsn, trial, binary=False, **options):
     """Publish a trial's messages from another process, which keeps them out of the consumer's memory."""
 
     def publish():
-        with queue.publisher(trial.dsn, **options) as store:
-            store(list(payloads(trial.count, trial.size)))
+        with queue.publisher(dsn, **options) as store:
+            store(list(payloads(trial.count, trial.size, binary)))
 
     apart(publish)
 

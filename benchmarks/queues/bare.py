@@ -3,13 +3,15 @@
 import io
 import json
 from contextlib import closing, contextmanager
+from functools import partial
 
 import psycopg2
 
-from benchmarks.harness import connected
+from benchmarks.harness import connected, selected
+from benchmarks.queues import watching
 
-PAYLOADS = "SELECT payload FROM bare"
-UNFINISHED = "SELECT FROM bare LIMIT 1"
+stored = partial(selected, "SELECT payload FROM bare")
+watcher = partial(watching, "SELECT FROM bare LIMIT 1")
 _LEASE = """
 UPDATE bare SET leased = true
 WHERE id = ANY (ARRAY(SELECT id FROM bare WHERE id > %s AND NOT leased ORDER BY id LIMIT 1000 FOR UPDATE SKIP LOCKED))

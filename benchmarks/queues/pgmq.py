@@ -2,16 +2,17 @@
 
 import asyncio
 from contextlib import contextmanager
+from functools import partial
 
 import asyncpg
 import pgmq
 
-from benchmarks.harness import connected
-from benchmarks.queues import batches
+from benchmarks.harness import connected, selected
+from benchmarks.queues import batches, watching
 from benchmarks.queues.loops import event_loop, share, together
 
-PAYLOADS = "SELECT message FROM pgmq.q_bench"
-UNFINISHED = "SELECT FROM pgmq.q_bench LIMIT 1"
+stored = partial(selected, "SELECT message FROM pgmq.q_bench")
+watcher = partial(watching, "SELECT FROM pgmq.q_bench LIMIT 1")
 
 
 def install(dsn):

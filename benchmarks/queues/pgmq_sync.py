@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 import pgmq
 
 from benchmarks.queues import batches
-from benchmarks.queues.pgmq import PAYLOADS, UNFINISHED, install
+from benchmarks.queues.pgmq import install, stored, watcher
 
-__all__ = ["PAYLOADS", "UNFINISHED", "consume", "install", "publisher"]
+__all__ = ["consume", "install", "publisher", "stored", "watcher"]
 
 
 def _client(dsn, connections):

@@ -1,16 +1,18 @@
 """pgqueuer on asyncpg, with durable tables. Its payloads are bytes, so it is given orjson."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import asyncpg
 import orjson
 from pgqueuer import AsyncpgDriver, AsyncpgPoolDriver, Queries, QueueManager
 
-from benchmarks.queues import batches
+from benchmarks.harness import selected
+from benchmarks.queues import batches, watching
 from benchmarks.queues.loops import event_loop, share
 
-PAYLOADS = "SELECT convert_from(payload, 'UTF8') FROM pgqueuer"
-UNFINISHED = "SELECT FROM pgqueuer LIMIT 1"
+stored = partial(selected, "SELECT convert_from(payload, 'UTF8') FROM pgqueuer")
+watcher = partial(watching, "SELECT FROM pgqueuer LIMIT 1")
 
 
 @contextmanager

@@ -1,15 +1,17 @@
 """procrastinate on psycopg, with orjson and an async task."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import orjson
 from procrastinate import App, PsycopgConnector
 
-from benchmarks.queues import batches
+from benchmarks.harness import selected
+from benchmarks.queues import batches, watching
 from benchmarks.queues.loops import event_loop, share
 
-PAYLOADS = "SELECT args FROM procrastinate_jobs"
-UNFINISHED = "SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing') LIMIT 1"
+stored = partial(selected, "SELECT args FROM procrastinate_jobs")
+watcher = partial(watching, "SELECT FROM procrastinate_jobs WHERE status IN ('todo', 'doing') LIMIT 1")
 
 
 @contextmanager

@@ -1,12 +1,16 @@
-"""wsqueue, with its default settings unless a row is about one of them."""
+"""wsqueue through its public interface, with its default settings unless a row is about one of them."""
 
+import logging
+import os
+import time
 from contextlib import contextmanager
+from operator import itemgetter
 
-from wsqueue import Broker, Consumer, Message
+import msgspec
 
-PAYLOADS = "SELECT payload FROM wsqueue.message"
-# In the order of an index, or the planner would read through a million delayed messages.
-UNFINISHED = "SELECT FROM wsqueue.message WHERE state = 'ready' ORDER BY queue, priority, seq LIMIT 1"
+from benchmarks.feed import number_of
+from benchmarks.harness import PATIENCE
+from wsqueue import Broker, Consumer, Ingest, Message, WebSocketSource
 
 
 def install(dsn):
@@ -14,10 +18,18 @@ def install(dsn):
         broker.migrate()
 
 
+def purge(dsn):
+    with Broker(dsn) as broker:
+        broker.purge("default")
+
+
 @contextmanager
 def publisher(dsn, keys=None, delay=None):
     def store(payloads):
-        messages = (Message("trade", payload, key=keys and payload["seq"] % keys) for payload in payloads)
+        if keys:
+            messages = (Message("trade", payload, key=payload["seq"] % keys) for payload in payloads)
+        else:
+            messages = (Message("trade", payload) for payload in payloads)
         broker.publish_many(messages, delay=delay)
 
     with Broker(dsn) as broker:
@@ -32,7 +44,7 @@ def sender(dsn, **options):
         yield lambda payload: broker.publish("trade", payload)
 
 
-def consume(dsn, handle, insert=False, **options):
+def consume(dsn, handle, insert=False, fail_every=None, **options):
     def read(message):
         handle(message.payload)
 
@@ -41,4 +53,58 @@ def consume(dsn, handle, insert=False, **options):
             cursor.execute("INSERT INTO effect VALUES (%s)", [message.payload["seq"]])
         handle(message.payload)
 
-    Consumer(Broker(dsn), "default", write if insert else read, **options).start().wait()
+    def fail_some(message):
+        payload = message.payload
+        if payload["seq"] % fail_every == 0 and message.attempt == 1:
+            raise TimeoutError("the first attempt fails")
+        handle(payload)
+
+    if fail_every:
+        logging.basicConfig(filename=os.devnull)  # each failure is still formatted and written
+    handler = write if insert else fail_some if fail_every else read
+    Consumer(Broker(dsn), "default", handler, **options).start().wait()
+
+
+def make_ingest(broker, feed, callbacks=False):
+    """With ``callbacks``, each frame is decoded once, and gives a position, a message and one of 50 keys."""
+    if not callbacks:
+        return Ingest(broker, WebSocketSource(feed.url, ssl_context=feed.ssl_context), "default", name="bench")
+    decode = msgspec.json.decode
+    return Ingest(
+        broker,
+        WebSocketSource(feed.url, ssl_context=feed.ssl_context, on_frame=lambda text, _: [decode(text)]),
+        "default",
+        name="bench",
+        position=itemgetter("seq"),
+        transform=lambda trade: Message("trade", trade),
+        key=itemgetter("symbol"),
+    )
+
+
+def ingest(dsn, feed, **options):
+    make_ingest(Broker(dsn), feed, **options).start().wait()
+
+
+@contextmanager
+def watcher(dsn):
+    # peek lists claimed messages too, and delayed ones last. stats would count a million of those at each look.
+    with Broker(dsn) as broker:
+        broker.queues()
+        yield lambda: all(message.state == "delayed" for message in broker.peek("default", 1, preview=1))
+
+
+def stored(dsn):
+    numbers = []
+
+    def note(messages):
+        numbers.extend([number_of(message.payload) for message in messages])
+
+    with watcher(dsn) as finished, Broker(dsn) as broker, Consumer(broker, "default", note, batch_size=1000):
+        seen, since = 0, time.monotonic()
+        while time.monotonic() - since < PATIENCE:
+            time.sleep(0.05)
+            if len(numbers) > seen:
+                seen, since = len(numbers), time.monotonic()
+            elif finished():
+                break
+    return numbers
