@@ -75,7 +75,14 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["wsqueue", "wsqueue.*"]),
     package_data={"wsqueue": ["py.typed", "**/*.sql", "**/*.html", "**/*.css", "**/*.js"]},
-    install_requires=["websocket-client>=1.8", "psycopg2-binary>=2.9.5", "msgspec>=0.20", "click>=8.1", "rich>=13"],
+    install_requires=[
+        "websocket-client>=1.8",
+        "psycopg2-binary>=2.9.5",
+        "msgspec>=0.20",
+        "cronsim>=2.7",
+        "click>=8.1",
+        "rich>=13",
+    ],
     extras_require={**hosts, "docs": docs, "test": test, "bench": bench, "fuzz": ["atheris"]},
     entry_points={
         "console_scripts": ["wsqueue = wsqueue.cli:main"],

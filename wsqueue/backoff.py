@@ -34,8 +34,8 @@ class Backoff:
     def __init__(
         self, initial: float | None = None, factor: float = 2, maximum: float | None = None, jitter: float = 0.1
     ):
-        checks.optional_seconds("initial", initial, zero=True)
-        checks.optional_seconds("maximum", maximum, zero=True)
+        initial = checks.optional_seconds("initial", initial, zero=True)
+        maximum = checks.optional_seconds("maximum", maximum, zero=True)
         if initial is None:
             initial = 1 if maximum is None else min(1, maximum)
         if maximum is None:

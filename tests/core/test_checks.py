@@ -5,8 +5,11 @@ from datetime import timedelta
 
 import pytest
 
+from wsqueue import Backoff, CallQueue, Limit
 from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
+from wsqueue.messaging.consumer.settings import ConsumerSettings
+from wsqueue.messaging.settings import BrokerSettings
 
 
 async def coroutine(message):
@@ -25,8 +28,8 @@ class AsyncHandler:
 @pytest.mark.parametrize(
     ("check", "kind", "values"),
     [
-        (checks.seconds, TypeError, ["1", None, True, timedelta(seconds=1)]),
-        (checks.seconds, ValueError, [0, -1, math.nan, math.inf, 10**400]),
+        (checks.seconds, TypeError, ["1", None, True]),
+        (checks.seconds, ValueError, [0, -1, math.nan, math.inf, 10**400, timedelta(0), timedelta(-1), timedelta.max]),
         (checks.integer, TypeError, [1.0, True, "1"]),
         (functools.partial(checks.integer, most=3), ValueError, [0, 4]),
         (checks.name, TypeError, [b"a", None]),
@@ -57,3 +60,18 @@ def test_what_is_left_of_a_deadline_is_a_timeout_that_locks_accept(timeout):
     assert threading.Lock().acquire(timeout=deadline.left())
     assert deadline.passed is (timeout == 0)
     assert deadline.left(2) == (0 if deadline.passed else 2)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda time: checks.seconds("time", time),
+        lambda time: Backoff(time, maximum=time),
+        lambda time: BrokerSettings(dedupe_window=time),
+        lambda time: ConsumerSettings("q", print, handler_timeout=time, poll_interval=time, lease=time),
+        lambda time: Limit(1, per=time),
+        lambda time: CallQueue("api", timeout=time, total_timeout=time),
+    ],
+)
+def test_a_timedelta_is_its_seconds(build):
+    assert build(timedelta(minutes=1.5)) == build(90)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import AsyncGenerator, Collection, Coroutine, Generator
+from datetime import timedelta
 from typing import TypeVar
 
 T = TypeVar("T")
+Duration = float | timedelta
 
 #: About thirty years: longer than any real wait, and short enough for every lock and timestamp.
 MAX_SECONDS = 1e9
@@ -17,9 +19,11 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def seconds(argument: str, value: object, *, zero: bool = False) -> float:
-    """Accept a finite time above zero, or with ``zero`` from zero on."""
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{argument} must be a number of seconds, not {type(value).__name__}")
+    """Accept a finite time above zero, or with ``zero`` from zero on. Use the result: the value may be a timedelta."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{argument} must be a number of seconds or a timedelta, not {type(value).__name__}")
     if not 0 <= value <= MAX_SECONDS or (value == 0 and not zero):
         least = "0 or more" if zero else "more than 0"
         raise ValueError(f"{argument} must be {least} and at most {MAX_SECONDS:,.0f} seconds, not {value!r}")
@@ -28,6 +32,12 @@ def seconds(argument: str, value: object, *, zero: bool = False) -> float:
 
 def optional_seconds(argument: str, value: object, *, zero: bool = False) -> float | None:
     return None if value is None else seconds(argument, value, zero=zero)
+
+
+def store_seconds(settings: object, field: str, *, zero: bool = False, optional: bool = False) -> None:
+    """Check a duration in a frozen dataclass, and leave it there as seconds."""
+    check = optional_seconds if optional else seconds
+    object.__setattr__(settings, field, check(field, getattr(settings, field), zero=zero))
 
 
 def integer(argument: str, value: object, *, least: int = 1, most: int | None = None) -> int:

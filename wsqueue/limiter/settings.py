@@ -28,7 +28,7 @@ class Limit:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", amount("count", self.count))
-        checks.seconds("per", self.per)
+        checks.store_seconds(self, "per")
 
 
 @dataclass(frozen=True, init=False)
@@ -70,8 +70,8 @@ class CallQueue:
     def __post_init__(self) -> None:
         checks.name("pool", self.pool)
         checks.integer("order", self.order, least=-(2**31), most=2**31 - 1)
-        checks.optional_seconds("timeout", self.timeout, zero=True)
-        checks.optional_seconds("total_timeout", self.total_timeout)
+        checks.store_seconds(self, "timeout", zero=True, optional=True)
+        checks.store_seconds(self, "total_timeout", optional=True)
         checks.optional_integer("max_waiting", self.max_waiting, least=0)
         if isinstance(self.share, bool) or not isinstance(self.share, (int, float)):
             raise TypeError(f"share must be a number, not {type(self.share).__name__}")

@@ -44,7 +44,7 @@ def _due(delay: Delay) -> Sql:
         if (ahead := delay.timestamp() - time.time()) > 0:
             checks.seconds("delay", ahead)
         return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
-    seconds = checks.seconds("delay", delay.total_seconds() if isinstance(delay, timedelta) else delay, zero=True)
+    seconds = checks.seconds("delay", delay, zero=True)
     if not seconds:
         return "NULL", {}
     return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}

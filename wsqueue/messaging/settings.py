@@ -33,4 +33,4 @@ class BrokerSettings:
             Dsn(self.listen_dsn, "listen_dsn")
         for name in ("connection", "dumps", "loads"):
             checks.optional_function(name, getattr(self, name))
-        checks.seconds("dedupe_window", self.dedupe_window)
+        checks.store_seconds(self, "dedupe_window")

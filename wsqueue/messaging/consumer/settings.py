@@ -55,10 +55,10 @@ class ConsumerSettings:
         checks.function("backoff", self.retry_delay)
         checks.optional_integer("max_attempts", self.max_attempts)
         checks.integer("max_crashes", self.max_crashes, most=1_000_000)
-        checks.optional_seconds("handler_timeout", self.handler_timeout)
+        checks.store_seconds(self, "handler_timeout", optional=True)
         checks.optional_function("transaction", self.transaction)
-        checks.seconds("poll_interval", self.poll_interval)
-        checks.seconds("lease", self.lease)
+        checks.store_seconds(self, "poll_interval")
+        checks.store_seconds(self, "lease")
 
     @functools.cached_property
     def retry_delay(self) -> Schedule:
