@@ -24,7 +24,7 @@ class Ingest(Service):
     :param name: names the feed's checkpoint. Of all ingests with one name one writes, and the others stand by.
     :param transform: turns an item into a :class:`Message`, a list of them, or None.
     :param key: gives an item's key, for the messages that have none of their own.
-    :param position: gives an item's cursor in the feed, or None. The latest is saved with each batch.
+    :param position: gives an item's cursor in the feed, or None. Each batch saves the checkpoint.
     :param on_stored: is called with each item after its batch has committed.
     """
 
