@@ -184,6 +184,30 @@ def test_a_first_write_from_a_commit_listener_commits_with_the_message(make, uri
     assert (drain(*shop.queues.services(shop.app)), shop.notes(), left) == (1, ["late"], [[]])
 
 
+def test_a_teardown_function_that_uses_the_session_does_not_undo_the_acknowledgement(make, uri):
+    shop, calls = make(uri), []
+    shop.app.teardown_appcontext(lambda error: shop.Note.query.all())
+    shop.queues.handler("default")(calls.append)
+    shop.broker.publish("t", 1)
+    assert drain(*shop.queues.services(shop.app), limit=2) == 1
+    assert (len(calls), shop.broker.peek()) == (1, [])
+
+
+def test_a_handler_that_waits_before_it_writes_outlives_the_timeout_on_idle_transactions(make, each_uri, server):
+    shop = make(f"{each_uri}?options=-cidle_in_transaction_session_timeout%3D500")
+
+    @shop.queues.handler("default")
+    def handle(message):
+        with shop.db.engine.connect() as other:  # wait until the server has ended a transaction that began later
+            pid = other.exec_driver_sql("SELECT pg_backend_pid()").scalar()
+            eventually(lambda: not server.sql("SELECT 1 FROM pg_stat_activity WHERE pid = %s", [pid]))
+            other.invalidate()
+        shop.db.session.add(shop.Note(text="late"))
+
+    shop.broker.publish("t", 1)
+    assert (drain(*shop.queues.services(shop.app)), shop.notes()) == (1, ["late"])
+
+
 def test_a_full_engine_pool_costs_no_attempt(make, uri):
     shop = make(uri, SQLALCHEMY_ENGINE_OPTIONS={"pool_size": 1, "max_overflow": 0, "pool_timeout": 0.01})
     shop.queues.handler("default", max_attempts=1)(lambda message: shop.Note.query.all())

@@ -115,7 +115,7 @@ def test_a_handler_that_ends_its_transaction_is_a_dead_letter_at_once(broker, ef
     assert way.handle(lambda conn: run(conn, insert(effects))) and effects.read() == [1]
 
 
-def test_so_is_one_whose_procedure_commits(broker, effects, way):
+def test_a_handler_whose_procedure_commits_is_a_dead_letter_at_once(broker, effects, way):
     assert not way.handle(lambda conn: run(conn, f"DO $$ BEGIN {insert(effects)}; COMMIT; END $$"))
     [letter] = broker.dead_letters("default")
     assert "a procedure or DO block ran COMMIT" in letter.error and effects.read() == []
@@ -238,6 +238,16 @@ def test_what_the_application_has_set_on_its_connection_stays(way):
         run(conn, "DO $$ BEGIN EXECUTE 'SE' || 'T search_path = hidden'; END $$; CREATE TEMP TABLE t () ON COMMIT DROP")
 
     assert way.handle(handler)
+    with way.begin() as conn:
+        assert run(conn, STATE) == before
+
+
+@pytest.mark.parametrize("way", KINDS[1:], indirect=True)
+def test_a_handlers_reset_all_does_not_take_the_applications_settings(way):
+    with way.begin() as conn:
+        run(conn, "SET TIME ZONE 'Asia/Tokyo'; SET search_path = mine")
+        before = run(conn, STATE)
+    assert way.handle(lambda conn: run(conn, "RESET ALL"))
     with way.begin() as conn:
         assert run(conn, STATE) == before
 

@@ -105,3 +105,5 @@ class ForeignTransaction:
                 manager.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
             finally:
                 self._orm.unwatch()
+                # Both lead back here. The cycle would leave the session and the messages to the garbage collector.
+                self._orm.on_late_begin = self.guard.new_tag = None

@@ -24,7 +24,7 @@ _ARM = f"DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT current_set
 _IS_ARMED = "SELECT EXISTS (SELECT FROM pg_cursors WHERE name = 'wsqueue_guard')"
 _DISARM = "CLOSE wsqueue_guard"
 
-_STARTED_AT = "extract(epoch FROM now())::text"  # tells one transaction from the next
+_STARTED_AT = "timestamptz_send(now())"  # tells one transaction from the next, whatever the time zone
 _OPEN = (
     f"SELECT {SERVER_READ_ONLY}, {ONE_SNAPSHOT}, current_setting('transaction_read_only')::bool, {_STARTED_AT},"
     + "".join(f" current_setting('{name}')," for name in ALWAYS_RESTORED)
@@ -46,7 +46,7 @@ class ForeignGuard(Guard):
     def __init__(self, database: Database, new_tag: Callable[[], int]):
         super().__init__()
         self._database = database
-        self._new_tag = new_tag
+        self.new_tag: Callable[[], int] | None = new_tag  # None once the transaction has ended
         self._methods = Guard()  # holds the replaced methods of the driver's connection, which are restored earlier
 
     def attach(self, raw: Any, *, handed_over: bool = False) -> None:
@@ -76,7 +76,8 @@ class ForeignGuard(Guard):
     def open(self, *, arm: bool = False) -> None:
         if self._changes is not None:
             return
-        raw, tag = self.raw, self._new_tag()
+        assert self.new_tag is not None
+        raw, tag = self.raw, self.new_tag()
         self.failed_to_open = not self.used
         if not drivers.in_transaction(raw):
             raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
@@ -149,7 +150,7 @@ class ForeignGuard(Guard):
         if self._changes is not None and self.attached:
             self._check_same((drivers.execute(self.raw, f"SELECT {_STARTED_AT}") or ())[0])
 
-    def _check_same(self, started_at: str | None) -> None:
+    def _check_same(self, started_at: object) -> None:
         if started_at != self._started_at:
             self.ended = TransactionEnded("the transaction was ended early", escaped=True)
             raise self.ended

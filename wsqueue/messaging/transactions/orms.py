@@ -75,18 +75,8 @@ class DjangoConnection(Orm):
 
 
 class SqlAlchemyConnection(Orm):
-    def __init__(self, conn: Any, guard: ForeignGuard):
-        super().__init__(conn, guard)
-        self._listeners: list[tuple[Any, str, Callable[..., None]]] = []
-
     def watch(self) -> None:
         self._guard.forbid(self._conn, ("commit", "rollback", "close"))
-
-    def unwatch(self) -> None:
-        from sqlalchemy import event
-
-        while self._listeners:
-            event.remove(*self._listeners.pop())
 
     def connect(self) -> None:
         self._attach(self._conn)
@@ -99,35 +89,43 @@ class SqlAlchemyConnection(Orm):
     def flush(self) -> None:
         self.check()
 
-    def _listen(self, target: Any, name: str, listener: Callable[..., None]) -> None:
-        from sqlalchemy import event
-
-        event.listen(target, name, listener)
-        self._listeners.append((target, name, listener))
-
     def _attach(self, connection: Any) -> None:
-        """The events catch what the replaced methods miss: the transaction objects, and a failed flush."""
-        self._guard.attach(drivers.unwrap(connection))
-        self._listen(connection, "commit", self._on_commit)
-        self._listen(connection, "rollback", self._on_rollback)
+        """The transaction objects and a failed flush end the transaction through the pool's proxy of the connection.
 
-    def _on_commit(self, connection: Any) -> None:
-        if not self.exiting:
-            # SQLAlchemy takes a failed commit for the transaction's end, and would return it to the pool still open.
-            self._guard.before_rollback()
-            connection.connection.dbapi_connection.rollback()
-            self._guard.refuse("commit()")
+        Its methods are replaced, because adding and removing SQLAlchemy's event listeners takes longer than an INSERT.
+        """
+        guard, proxy, raw = self._guard, connection.connection, drivers.unwrap(connection)
 
-    def _on_rollback(self, connection: Any) -> None:
-        self._guard.before_rollback()  # the connection may go back to its pool now
+        def rollback() -> None:
+            guard.before_rollback()  # the connection may go back to its pool now
+            raw.rollback()
+
+        def commit() -> None:
+            rollback()  # SQLAlchemy takes a failed commit for the end, and would return it to the pool still open
+            guard.refuse("commit()")
+
+        guard.attach(raw)
+        guard.replace(proxy, "rollback", rollback)
+        guard.replace(proxy, "commit", commit)
 
 
 class SqlAlchemySession(SqlAlchemyConnection):
+    _listening = False
+
     def watch(self) -> None:
+        from sqlalchemy import event
+
         session = self._conn
         self._root = session.get_transaction() or session.begin()
         self._guard.forbid(session, ("commit", "rollback", "close", "reset", "invalidate"))
-        self._listen(session, "after_begin", self._on_begin)
+        event.listen(session, "after_begin", self._on_begin)
+        self._listening = True
+
+    def unwatch(self) -> None:
+        from sqlalchemy import event
+
+        if self._listening:
+            event.remove(self._conn, "after_begin", self._on_begin)
 
     def connect(self) -> None:
         connection = self._conn.connection()
@@ -146,9 +144,10 @@ class SqlAlchemySession(SqlAlchemyConnection):
     def _on_begin(self, session: Any, transaction: Any, connection: Any) -> None:
         if transaction.nested:
             return
-        if transaction is not self._root and not self.exiting:
-            self._guard.refuse("rollback()")
-        if self._guard.raw is None and connection.engine is session.get_bind().engine:
+        if transaction is not self._root:
+            if not self.exiting:  # else it is a later one, as of a teardown function
+                self._guard.refuse("rollback()")
+        elif self._guard.raw is None and connection.engine is session.get_bind().engine:
             self._attach(connection)
             if self.on_late_begin is not None:
                 self.on_late_begin()

@@ -19,6 +19,8 @@ from wsqueue.postgres.connections import literal
 #: Restored even if no statement names them, because applications often set them inside a function.
 ALWAYS_RESTORED = ("session_authorization", "role", "search_path")
 
+_SET_IN_SESSION = "ARRAY(SELECT lower(name) FROM pg_settings WHERE source = 'session')"
+
 # For each kind of object in a session: a query for those that it has, and the SQL that removes them all.
 _OBJECTS = {
     "pg_cursors WHERE is_holdable AND name <> 'wsqueue_guard'": "CLOSE ALL",
@@ -41,29 +43,34 @@ class SessionChanges:
         self._tag = tag
         self._trusted = initial is not None  # whether a value that is read now is the session's, and not a SET LOCAL's
         self._local: set[str] = set()
-        self._undo_settings = {
-            name: _undo(name, value, value) for name, value in zip(ALWAYS_RESTORED, initial or (), strict=False)
-        }
+        self._undo_settings = _undo_initial(tuple(initial or ())).copy()  # in the order in which they must run
         self.undo_objects: list[str] | None = None  # a rollback does not remove all of these
 
     def before(self, traits: Traits, params: object) -> None:
         """Note what a statement is about to change."""
-        if traits.settings and (names := sorted(_named(traits.settings, params) - self._undo_settings.keys())):
+        if traits.settings and (names := sorted(self._changed_by(traits, params) - self._undo_settings.keys())):
             values = self._select(f"current_setting({literal(name)}, true)" for name in names)
             for name, value in zip(names, values, strict=True):
                 known = self._trusted and name not in self._local
                 self._undo_settings[name] = _undo(name, value, value if known else None)
+            # The user and the role go first, for the privilege to change the others.
+            order = sorted(self._undo_settings, key=lambda name: (name != "session_authorization", name != "role"))
+            self._undo_settings = {name: self._undo_settings[name] for name in order}
         if traits.local_settings:
             self._local |= _named(traits.local_settings, params)
         if traits.session_objects and self.undo_objects is None:
             had = self._select(f"EXISTS (SELECT FROM {source.format(tag=self._tag)})" for source in _OBJECTS)
             self.undo_objects = [undo for undo, own in zip(_OBJECTS.values(), had, strict=True) if not own]
 
+    def _changed_by(self, traits: Traits, params: object) -> set[str]:
+        names = _named(traits.settings, params)
+        if "all" in names:  # RESET ALL takes away what the application has set
+            names = (names - {"all"}) | _named(self._select([_SET_IN_SESSION])[0], None)
+        return names
+
     def undo(self) -> list[str]:
         """The statements that leave the session as it was, once the transaction commits."""
-        # The user and the role go first, for the privilege to change the others.
-        names = sorted(self._undo_settings, key=lambda name: (name != "session_authorization", name != "role"))
-        settings = [f"SELECT {', '.join(self._undo_settings[name] for name in names)}"] if names else []
+        settings = [f"SELECT {', '.join(self._undo_settings.values())}"] if self._undo_settings else []
         return settings + (self.undo_objects or [])
 
     def _select(self, expressions: Iterable[str]) -> tuple[Any, ...]:
@@ -80,6 +87,10 @@ def _named(names: Iterable[str], params: object) -> set[str]:
 
 
 @functools.lru_cache(maxsize=64)
+def _undo_initial(values: tuple[str, ...]) -> dict[str, str]:
+    return {name: _undo(name, value, value) for name, value in zip(ALWAYS_RESTORED, values, strict=False)}
+
+
 def _undo(name: str, was: str | None, to: str | None) -> str:
     """SQL that sets a setting which has changed, for the session. ``to=None`` gives it its default."""
     return (
