@@ -35,6 +35,17 @@ def test_only_the_chosen_dead_letters_are_touched(command, which, left, cli, bro
     assert broker.stats()["ready"] == (4 - len(left) if command == "redrive" else 1)
 
 
+def test_discard_dead_deletes_only_what_is_dead_and_has_the_error(broker):
+    bury(broker, [Message("T", n) for n in range(2)], "100% wrong")
+    bury(broker, [Message("T", 3)], "other")
+    broker.redrive("default", [1])
+    with pytest.raises(ValueError, match="error must have 1 to"):  # it would match all
+        broker.discard_dead("default", error="")
+    assert broker.discard_dead("default", error="0% w") == 1
+    assert [m.id for m in broker.dead_letters("default")] == [3]
+    assert broker.discard_dead("default") == 1 and [m.id for m in broker.peek()] == [1]
+
+
 @pytest.mark.parametrize("which", [["--dead"], ["--error", "no"]])
 def test_discard_spares_what_was_redriven_or_died_while_it_asked(which, cli, broker, monkeypatch):
     def meanwhile(question, yes):

@@ -10,7 +10,7 @@ from typing import Any
 from wsqueue.core import checks, frontend
 from wsqueue.events import Events
 from wsqueue.messaging import codec
-from wsqueue.messaging.admin import Admin, BlockedLine
+from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.settings import ConsumerSettings, Handler
@@ -200,6 +200,14 @@ class Broker(frontend.Displayable):
     def discard(self, queue: str, ids: Iterable[int]) -> int:
         """Delete these messages, unless a consumer has them. Returns how many."""
         return self.admin.discard(checks.name("queue", queue), _ids(ids))
+
+    def discard_dead(self, queue: str, *, error: str | None = None) -> int:
+        """Delete the dead letters, or those with this text in their error's first line. Returns how many.
+
+        It is one statement, so unlike :meth:`discard` with the ids of a listing, it spares what was redriven meanwhile.
+        """
+        error = None if error is None else checks.name("error", error)
+        return self.admin.discard_dead(DeadSelection(checks.name("queue", queue), error))
 
     def purge(self, queue: str) -> int:
         """Delete every message that no consumer has, dead letters too. Returns how many."""
