@@ -89,7 +89,7 @@ def _large(name, count, size, batch):
     return Benchmark(f"consume-{name.replace(' ', '')}", trials, rows)
 
 
-PEERS = ("pgmq", "pgqueuer", "procrastinate", "awa", "Redis Streams")
+PEERS = ("pgmq", "pgqueuer", "procrastinate", "awa", "Redis Streams", "Redis Streams, two processes")
 BENCHMARKS = [
     Benchmark(
         "consume",
@@ -98,8 +98,9 @@ BENCHMARKS = [
             "pgmq": backlog("pgmq", 100_000, batch=5000, connections=2),
             "pgqueuer": backlog("pgqueuer", 20_000, batch=1000),
             "procrastinate": backlog("procrastinate", 1000, concurrency=8),
-            "awa": backlog("awa", 10_000, workers=256),
+            "awa": backlog("awa", 10_000, workers=1024),
             "Redis Streams": backlog("redis", 300_000, batch=2000),
+            "Redis Streams, two processes": backlog("redis", 300_000, batch=2000, consumers=2),
             "bare loop": backlog("bare", 100_000),
         },
         [Row("Consume, reading the payload", against=PEERS, beside=("bare loop",), floor=2.5, goal=5)],

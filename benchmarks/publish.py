@@ -66,7 +66,7 @@ BENCHMARKS = [
             "pgmq, without asyncio": bulk("pgmq_sync", 30_000, batch=1000),
             "pgqueuer": bulk("pgqueuer", 50_000, batch=1000, connections=2),
             "procrastinate": bulk("procrastinate", 10_000, batch=200, connections=4),
-            "awa": bulk("awa", 20_000, batch=1000, connections=2),
+            "awa": bulk("awa", 50_000, batch=1000, connections=2),
             "Redis Streams": bulk("redis", 100_000, batch=1000),
             "bare COPY": bulk("bare", 100_000),
         },

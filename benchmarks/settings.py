@@ -55,7 +55,7 @@ BENCHMARKS = [
         consume.backlog("wsqueue", 10_000),
         _grid(consume.backlog, "pgqueuer", 10_000, batch=[100, 1000, 5000], connections=[1, 4]),
         _grid(consume.backlog, "procrastinate", 1000, concurrency=[1, 8, 32], delete_jobs=["never", "successful"]),
-        _grid(consume.backlog, "awa", 10_000, workers=[64, 256, 1024], claimers=[1, 2]),
+        _grid(consume.backlog, "awa", 10_000, workers=[64, 256, 1024, 4096], claimers=[1, 2]),
     ),
     _search(
         "insert",
