@@ -137,6 +137,20 @@ def test_a_postponement_counts_no_attempt(broker, error):
     assert attempts == [1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("error", [Retry(), QueueFull("full"), DatabaseUnavailable("away")])
+def test_failures_that_count_no_attempt_back_off_too(broker, error):
+    script, asked = [error, error, Retry(0), error, KeyError(), error, error], []
+
+    def handler(message):
+        if script:
+            raise script.pop(0)
+
+    broker.publish("t", 1)
+    with Consumer(broker, "default", handler, backoff=lambda n: asked.append(n) or 0):
+        reaches(broker, handled=1)
+    assert asked == [1, 2, 3, 1, 2, 3]
+
+
 def test_retry_says_when_and_reject_gives_up_at_once(broker):
     def handler(message):
         raise Retry(600) if message.payload == "later" else Reject("not ours")
@@ -202,6 +216,24 @@ def test_a_bad_message_does_not_take_its_batch_along(broker, effects, error):
         reaches(broker, handled=62, dead=2)
     assert sorted(effects.read()) == [n for n in range(64) if n not in (13, 40)]
     assert sorted(payloads(broker.dead_letters("default"))) == [13, 40]
+
+
+def test_a_batch_that_is_halved_shows_in_the_log_the_events_and_the_counts(broker, caplog):
+    def handler(messages):
+        if len(messages) > 2:
+            raise MemoryError("too many")
+
+    events = []
+    broker.publish_many(Message("t", n) for n in range(8))
+    consumer = Consumer(broker, "default", handler, batch_size=8, concurrency=1)
+    consumer.events.subscribe(events.append, "batch.split")
+    with consumer:
+        reaches(broker, handled=8)
+    assert [event.data for event in events] == [
+        {"queue": "default", "size": size, "error": "MemoryError"} for size in (8, 4, 4)
+    ]
+    assert consumer.stats()["batches_split"] == 3
+    assert "a batch of 8 messages" in caplog.text and caplog.text.count("MemoryError: too many") == 1
 
 
 def test_a_slow_message_does_not_hold_up_those_fetched_with_it(broker):

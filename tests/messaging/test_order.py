@@ -9,7 +9,7 @@ import pytest
 
 from tests.messaging.conftest import drain, empties, fail, payloads, reaches
 from tests.support import eventually
-from wsqueue import Consumer, Message, OrderConflict, Reject
+from wsqueue import Consumer, Message, OrderConflict, Reject, Retry
 
 
 class Referee:
@@ -237,3 +237,16 @@ def test_a_consumer_that_disagrees_about_order_refuses_to_start(broker, inbox, o
     with other:
         broker.publish("t", 1)
         assert inbox.payloads(1) == [1]
+
+
+@pytest.mark.parametrize("held_by", [Retry(600), Reject()], ids=["a retry", "a dead letter"])
+def test_an_urgent_message_pulls_its_line_forward_also_after_that_was_parked(broker, held_by):
+    def fail_once(message):
+        raise held_by
+
+    first = broker.publish("t", "first", key="k", priority=5)
+    broker.publish_many(Message("t", name, key="k", priority=n) for name, n in (("second", 7), ("urgent", -9)))
+    broker.process("default", fail_once, limit=9)
+    broker.publish_many(Message("t", n) for n in range(3))
+    assert broker.retry_now("default", [first]) + broker.redrive("default") == 1
+    assert payloads(drain(broker)) == ["first", "second", "urgent", 0, 1, 2]

@@ -1,7 +1,10 @@
+from dataclasses import dataclass
+
 import pytest
 
 from tests.messaging.conftest import fail, payloads, reaches
 from wsqueue import Consumer, Message, Router
+from wsqueue.testing import deliver
 
 
 def test_every_matching_handler_runs_once_in_order_of_registration(broker):
@@ -56,3 +59,22 @@ def test_a_batch_is_routed_in_stretches_that_keep_its_order(broker):
 def test_misuse_is_refused_at_once(misuse):
     with pytest.raises((TypeError, ValueError), match=r"unmatched|pattern"):
         misuse()
+
+
+def test_any_callable_can_be_a_handler():
+    @dataclass
+    class Recorder:  # equal to its twin, and unhashable
+        seen: list
+
+        def __call__(self, message):
+            self.seen.append(message.payload)
+
+        def method(self, message):
+            self.seen.append("method")
+
+    seen = []
+    router, one, twin = Router(), Recorder(seen), Recorder(seen)
+    for handler in (one, twin, one, one.method, one.method):
+        router.on("#")(handler)
+    deliver(router, Message("t", 1))
+    assert seen == [1, 1, "method"]

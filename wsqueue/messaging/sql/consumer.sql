@@ -56,10 +56,14 @@ $$;
 -- the crash count of each goes up. Only one that ran in isolation can become a dead letter.
 CREATE OR REPLACE FUNCTION wsqueue.take_back(c wsqueue.consumer, crashed boolean) RETURNS void
 LANGUAGE plpgsql AS $$
+DECLARE
+    remaining integer;
 BEGIN
     PERFORM wsqueue.end_transactions(c.id, c.id + 1048575);
     -- This update also keeps a handler that still runs from committing: see wsqueue.ack_in_transaction.
     UPDATE wsqueue.message SET crashes = crashes + crashed::integer WHERE id = ANY (c.ids);
+    GET DIAGNOSTICS remaining = ROW_COUNT;  -- the others were deleted by their handlers' transactions
+    UPDATE wsqueue.queue SET handled = handled + cardinality(c.ids) - remaining WHERE name = c.queue;
     UPDATE wsqueue.message SET state = 'dead', due = clock_timestamp(), error = format(
         'Crashed: its consumer died or froze %s times while it had this message, the last time with nothing else running',
         crashes
