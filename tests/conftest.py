@@ -93,3 +93,20 @@ def spawn(request):
         return child
 
     return spawn
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Two messages are packed already, and a block ends after five, so that every boundary is met often."""
+    monkeypatch.setattr("wsqueue.messaging.batches.MIN_BLOCK", 2)
+    monkeypatch.setattr("wsqueue.messaging.batches.BLOCK_MESSAGES", 5)
+
+
+@pytest.fixture(params=["rows", "blocks", "tiny blocks"])
+def storage(request, monkeypatch):
+    """Runs a test with each way of storing what this process publishes in bulk."""
+    if request.param == "rows":
+        monkeypatch.setattr("wsqueue.messaging.batches.MIN_BLOCK", 10**9)
+    elif request.param == "tiny blocks":
+        request.getfixturevalue("tiny_blocks")
+    return request.param

@@ -74,7 +74,7 @@ def test_a_stop_longer_than_the_dedupe_window_doubles_nothing(dsn, server, schem
         with ingest_of(broker, feed.url, transform=once, **options):
             reaches(broker, ready=3)
         time.sleep(0.3)
-        server.sql(f"SELECT {schema}.forget_expired()")
+        server.sql(f"SELECT {schema}.expire_dedupe_ids(NULL)")
         with ingest_of(broker, feed.url, transform=once, **options) as ingest:
             eventually(lambda: ingest.stats()["stored"] + ingest.stats()["duplicates"] == 6)
         assert payloads(stored(broker)) == list(range(6))

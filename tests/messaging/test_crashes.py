@@ -30,8 +30,7 @@ def evict(server, schema):
     """Do to a queue's consumers what a peer does when they have died."""
 
     def evict(queue="default"):
-        gone = f"DELETE FROM {schema}.consumer c WHERE queue = %s RETURNING c"
-        server.sql(f"WITH gone AS ({gone}) SELECT {schema}.take_back(c, NOT (c).stopping) FROM gone", [queue])
+        server.sql(f"SELECT {schema}.evict(c, NOT stopping) FROM {schema}.consumers(%s) c", [queue])
 
     return evict
 

@@ -94,7 +94,7 @@ def test_a_statement_that_was_given_up_does_not_stay_on_the_server(broker, serve
         with pytest.raises(DatabaseError, match="in time"):
             broker.database.query("SELECT 1 FROM wsqueue.dedupe", timeout=0.5)
         eventually(lambda: not server.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
-        assert broker.database.query("SELECT renewed FROM wsqueue.renew_consumer(0, NULL)", timeout=5) == [(False,)]
+        assert broker.database.query("SELECT renewed FROM wsqueue.renew_consumer(0, '', NULL)", timeout=5) == [(False,)]
 
 
 def test_a_lost_listener_comes_back_and_finds_what_it_missed(broker, server, schema, inbox):
@@ -233,8 +233,10 @@ WORKER = """
 """
 
 
-@pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pgbouncer"])
-def test_nothing_is_lost_doubled_or_reordered_whatever_fails(cluster, spawn, soak, pooled):
+@pytest.mark.parametrize(
+    ("pooled", "storage"), [(False, "rows"), (True, "blocks"), (False, "tiny blocks")], indirect=["storage"]
+)
+def test_nothing_is_lost_doubled_or_reordered_whatever_fails(cluster, spawn, soak, pooled, storage):
     cluster.sql("CREATE TABLE effect (n serial, key text, value integer)")
     published = []
 
@@ -273,4 +275,5 @@ def test_nothing_is_lost_doubled_or_reordered_whatever_fails(cluster, spawn, soa
         written[key].append(value)
     written[None].sort()
     assert written == wanted
+    assert cluster.sql("SELECT FROM wsqueue.receipt") == []
     assert sorted(echoes) == [message.payload for message in published if message.payload % 5]

@@ -9,8 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from tests.support import eventually
-from wsqueue import Broker, Consumer, Reject, Retry
+from tests.messaging.conftest import reaches
+from wsqueue import Broker, Consumer, Message, Reject, Retry
 
 
 @dataclass
@@ -67,6 +67,27 @@ class Queue(RuleBasedStateMachine):
                 self.messages.append(Modelled(message_id, key, priority, "delayed" if delay else "ready"))
                 self.seen_ids |= {dedupe_id} - {None}
 
+    @rule(
+        keys=st.lists(st.sampled_from([None, "a", "b", "c"]), min_size=1, max_size=4),
+        count=st.sampled_from([3, 7, 20]),
+        priorities=st.sampled_from([(0, 0), (0, 0), (-1, -1), (1, 0)]),
+        dedupe_ids=st.sampled_from([{}, {}, {0: "x", 2: "z"}, {1: "y", 2: "y"}]),
+    )
+    def publish_many(self, keys, count, priorities, dedupe_ids):
+        label = secrets.token_hex(4)
+        messages = [
+            Message(label, n, key=keys[n % len(keys)], priority=priorities[n > 1], dedupe_id=dedupe_ids.get(n))
+            for n in range(count)
+        ]
+        stored = self.broker.publish_many(messages, queue=self.queue)
+        ids = {m.payload: m.id for m in self.broker.peek(self.queue, 10_000) if m.type == label}
+        assert stored == len(ids) and sorted(ids, key=ids.get) == sorted(ids)
+        for message in messages:
+            if message.dedupe_id not in self.seen_ids:
+                self.messages.append(Modelled(ids.pop(message.payload), message.key, message.priority, "ready"))
+                self.seen_ids |= {message.dedupe_id} - {None}
+        assert not ids
+
     @rule(outcome=st.sampled_from(["done", "done in a transaction", "retry", "dead", "interrupt"]))
     def handle(self, outcome):
         got = []
@@ -120,16 +141,30 @@ class Queue(RuleBasedStateMachine):
         self.messages.remove(message)
 
     @precondition(lambda self: len(self.messages) > 4)
-    @rule()
-    def restart_and_consume(self):
+    @rule(data=st.data(), batch_size=st.sampled_from([None, 50]), in_transaction=st.booleans())
+    def restart_and_consume(self, data, batch_size, in_transaction):
+        """With ``batch_size``, the consumer takes whole blocks from the start."""
         self.broker.close()
         self.broker = self.connect()
+        bad = data.draw(st.sampled_from([None, *self.messages]))
         expected, got = [], []
         while message := self.next_up():
-            expected.append(message)
-            self.messages.remove(message)
-        with Consumer(self.broker, self.queue, got.append, ordered=self.ordered):
-            eventually(lambda: len(got) >= len(expected))
+            if message is bad:
+                message.state, message.attempts = "dead", message.attempts + 1
+            else:
+                expected.append(message)
+                self.messages.remove(message)
+
+        def handler(given):
+            call = given if batch_size else [given]
+            if in_transaction and call[0].id % 3 == 0:
+                call[0].conn.cursor().execute("SELECT 1")
+            if bad and bad.id in [message.id for message in call]:
+                raise Reject
+            got.extend(call)
+
+        with Consumer(self.broker, self.queue, handler, ordered=self.ordered, batch_size=batch_size):
+            reaches(self.broker, self.queue, running=0, ready=len(self.having("ready")), dead=len(self.having("dead")))
         assert len(got) == len(expected)
         for line in set(map(self.line, expected)):
             assert [m.id for m in got if self.line(m) == line] == [m.id for m in expected if self.line(m) == line]
@@ -140,11 +175,17 @@ class Queue(RuleBasedStateMachine):
         modelled = [self.having("ready"), self.having("retry", "delayed"), self.having("dead"), []]
         assert [stats[name] for name in ("ready", "delayed", "dead", "running")] == list(map(len, modelled))
         held = {self.line(m) for m in self.having("retry", "dead") if self.ordered or m.key}
-        assert {line.key for line in self.broker.blocked(self.queue)} == held
+        blocked = {line.key: line.waiting for line in self.broker.blocked(self.queue)}
+        assert set(blocked) == held
+        if not self.ordered:
+            assert blocked == {key: sum(m.key == key for m in self.having("ready")) for key in held}
+        waiting = {m.id: (m.key, m.priority, m.state) for m in self.messages if m.state != "dead"}
+        assert {m.id: (m.key, m.priority, m.state) for m in self.broker.peek(self.queue, 10_000)} == waiting
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_the_queue_behaves_as_its_model(dsn, schema, ordered, soak):
+@pytest.mark.parametrize("storage", ["blocks", "tiny blocks"], indirect=True)
+def test_the_queue_behaves_as_its_model(dsn, schema, ordered, storage, soak):
     run_state_machine_as_test(
         lambda: Queue(dsn, schema, ordered), settings=settings(max_examples=150 if soak else 12, stateful_step_count=40)
     )

@@ -183,32 +183,25 @@ def test_a_lower_id_that_commits_late_waits_for_the_running_one(broker, dsn, inb
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_the_floor_rises_but_never_past_a_message_that_is_yet_to_commit(broker, server, schema, dsn, ordered):
+def test_the_floor_passes_an_open_publisher_and_comes_back_for_its_message(broker, server, schema, dsn, ordered):
     seen = []
 
-    def work_off(count):
-        broker.publish_many(Message("t", "filler", key="k") for _ in range(count))
-        empties(broker)
-        return server.sql(f"SELECT floor FROM {schema}.queue")[0][0]
+    def work_off_until_the_floor_passes(place):
+        while server.sql(f"SELECT floor FROM {schema}.queue")[0][0] <= place:
+            assert len(seen) < 200_000
+            broker.publish_many(Message("t", "filler", key="k") for _ in range(2000))
+            empties(broker)
 
     with closing(psycopg2.connect(dsn)) as slow, Consumer(broker, "default", seen.append, ordered=ordered):
-        slow.cursor().execute("SELECT pg_current_xact_id()")  # an old transaction that has not published is no obstacle
-        assert work_off(5000) > 2000
         late = broker.publish("t", "late", key="k", conn=slow)
-        assert work_off(5000) <= late
+        work_off_until_the_floor_passes(late)
+        before = len(seen)
         slow.commit()
-        assert work_off(5000) > late + 5000
-    assert payloads(seen).index("late") == 10_000
+        work_off_until_the_floor_passes(broker.publish("t", "next", key="k"))
+    assert payloads(seen[before : before + 2]) == ["late", "next"]
 
 
-def test_the_floor_rises_although_the_exchange_that_made_it_due_claimed_nothing(broker, server, schema):
-    broker.publish_many(Message("t", n) for n in range(2100))
-    for limit in (2048, 1):  # the last exchange of each only reports
-        assert broker.process("default", lambda message: None, limit=limit) == limit
-    assert server.sql(f"SELECT floor FROM {schema}.queue")[0][0] > 2048
-
-
-def test_what_comes_back_from_under_the_floor_is_delivered(broker):
+def test_what_comes_back_from_under_the_floor_is_delivered(broker, storage):
     release, attempts = threading.Event(), []
 
     def handler(message):

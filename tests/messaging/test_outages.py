@@ -151,8 +151,10 @@ def test_a_handlers_commit_that_the_replica_never_saw_is_made_again_and_in_order
     eventually(lambda: consumer.stats()["running"])
     claims = consumer.latest_run.dispatcher.claims
     with consumer, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(claims, "collect_reports", lambda: None)
-        consumer.latest_run.executor.running.copy().popitem()[0].assignment.fresh_until = float("inf")
+        patch.setattr(claims, "collect_reports", lambda **options: None)
+        for worker in consumer.latest_run.dispatcher.workers:
+            if worker.assignment:
+                worker.assignment.batch.fresh_until = float("inf")
         failover.stop_replicating()
         turn.release(3)
         assert committed.wait(60)

@@ -43,23 +43,25 @@ def entries_read(server, schema, workload, *, analysed_empty=False, **options):
     def counted():  # a backend reports its counts as it ends
         if server.sql("SELECT 1 FROM pg_stat_activity WHERE application_name = %s", [schema]):
             return None
-        [(deleted, read)] = server.sql(
-            "SELECT n_tup_del, seq_tup_read"
+        [(all_deleted, read)] = server.sql(
+            "SELECT n_tup_del = n_tup_ins AND n_tup_ins > 1, seq_tup_read"
             " + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid)"
             f" FROM pg_stat_user_tables t WHERE relid = '{schema}.message'::regclass"
         )
-        return deleted >= COUNT and read
+        return all_deleted and read
 
     return eventually(counted) / COUNT
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-def test_statistics_from_an_empty_table_do_no_harm(server, schema, workload):
+def test_statistics_from_an_empty_table_do_no_harm(server, schema, workload, storage):
     assert entries_read(server, schema, workload, analysed_empty=True) < 60
 
 
 @pytest.mark.parametrize("ordered", [False, True])
-def test_an_old_transaction_does_not_make_claims_wade_through_deleted_rows(server, schema, monkeypatch, ordered):
+def test_an_old_transaction_does_not_make_claims_wade_through_deleted_rows(
+    server, schema, monkeypatch, ordered, storage
+):
     monkeypatch.setattr(
         "wsqueue.messaging.consumer.prefetch.MAX_CLAIM", 50
     )  # 240 claims, each past 6,000 rows without a floor

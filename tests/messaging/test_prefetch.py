@@ -11,24 +11,29 @@ def measured(handler_time, concurrency=4, batch_size=None):
 
 @pytest.mark.parametrize(("handler_time", "ahead"), [(0, MAX_CLAIM), (1e-6, MAX_CLAIM), (0.008, 25), (10, 0)])
 def test_a_claim_is_sized_to_the_handlers_speed(handler_time, ahead):
-    assert measured(handler_time).want(startable=0, batches_waiting=0, held=0) == ahead
+    assert measured(handler_time).demand(startable=0, batches_waiting=0, held=0).want == ahead
 
 
 def test_idle_workers_are_fed_however_slow_the_handler_or_full_the_hands():
     prefetch = measured(10, batch_size=5)
-    assert prefetch.want(prefetch.startable(idle_workers=3, waiting=4), batches_waiting=2, held=10**6) == 11
+    assert prefetch.demand(prefetch.startable(idle_workers=3, waiting=4), batches_waiting=2, held=10**6).want == 11
 
 
 def test_nothing_is_fetched_ahead_of_an_unknown_handler_or_past_the_bounds():
     prefetch = measured(1e-6, batch_size=300)
-    assert [prefetch.want(0, 0, 0), prefetch.want(0, 0, 1500), prefetch.want(0, 0, 5000), prefetch.want(0, 2, 0)] == [
+    assert [
+        prefetch.demand(0, 0, 0).want,
+        prefetch.demand(0, 0, 1500).want,
+        prefetch.demand(0, 0, 5000).want,
+        prefetch.demand(0, 2, 0).want,
+    ] == [
         900,
         300,
         0,
         0,
     ]
     prefetch.forget()
-    assert prefetch.want(0, 0, 0) == 0
+    assert prefetch.demand(0, 0, 0).want == 0
 
 
 @pytest.mark.parametrize(
@@ -63,4 +68,4 @@ def test_after_a_failure_even_urgent_calls_wait():
 def test_after_a_claim_of_few_long_lines_the_next_waits_for_an_idle_worker():
     prefetch = measured(1e-6)
     prefetch.claimed(messages=1000, lines=5)
-    assert [prefetch.want(startable, 0, 1000) for startable in (0, 1)] == [0, MAX_CLAIM]
+    assert [prefetch.demand(startable, 0, 1000).want for startable in (0, 1)] == [0, MAX_CLAIM]

@@ -186,7 +186,7 @@ def test_publish_many_stores_nothing_when_its_connection_is_cut_midway(server, s
         assert broker.peek() == []
 
 
-def test_publish_many_streams_in_order(broker, server, schema):
+def test_publish_many_streams_in_order(broker):
     broker.migrate()
     tracemalloc.start()
     try:
@@ -195,8 +195,7 @@ def test_publish_many_streams_in_order(broker, server, schema):
     finally:
         tracemalloc.stop()
     assert peak < 8000 * 10_000 / 2
-    stored = server.sql(f"SELECT (payload::json ->> 0)::int FROM {schema}.message ORDER BY seq")
-    assert stored == [(n,) for n in range(8000)]
+    assert [message.payload[0] for message in broker.peek("default", 8000)] == list(range(8000))
 
 
 def test_a_duplicate_is_not_stored_even_after_the_first_was_handled(broker):

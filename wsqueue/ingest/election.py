@@ -23,10 +23,7 @@ LEASE = 8.0
 _LEAD = """
 SELECT * FROM wsqueue.lead(%(feed)s, %(me)s, %(name)s, %(queue)s, %(lease)s, %(presence)s, %(suspects)s, %(term)s)
 """
-_RENEW = """
-SET LOCAL synchronous_commit = off; SELECT wsqueue.forget_expired();
-SELECT * FROM wsqueue.renew_lead(%(feed)s, %(me)s, %(presence)s)
-"""
+_RENEW = "SET LOCAL synchronous_commit = off; SELECT * FROM wsqueue.renew_lead(%(feed)s, %(me)s, %(presence)s)"
 _RESIGN = "SELECT wsqueue.resign(%(feed)s, %(me)s)"
 _BATCH = """
 SELECT * FROM wsqueue.ingest_batch(

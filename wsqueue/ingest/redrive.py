@@ -68,7 +68,7 @@ class Redriver:
             log.exception("the redriven message %d of the ingest %r is a dead letter again", id, self._settings.name)
             self._database.query(_FAIL, [queue, id, describe(error)])
             return RedriveResult(dead=1)
-        arguments, values = self._settings.broker.publisher.arguments(queue, records, brief=True)
+        arguments, values = self._settings.broker.publisher.arguments(queue, records, brief=True, may_pack=False)
         [(stored,)] = self._database.query(f"SELECT wsqueue.replace_letter({id}, {arguments})", values)
         return RedriveResult() if stored is None else RedriveResult(stored, len(records) - stored)
 

@@ -50,6 +50,7 @@ class Writer(Run):
         return f"{count} items are not stored yet" if count else "a callback is still at work"
 
     def work(self) -> None:
+        leave_maintenance = self._settings.broker.maintenance.join()
         try:
             while not self.stopping.is_set():
                 election = Election(self._settings, self._wakeup.set)
@@ -60,6 +61,7 @@ class Writer(Run):
                     election.end()
         finally:
             self._unsubscribe()
+            leave_maintenance()
 
     def _stand_by(self, election: Election) -> bool:
         """Wait for the lead. Returns False if the stop came first."""

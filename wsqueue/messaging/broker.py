@@ -15,6 +15,7 @@ from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.settings import ConsumerSettings, Handler
 from wsqueue.messaging.encoder import Encoder
+from wsqueue.messaging.maintenance import Maintenance
 from wsqueue.messaging.message import Message, StoredMessage
 from wsqueue.messaging.publisher import Delay, Publisher
 from wsqueue.messaging.settings import BrokerSettings
@@ -78,6 +79,7 @@ class Broker(frontend.Displayable):
         self.codec = codec.Codec(dumps, loads)
         self.admin = Admin(self.database, self.codec.loads)
         self.publisher = Publisher(self.database, Encoder(self.codec), self.events, settings)
+        self.maintenance = Maintenance(self.database)
         self._server: LocalServer | None = None
         frontend.current.broker_created(self)
 
@@ -154,7 +156,9 @@ class Broker(frontend.Displayable):
         """
         settings = ConsumerSettings(queue, handler, transaction=transaction)
         executor = Executor(self.database, self.codec.loads, settings, self.events)
-        return inline.process(self.database, executor, checks.integer("limit", limit)).handled
+        checks.integer("limit", limit)
+        self.maintenance.run_if_due()
+        return inline.process(self.database, executor, limit).handled
 
     # Inspecting
 

@@ -193,6 +193,14 @@ def _standard_dumps(value: object, what: str) -> str:
     return text
 
 
+def dumps_plain(value: object) -> str:
+    """JSON for the server to read, of a value that wsqueue has put together from checked parts."""
+    try:
+        return _encode(value).decode()
+    except _DECLINED:
+        return _standard_encode(value)
+
+
 def from_bytes(data: bytes | bytearray) -> str:
     _check_size("the payload", len(data))
     text: str = msgspec.to_builtins(data if type(data) is bytes else memoryview(data))

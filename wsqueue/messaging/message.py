@@ -6,11 +6,10 @@ import functools
 import traceback
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
 from wsqueue.core import checks
-from wsqueue.core.scope import Scope
 from wsqueue.errors import SerializationError
 from wsqueue.messaging import codec
 from wsqueue.messaging.row import (
@@ -194,14 +193,24 @@ class BaseMessage:
         return f"<{type(self).__name__} {self.id} {self.type} in {self.queue}>"
 
 
+class ConnectionSource(Protocol):
+    def conn_of(self, call: Any) -> Any:
+        """The connection of this call of the handler, whose transaction this may begin."""
+
+
 class Delivery(BaseMessage):
     """A message as its handler gets it."""
 
-    __slots__ = ("_scope",)
+    __slots__ = ("_call", "_source")
 
-    def __init__(self, row: Row, queue: str, loads: Callable[[str], Any], scope: Scope):
-        super().__init__(row, queue, loads)
-        self._scope = scope
+    def __init__(self, row: Row, queue: str, loads: Callable[[str], Any], source: ConnectionSource, call: object):
+        # Calling the base's constructor would double the cost of this one, which runs for every message.
+        self._row = row
+        self._loads = loads
+        self._payload = _UNDECODED
+        self.queue = queue
+        self._source = source
+        self._call = call
 
     @property
     def attempt(self) -> int:
@@ -212,7 +221,7 @@ class Delivery(BaseMessage):
     @property
     def conn(self) -> Any:
         """A connection whose writes commit together with the message's removal. Asking for it opens a transaction."""
-        return self._scope.conn
+        return self._source.conn_of(self._call)
 
 
 class StoredMessage(BaseMessage):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -14,10 +13,10 @@ from wsqueue.core import checks, scope
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import TransactionError
 from wsqueue.events import Events
-from wsqueue.messaging import drivers
+from wsqueue.messaging import batches, drivers
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message
-from wsqueue.messaging.row import DEDUPE_ID, RECORD_COLUMNS, Record
+from wsqueue.messaging.row import Record
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
 from wsqueue.messaging.transactions.block import savepoint
@@ -50,13 +49,6 @@ def _due(delay: Delay) -> Sql:
     return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
 
 
-def _first_of_each_id(records: list[Record]) -> list[Record]:
-    firsts: dict[object, Record] = {}
-    for place, record in enumerate(records):
-        firsts.setdefault(record[DEDUPE_ID] or place, record)
-    return list(firsts.values())
-
-
 def _chunks(encoder: Encoder, messages: Iterable[Message]) -> Iterator[list[Record]]:
     remaining = chain(messages)  # never asks an iterator again once it has ended
     while chunk := encoder.records(remaining, CHUNK_MESSAGES, CHUNK_BYTES):
@@ -81,23 +73,11 @@ class Publisher:
         self.encode = encoder.encode
         self.record = encoder.record
 
-    def arguments(self, queue: str, records: list[Record], *, brief: bool) -> Sql:
+    def arguments(self, queue: str, records: list[Record], *, brief: bool, may_pack: bool = True) -> Sql:
         """The named arguments of ``wsqueue.store`` for these records. ``brief`` says that it commits at once."""
-        columns = list(zip(*records, strict=True)) or [()] * len(RECORD_COLUMNS)
-        if any(columns[DEDUPE_ID]):
-            columns = list(zip(*_first_of_each_id(records), strict=True))
-        values: dict[str, Any] = {"into_queue": queue, "brief": brief, **self._settings}
-        values["payloads"] = "\x1e".join(columns[0]) if records else None
-        common = {}
-        for field, column in zip(RECORD_COLUMNS[1:], columns[1:], strict=True):
-            if column and column.count(column[0]) == len(column):
-                common[field] = column[0]
-            elif field == "metadata":  # long and full of quotes, so a JSON array of it is slow on both sides
-                values[field] = "\x1e".join([text or "" for text in column])
-            else:
-                values[field] = json.dumps(column, ensure_ascii=False)
-        values["common"] = json.dumps(common, ensure_ascii=False)
-        return ", ".join(f"{name} => %({name})s" for name in values), values
+        expression, fields = batches.to_sql(records, may_pack=may_pack)
+        values = {"into_queue": queue, "brief": brief, **self._settings}
+        return ", ".join([*(f"{name} => %({name})s" for name in values), f"batches => {expression}"]), values | fields
 
     def publish(self, messages: Iterable[Message], queue: str, conn: Any, delay: Delay) -> tuple[int, int | None]:
         """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those."""
@@ -109,7 +89,7 @@ class Publisher:
         brief = not several and (raw is None or not drivers.in_transaction(raw))
 
         def statement(chunk: list[Record]) -> Sql:
-            arguments, values = self.arguments(queue, chunk, brief=brief)
+            arguments, values = self.arguments(queue, chunk, brief=brief, may_pack=not due_values)
             return f"SELECT * FROM wsqueue.store({arguments}, due_at => {due})", values | due_values
 
         statements = map(statement, chunks)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from wsqueue.core import checks
-from wsqueue.core.scope import Scope
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError, WSQueueError
 from wsqueue.messaging import Broker, Consumer, Delivery, Message
@@ -113,17 +112,16 @@ def deliver(
     codec = Codec(dumps, loads)
     deliveries = []
     for number, record in enumerate(map(Encoder(codec).record, messages), 1):
-        deliveries.append(Delivery((*record, number, failed, 0), queue, codec.loads, _GivenConnection(conn)))
+        deliveries.append(Delivery((*record, number, failed, 0), queue, codec.loads, _GivenConnection(conn), None))
     for given in [deliveries] if batch else deliveries:
         checks.ran("handler", handler(given))
 
 
-class _GivenConnection(Scope):
+class _GivenConnection:
     def __init__(self, conn: Any):
         self._conn = conn
 
-    @property
-    def conn(self) -> Any:
+    def conn_of(self, call: object) -> Any:
         if self._conn is None:
             raise TransactionError("deliver() has no database: pass it conn=, or publish the message and use drain()")
         return self._conn

@@ -54,15 +54,13 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.ingest_batch(
     feed text, me bigint, number bigint, resumes boolean, replays boolean, only_repeats boolean,
     moves boolean, new_checkpoint text, shared boolean, tail text[],
-    into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
-    type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL, priority json DEFAULT NULL,
-    schema_version json DEFAULT NULL, metadata text DEFAULT NULL, is_bytes json DEFAULT NULL, error json DEFAULT NULL,
+    into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
     OUT added bigint, OUT last_batch bigint
 ) LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     feed_row wsqueue.ingest;
     moment timestamptz;
-    keeps_ids boolean := dedupe_id IS NOT NULL OR common->>'dedupe_id' IS NOT NULL;
+    keeps_ids boolean := EXISTS (SELECT FROM unnest(batches) b WHERE b.dedupe_id IS NOT NULL);
     kept_for float8 := CASE WHEN keeps_ids THEN 100 * 365 * 86400::float8 ELSE dedupe_window END;
 BEGIN
     SELECT * INTO feed_row FROM wsqueue.ingest WHERE name = feed AND leader = me FOR NO KEY UPDATE;
@@ -74,19 +72,13 @@ BEGIN
         RETURN;
     END IF;
 
-    added := 0;
     moment := clock_timestamp();
     IF keeps_ids AND NOT replays THEN
         feed_row.dedupe_clock := feed_row.dedupe_clock + greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0);
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 100);
     END IF;
-    IF payloads IS NOT NULL THEN
-        SELECT s.stored INTO added FROM wsqueue.store(
-            into_queue, payloads, common, kept_for, notify, brief, NULL,
-            type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
-        ) s;
-    END IF;
+    SELECT s.stored INTO added FROM wsqueue.store(into_queue, batches, kept_for, notify, brief) s;
     IF keeps_ids AND added > 0 THEN
         -- An outage or a silence of the feed counts for at most a tenth of the window.
         feed_row.dedupe_clock := feed_row.dedupe_clock
@@ -109,7 +101,7 @@ BEGIN
     SET batch = number, batch_stored = added, stored = stored + added, beat = clock_timestamp(),
         checkpoint = feed_row.checkpoint, shares_positions = shares_positions OR shared,
         dedupe_clock = feed_row.dedupe_clock, dedupe_clock_at = feed_row.dedupe_clock_at,
-        last_item_at = CASE WHEN added = 0 AND (payloads IS NOT NULL OR only_repeats) THEN last_item_at
+        last_item_at = CASE WHEN added = 0 AND (cardinality(batches) > 0 OR only_repeats) THEN last_item_at
                             ELSE clock_timestamp() END
     WHERE name = feed;
 END

@@ -27,7 +27,7 @@ $$;
 
 -- Gives the new messages `ids` consecutive places where the place `old_place` is. For several, room is made by moving
 -- the messages before it down, which are few when consumers keep up. Only if that would need places below 1 are those
--- behind it moved up, into the numbers that the new messages drew. Beyond 100,000, only those with their keys move.
+-- behind it moved up, into the numbers that the new messages drew. Beyond 100,000, only those that may have their keys move.
 CREATE OR REPLACE FUNCTION wsqueue.take_place(of_queue text, ids bigint[], old_place bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -47,8 +47,10 @@ BEGIN
             moving := ARRAY(SELECT id FROM wsqueue.placed_between(of_queue, old_place, ids[1]));
         END IF;
         UPDATE wsqueue.message SET seq = seq + CASE WHEN first_place < old_place THEN -extra ELSE extra END
-        WHERE id = ANY (moving) AND (cardinality(moving) <= 100000 OR key = ANY (keys)) IS TRUE;
-        UPDATE wsqueue.queue SET floor = lowest WHERE name = of_queue AND floor > lowest;
+        WHERE id = ANY (moving) AND (cardinality(moving) <= 100000 OR key = ANY (keys) OR keyed) IS TRUE;
+        UPDATE wsqueue.message SET searched_to = NULL
+        WHERE id = ANY (ARRAY(SELECT id FROM wsqueue.placed_between(of_queue, 0, ids[1]))) AND searched_to IS NOT NULL;
+        PERFORM wsqueue.lower_floors(of_queue, lowest);
     END IF;
     FOR n IN 0..extra LOOP
         UPDATE wsqueue.message SET seq = first_place + n WHERE id = ids[n + 1];
@@ -92,37 +94,27 @@ END
 $$;
 
 -- Replaces a redriven letter by its messages, of which there may be none. The arguments from `into_queue` on are those
--- of the function that stores messages. Returns how many were no duplicates, or null if the letter is gone.
+-- of wsqueue.store, with nothing to pack. Returns how many were no duplicates, or null if the letter is gone.
 CREATE OR REPLACE FUNCTION wsqueue.replace_letter(
-    letter bigint,
-    into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
-    type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL, priority json DEFAULT NULL,
-    schema_version json DEFAULT NULL, metadata text DEFAULT NULL, is_bytes json DEFAULT NULL, error json DEFAULT NULL
+    letter bigint, into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean
 ) RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     old_place bigint := wsqueue.end_redrive(into_queue, letter);
     before_id bigint;
     made record;
-    added bigint := 0;
 BEGIN
     IF old_place IS NULL THEN
         RETURN NULL;
     END IF;
-    IF payloads IS NOT NULL THEN
-        before_id := nextval('wsqueue.message_seq');
-        SELECT * INTO made FROM wsqueue.store(
-            into_queue, payloads, common, dedupe_window, notify, brief, NULL,
-            type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
-        );
-        added := made.stored;
-    END IF;
-    IF added > 0 THEN
+    before_id := nextval('wsqueue.message_seq');
+    SELECT * INTO made FROM wsqueue.store(into_queue, batches, dedupe_window, notify, brief);
+    IF made.stored > 0 THEN
         PERFORM wsqueue.take_place(into_queue, ARRAY(
             SELECT id FROM wsqueue.message
             WHERE id > before_id AND id <= made.last_id AND xmin = pg_current_xact_id()::xid ORDER BY id
         ), old_place);
     END IF;
     PERFORM wsqueue.discard(into_queue, ARRAY[letter]);
-    RETURN added;
+    RETURN made.stored;
 END
 $$;

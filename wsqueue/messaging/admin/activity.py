@@ -35,7 +35,8 @@ class OldTransaction:
 
 
 _CONSUMERS = """
-SELECT queue, name, concurrency, cardinality(ids), extract(epoch FROM clock_timestamp() - started_at)::float8
+SELECT queue, name, concurrency, wsqueue.count_unfinished(ids),
+       extract(epoch FROM clock_timestamp() - started_at)::float8
 FROM wsqueue.consumer WHERE NOT wsqueue.lapsed(beat, lease, presence) ORDER BY queue, name, started_at
 """
 

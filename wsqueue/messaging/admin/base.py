@@ -10,8 +10,10 @@ from typing import Any
 
 from wsqueue.postgres.database import Database
 
-#: The ids of the running messages. A claim does not change a message's row: it lists the id in the consumer's.
-RUNNING_IDS = "SELECT id FROM wsqueue.claimed WHERE queue = %(queue)s"
+#: The ids of the running rows. A claim does not change a message's row: it lists the id in the consumer's.
+RUNNING_IDS = "SELECT unnest(ids) FROM wsqueue.consumers(%(queue)s)"
+#: How many messages a row stands for.
+MESSAGES = "coalesce(packed, 1)"
 
 # Every message meets exactly one of these two, and each is the condition of an index.
 IN_SCAN = "queue = %(queue)s AND state = 'ready'"
@@ -26,7 +28,7 @@ IS_DEAD = "state = 'dead'"
 ORDERED = "EXISTS (SELECT FROM wsqueue.queue WHERE name = %(queue)s AND ordered)"
 #: A failed message holds its line, except that a dead letter does not while a consumer that skips them is at work.
 HOLDS_LINE = """state IN ('retry', 'dead') AND (
-    state = 'retry' OR NOT EXISTS (SELECT FROM wsqueue.consumer WHERE queue = %(queue)s AND skip_dead)
+    state = 'retry' OR NOT EXISTS (SELECT FROM wsqueue.consumers(%(queue)s) WHERE skip_dead)
 )"""
 
 

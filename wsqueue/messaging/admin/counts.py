@@ -11,6 +11,7 @@ from wsqueue.messaging.admin.base import (
     IS_DEAD,
     IS_DELAYED,
     IS_READY,
+    MESSAGES,
     ORDERED,
     RUNNING_IDS,
     SET_ASIDE,
@@ -34,21 +35,21 @@ SELECT name FROM used WHERE name <> '' UNION SELECT name FROM wsqueue.queue ORDE
 _STAT_EXPRESSIONS = {
     "ready": "scanned.ready + aside.ready",
     "delayed": "aside.delayed",
-    "running": f"(SELECT count(*) FROM wsqueue.message WHERE id = ANY (ARRAY({RUNNING_IDS})))",
+    "running": f"wsqueue.count_unfinished(ARRAY({RUNNING_IDS}))",
     "dead": "aside.dead",
     "oldest_age": "extract(epoch FROM clock_timestamp() - least(scanned.since, aside.since))::float8",
     "next_due": "extract(epoch FROM aside.next_due - now())::float8",
     "paused": "coalesce(q.paused, false)",
     "ordered": ORDERED,
-    "handled": "coalesce(q.handled, 0)",
-    "consumers": "(SELECT count(*) FROM wsqueue.consumer"
-    " WHERE queue = %(queue)s AND NOT wsqueue.lapsed(beat, lease, presence))",
+    "handled": "coalesce(q.handled, 0) + (SELECT coalesce(sum(handled), 0)::bigint FROM wsqueue.consumers(%(queue)s))",
+    "consumers": "(SELECT count(*) FROM wsqueue.consumers(%(queue)s) WHERE NOT wsqueue.lapsed(beat, lease, presence))",
 }
 _STATS = f"""
 SET LOCAL jit = off;
 SELECT {", ".join(_STAT_EXPRESSIONS.values())}
 FROM (
-    SELECT count(*) AS ready, min(queued_at) AS since FROM wsqueue.message WHERE {IN_SCAN} AND id NOT IN ({RUNNING_IDS})
+    SELECT coalesce(sum({MESSAGES}), 0) AS ready, min(queued_at) AS since
+    FROM wsqueue.message WHERE {IN_SCAN} AND id NOT IN ({RUNNING_IDS})
 ) scanned, (
     SELECT count(*) FILTER (WHERE {IS_READY}) AS ready,
            min(CASE state WHEN 'delayed' THEN due ELSE queued_at END) FILTER (WHERE {IS_READY}) AS since,

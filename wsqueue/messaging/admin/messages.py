@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from wsqueue.messaging.admin.base import HOLDS_LINE, IN_SCAN, IS_DEAD, ORDERED, RUNNING_IDS, SET_ASIDE, AdminBase
+from wsqueue.messaging.admin.base import (
+    HOLDS_LINE,
+    IN_SCAN,
+    IS_DEAD,
+    MESSAGES,
+    ORDERED,
+    RUNNING_IDS,
+    SET_ASIDE,
+    AdminBase,
+)
 from wsqueue.messaging.message import StoredMessage
-from wsqueue.messaging.row import DUE, select_list
+from wsqueue.messaging.row import COLUMNS, DUE, select_list
 from wsqueue.postgres.connections import Row
 
 
@@ -20,22 +29,35 @@ class BlockedLine:
     waiting: int  #: How many messages wait behind it.
 
 
+_PREVIEW = "CASE WHEN %(cut)s IS NULL THEN payload ELSE substr(payload, 1, %(cut)s) END"
+_STATE = f"CASE WHEN {{row}} IN ({RUNNING_IDS}) THEN 'running' WHEN state = 'parked' THEN 'ready' ELSE state::text END"
 _STORED = select_list(
-    DUE,
-    payload="CASE WHEN %(cut)s IS NULL THEN payload ELSE substr(payload, 1, %(cut)s) END",
-    state=f"CASE WHEN id IN ({RUNNING_IDS}) THEN 'running' WHEN state = 'parked' THEN 'ready' ELSE state::text END",
-    due="CASE WHEN state <> 'parked' THEN due END",
+    DUE, payload=_PREVIEW, state=_STATE.format(row="id"), due="CASE WHEN state <> 'parked' THEN due END"
 )
 
+# Entries are expanded only as far as the limit reaches.
 _PEEK = f"""
-SELECT {_STORED} FROM (
-    (SELECT * FROM wsqueue.message WHERE {IN_SCAN} ORDER BY priority, seq LIMIT %(limit)s)
+SET LOCAL jit = off;
+WITH front AS (
+    SELECT *, sum({MESSAGES}) OVER (ORDER BY priority, seq) - {MESSAGES} AS before
+    FROM (SELECT m AS whole, * FROM wsqueue.message m WHERE {IN_SCAN} ORDER BY priority, seq LIMIT %(limit)s) scan
+)
+SELECT {", ".join(COLUMNS)} FROM (
+    SELECT {_STORED}, seq FROM front WHERE packed IS NULL
     UNION ALL
-    SELECT aside.* FROM unnest('{{parked,retry,delayed}}'::wsqueue.state[]) wanted, LATERAL (
+    SELECT {select_list(DUE, payload=_PREVIEW, state=_STATE.format(row="entry"))}, seq FROM (
+        SELECT m.*, e.id AS entry, e.seq + m.id + e.id AS seq, e.priority, e.error, e.attempts, e.deferrals, e.state,
+               e.queued_at, e.due
+        FROM (SELECT * FROM front WHERE packed IS NOT NULL AND before < %(limit)s OFFSET 0) e,
+            wsqueue.entry_messages(e.whole, e.positions) m
+        WHERE m.id NOT IN (SELECT unnest(ids) FROM wsqueue.receipt)
+    ) packed
+    UNION ALL
+    SELECT {_STORED}, seq FROM unnest('{{parked,retry,delayed}}'::wsqueue.state[]) wanted, LATERAL (
         SELECT * FROM wsqueue.message WHERE {SET_ASIDE} AND state = wanted ORDER BY due, seq LIMIT %(limit)s
     ) aside
-) m
-ORDER BY CASE WHEN m.state IN ('retry', 'delayed') THEN m.due END NULLS FIRST, priority, seq LIMIT %(limit)s
+) m ({", ".join(COLUMNS)}, seq)
+ORDER BY due NULLS FIRST, priority, seq LIMIT %(limit)s
 """
 
 _DEAD_LETTERS = f"""
@@ -48,11 +70,19 @@ WITH holder AS (
     SELECT DISTINCT ON (1) CASE WHEN NOT {ORDERED} THEN key END AS line, id AS first, seq AS place
     FROM wsqueue.message WHERE {SET_ASIDE} AND {HOLDS_LINE} AND ({ORDERED} OR key IS NOT NULL)
     ORDER BY 1, seq
+), in_entries AS MATERIALIZED (
+    SELECT coalesce(jsonb_object_agg(key, count), '{{}}') AS by_key FROM (
+        SELECT k.key, count(*) FROM wsqueue.message e, wsqueue.entry_keys(e) k
+        WHERE e.queue = %(queue)s AND e.packed IS NOT NULL AND e.keyed AND k.key IN (SELECT line FROM holder)
+        GROUP BY k.key
+    ) counts
 ), counted AS (
     SELECT line, first, place, CASE
-        WHEN line IS NULL THEN (SELECT count(*) FROM wsqueue.message WHERE {IN_SCAN} AND seq > place)
+        WHEN line IS NULL THEN (SELECT coalesce(sum({MESSAGES}), 0) FROM wsqueue.message
+                                WHERE {IN_SCAN} AND seq > place)
         ELSE (SELECT count(*) FROM wsqueue.message
               WHERE queue = %(queue)s AND key = line AND state IN ('ready', 'parked'))
+             + coalesce(((SELECT by_key FROM in_entries)->line)::bigint, 0)
     END AS waiting
     FROM holder ORDER BY waiting DESC, place LIMIT %(limit)s
 )

@@ -1,43 +1,34 @@
-"""One call of a handler, and the transaction that it may begin."""
+"""The transaction of one call of a handler, which also removes that call's messages."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 from wsqueue.core.deadline import Deadline
-from wsqueue.core.scope import Scope
 from wsqueue.errors import DatabaseUnavailable, TransactionError
-from wsqueue.messaging import drivers
-from wsqueue.messaging.consumer.claims import Claims
+from wsqueue.messaging import codec, drivers
+from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.lease import array
 from wsqueue.messaging.row import ID
 from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTransaction
 from wsqueue.messaging.transactions.guard import Guard
 from wsqueue.postgres.connections import Row, literal
+from wsqueue.postgres.database import Database
 
-_REMAINS = "SET LOCAL enable_seqscan = off; SELECT 1 FROM wsqueue.message WHERE id = %s"
 
+class Progress:
+    """What a worker has finished in the lines that it has in hand."""
 
-class Assignment:
-    """The lines that one worker has taken, split into the handler's calls, and how far it has come with them."""
-
-    __slots__ = ("calls", "claims", "committed", "done", "fresh_until", "split")
-
-    def __init__(self, claims: Claims, calls: deque[Sequence[Row]], fresh_until: float):
-        self.claims = claims
-        self.calls = calls  # those that have not started
-        self.fresh_until = fresh_until
-        self.split = False  # whether a batch has been halved
-        self.committed: Sequence[Row] = ()  # by its latest transaction
+    def __init__(self) -> None:
+        self.committed: Row | None = None  # the first message of its latest transaction
         self.done: list[Row] = []  # without a transaction, since then
 
 
-class Attempt(Scope):
-    """The scope of one call. ``rows`` are the messages that the handler gets."""
+class Attempt:
+    """``rows`` are the messages that the handler gets. No transaction is open until :attr:`conn` is asked for."""
 
     #: Seconds that do not count toward ``handler_timeout``.
     excused = 0.0
@@ -46,11 +37,13 @@ class Attempt(Scope):
     tag: int | None = None
     transaction: PooledTransaction | ForeignTransaction | None = None
 
-    def __init__(self, database: Any, assignment: Assignment, rows: Sequence[Row], started: float):
+    def __init__(self, database: Database, batch: ClaimedBatch, rows: Sequence[Row], progress: Progress):
         self.database = database
-        self.assignment = assignment
         self.rows = rows
-        self.started = started
+        self.started = time.monotonic()
+        self._batch = batch
+        self._claims = batch.claims
+        self._progress = progress
 
     @property
     def conn(self) -> Any:
@@ -74,7 +67,7 @@ class Attempt(Scope):
         self.transaction = PooledTransaction(self.database, connection, opening)
 
     def _new_tag(self) -> int:
-        self.tag = self.assignment.claims.lease.new_tag()  # first, so that abandon() either sees it or is seen
+        self.tag = self._claims.lease.new_tag()  # first, so that abandon() either sees it or is seen
         if self.over:
             raise TransactionError("the delivery has ended or timed out, and its connection with it")
         return self.tag
@@ -84,8 +77,8 @@ class Attempt(Scope):
 
         If it was never used, or was read-only, :attr:`transaction` becomes None: the messages have yet to be removed.
         """
-        transaction = self.transaction
-        assert transaction is not None
+        if (transaction := self.transaction) is None:
+            return
         if self.over:
             raise TransactionError("the handler timed out")
         try:
@@ -101,19 +94,36 @@ class Attempt(Scope):
             raise
         if not acknowledged:
             self.transaction = None
-        elif transaction.may_skip_commit and self.database.query(_REMAINS, (self.rows[0][ID],)):
+        elif (
+            transaction.may_skip_commit
+            and self.database.query(f"SELECT wsqueue.is_unfinished({self._locate(self.rows[0])})")[0][0]
+        ):
             raise TransactionError("transaction= ended without committing; Session.begin commits, for example")
 
     def _acknowledgement(self, guard: Guard) -> str:
         """The SELECT that removes the messages, as the transaction's last statement."""
-        assignment = self.assignment
-        me, handled = assignment.claims.lease.id, array([row[ID] for row in self.rows])
-        earlier, previous = (array([row[ID] for row in rows]) for rows in (assignment.done, assignment.committed[:1]))
-        arguments = f"{me}, '{handled}', '{earlier}', '{previous}'"
+        claims, progress = self._claims, self._progress
+        me = f"{claims.lease.id}, {literal(claims.queue)}"
+        handled, earlier = (f"'{array([row[ID] for row in rows])}'" for rows in (self.rows, progress.done))
+        before = f"{earlier}, {self._locate(progress.committed)}"
         if not guard.one_snapshot:
-            return str(self.database.sql(f"SELECT wsqueue.ack_in_transaction({arguments})"))
-        [(places,)] = self.database.query(f"SELECT wsqueue.locate_for_ack({arguments})")
-        return str(self.database.sql(f"SELECT wsqueue.ack_located({me}, '{handled}', {literal(places)})"))
+            return self.database.sql(f"SELECT wsqueue.ack_in_transaction({me}, {handled}, {before}, {self._packed()})")
+        claims.takes_entries = False
+        [(places,)] = self.database.query(f"SELECT wsqueue.locate_for_ack({me}, {handled}, {before})")
+        return self.database.sql(f"SELECT wsqueue.ack_located({me}, {handled}, {literal(places)}, {self._packed()})")
+
+    def _locate(self, row: Row | None) -> str:
+        """The message's id and that of the entry that it came in, as two arguments."""
+        if row is None:
+            return "NULL, NULL"
+        return f"{row[ID]}, {next((entry.id for entry in self._batch.entries if row[ID] in entry.ids), 'NULL')}"
+
+    def _packed(self) -> str:
+        """The argument of ``wsqueue.write_receipts``. It holds only numbers and two names."""
+        ids = [row[ID] for row in (*self.rows, *self._progress.done)] if self._batch.entries else []
+        found = [(entry.id, list(filter(entry.ids.__contains__, ids))) for entry in self._batch.entries]
+        receipts = [{"entry": entry_id, "ids": within} for entry_id, within in sorted(found) if within]
+        return f"'{codec.dumps_plain(receipts)}'" if receipts else "NULL"
 
     def rollback(self, error: BaseException) -> BaseException:
         """Roll back, and return the error by which the call is to be judged."""
@@ -122,13 +132,13 @@ class Attempt(Scope):
             error = transaction.rollback(error)
         if self.tag is not None and (transaction is None or transaction.guard.raw.closed):
             # The connection is lost, and the server may keep the transaction and its locks for hours.
-            self.assignment.claims.abandoned_tags.append(self.tag)
+            self._claims.abandoned_tags.append(self.tag)
         return error
 
     def abandon(self) -> None:
         """End the transaction from another thread."""
         self.over = True
         if self.tag is not None:
-            self.assignment.claims.abandoned_tags.append(self.tag)
+            self._claims.abandoned_tags.append(self.tag)
         if self.transaction is not None:
             self.transaction.abandon()

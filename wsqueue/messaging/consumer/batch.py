@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
-from wsqueue.messaging.consumer.claims import Claims
+from wsqueue.messaging.consumer.claims import ClaimResult, Claims
 from wsqueue.messaging.row import ID, KEY
 from wsqueue.postgres.connections import Row
 
@@ -15,6 +16,16 @@ def line_of(row: Row, ordered: bool | None) -> object:
     return None if ordered else row[KEY] or row[ID]
 
 
+def _by_key(rows: list[Row]) -> Iterable[Sequence[Row]]:
+    keys = list(filter(None, map(itemgetter(KEY), rows)))
+    if len(set(keys)) == len(keys):
+        return zip(rows)
+    lines: defaultdict[object, list[Row]] = defaultdict(list)
+    for row in rows:
+        lines[row[KEY] or row[ID]].append(row)
+    return lines.values()
+
+
 class ClaimedBatch:
     """Every worker takes whole lines from it, so a slow message holds up only its own line.
 
@@ -22,16 +33,14 @@ class ClaimedBatch:
     that is suspected of crashing its process.
     """
 
-    __slots__ = ("claims", "crashes", "fresh_until", "lines")
+    __slots__ = ("claims", "crashes", "entries", "fresh_until", "lines")
 
-    def __init__(self, claims: Claims, rows: list[Row], ordered: bool | None, fresh_until: float, crashes: int):
-        lines: dict[object, list[Row]] = {}
-        for row in rows:
-            lines.setdefault(line_of(row, ordered), []).append(row)
-        self.lines: deque[Sequence[Row]] = deque(lines.values())
+    def __init__(self, claims: Claims, result: ClaimResult, ordered: bool | None, fresh_until: float):
+        self.lines: deque[Sequence[Row]] = deque([result.rows] if ordered else _by_key(result.rows))
         self.claims = claims
+        self.entries = result.entries
         self.fresh_until = fresh_until
-        self.crashes = crashes
+        self.crashes = result.crashes
 
     def take(self, least: int) -> list[Row]:
         """Whole lines, until they come to ``least`` messages or none is left."""

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import json
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple, TypeVar
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from wsqueue.messaging import codec
+from wsqueue.messaging.consumer.fetch import ClaimedEntry, fetch
 from wsqueue.messaging.consumer.lease import Lease, array
-from wsqueue.messaging.row import DEFERRALS, ID, select_list, size_of
+from wsqueue.messaging.consumer.prefetch import NOTHING, TICK, Demand
+from wsqueue.messaging.consumer.settings import ConsumerSettings
+from wsqueue.messaging.row import ID, size_of
 from wsqueue.postgres.connections import TIMEOUT, Params, Row
 from wsqueue.postgres.database import Database
 
@@ -22,17 +28,9 @@ Phase = Literal["running", "stopping", "leaving"]
 
 _ACK_AND_CLAIM = """
 SELECT status, taken, crashes, next_due, stored_turn FROM wsqueue.ack_and_claim(
-    me => %(me)s, of_queue => %(queue)s, this_turn => %(turn)s, last_stored_turn => %(stored_turn)s, phase => %(phase)s,
-    keep => %(keep)s, done => %(done)s, committed => %(committed)s, failures => %(failures)s,
-    want => %(want)s, idle => %(idle)s, max_bytes => %(max_bytes)s, suspects => %(suspects)s
+    %(me)s, %(queue)s, %(turn)s, %(stored_turn)s, %(phase)s, %(quick)s,
+    %(keep)s, %(done)s, %(committed)s, %(failures)s, %(settled)s, %(demand)s, %(lookahead)s, %(suspects)s
 )
-"""
-# The test of the turn fails after a failover that lost the claim, when the ids may belong to other messages.
-# The subquery keeps the planner from weighing each id.
-_READ = f"""
-SET LOCAL enable_seqscan = off;
-SELECT {select_list(DEFERRALS, error="NULL")} FROM wsqueue.message WHERE id = ANY ((SELECT %s::int8[])::int8[])
-AND EXISTS (SELECT FROM wsqueue.consumer WHERE id = %s AND turn = %s)
 """
 
 
@@ -46,93 +44,132 @@ class FailureReport(NamedTuple):
 
 class ClaimResult(NamedTuple):
     rows: list[Row]
+    entries: list[ClaimedEntry]  # that some of the rows came from
     status: str | None  # see wsqueue.ack_and_claim
     crashes: int  # of the one message, if the status is 'suspect'
     next_due: float | None
 
 
 class Claims:
-    """Any thread may report on a message, by adding it to one of the deques. Only the claim loop calls the methods."""
+    """Any thread may report on a message, by adding it to one of the deques. Only the claim loop calls the methods.
 
-    def __init__(self, database: Database, lease: Lease, queue: str):
+    The database hears of an entry's messages all at once, when the entry is *settled*: once all have an outcome, or a
+    tick after the first has. Those that are unfinished then become rows, and are reported like any others.
+    """
+
+    def __init__(self, database: Database, lease: Lease, settings: ConsumerSettings):
         self.lease = lease
-        #: The size of each message that no report has come for, by id.
-        self.held: dict[int, int] = {}
+        self.queue = settings.queue
+        #: By id, the size and the time of claim of each message that no report has come for. The oldest is first.
+        self.held: dict[int, tuple[int, float]] = {}
         #: Handled without a transaction, and yet to be deleted.
         self.done: deque[int] = deque()
-        #: Deleted by their handler's transaction.
+        #: Finished by their handler's transaction.
         self.committed: deque[int] = deque()
         self.failures: deque[FailureReport] = deque()
         self.released: deque[int] = deque()
         #: The tags of handlers' transactions that the server has to end before it hears of their failure.
         self.abandoned_tags: deque[int] = deque()
-        #: Whether the database may list other messages for this consumer than :attr:`held` does.
+        #: Whether the database may list other rows for this consumer than it should.
         self.out_of_sync = False
+        #: When :meth:`collect_reports` will next settle an entry that is only partly finished.
+        self.settle_at = math.inf
+        #: False once a handler has used repeatable read or serializable. Such a transaction cannot see rows that are
+        #: unpacked after its start, so from then on entries are unpacked before they are claimed.
+        self.takes_entries = True
         self._database = database
-        self._queue = queue
+        self._settings = settings
         self._turns = itertools.count(1)
         self._stored_turn = 0
-        self._unsent_done: list[int] = []
-        self._unsent_committed: list[int] = []
-        self._unsent_failures: list[FailureReport] = []
-        self._unsent_released: list[int] = []
+        self._entries: list[ClaimedEntry] = []  # those that are not settled
+        # What has been collected, and what the database has not confirmed.
+        self._done: set[int] = set()
+        self._committed: set[int] = set()
+        self._released: set[int] = set()
+        self._failures: dict[int, FailureReport] = {}
+        self._settlements: dict[ClaimedEntry, dict[str, Any]] = {}
 
     def release(self, rows: Iterable[Row]) -> None:
         """Let these messages be claimed again. Any thread may call this."""
-        self.released.extend(row[ID] for row in rows)
+        self.released.extend(map(itemgetter(ID), rows))
 
     @property
     def unsent(self) -> bool:
         """Whether there are outcomes that the database may not have."""
-        return bool(self._unsent_done or self._unsent_committed or self._unsent_failures)
+        return bool(self._done or self._committed or self._failures or self._settlements)
 
-    def collect_reports(self) -> None:
-        done, committed, failures, released = (
-            _drain(self.done),
-            _drain(self.committed),
-            _drain(self.failures),
-            _drain(self.released),
-        )
-        self._unsent_done += done
-        self._unsent_committed += committed
-        self._unsent_failures += failures
-        self._unsent_released += released
-        for message_id in (*done, *committed, *(failure.id for failure in failures), *released):
-            del self.held[message_id]
-            self.out_of_sync = True
+    def collect_reports(self, *, settle_all: bool = False) -> None:
+        done, committed, released = _drain(self.done), _drain(self.committed), _drain(self.released)
+        failures = {failure.id: failure for failure in _drain(self.failures)}
+        self._done.update(done)
+        self._committed.update(committed)
+        self._released.update(released)
+        self._failures.update(failures)
+        reported = {*done, *committed, *released, *failures}
+        deque(map(self.held.pop, reported), maxlen=0)
+
+        now, unsettled = time.monotonic(), []
+        for entry in self._entries:
+            in_rows = len(reported)
+            reported -= entry.ids
+            entry.unreported -= in_rows - len(reported)
+            if entry.unreported == len(entry.ids):
+                entry.untouched_at = now
+            if settle_all or not entry.unreported or now >= entry.untouched_at + TICK:
+                self._settle(entry)
+            else:
+                unsettled.append(entry)
+        self._entries = unsettled
+        begun = (entry.untouched_at for entry in unsettled if entry.unreported < len(entry.ids))
+        self.settle_at = min(begun, default=math.inf) + TICK
+        self.out_of_sync |= bool(reported)
+
+    def _settle(self, entry: ClaimedEntry) -> None:
+        committed = self._committed & entry.ids
+        unfinished = entry.ids - self._done - committed
+        self._done -= entry.ids
+        self._committed -= committed
+        self._settlements[entry] = {"entry": entry.id, "unfinished": list(unfinished), "committed": list(committed)}
+        self.out_of_sync = True
 
     def ack_and_claim(
         self,
-        want: int = 0,
-        idle: int = 0,
+        demand: Demand = NOTHING,
         *,
         phase: Phase = "running",
         timeout: float = TIMEOUT,
         sent: Callable[[], None] | None = None,
     ) -> ClaimResult:
-        """Send the reports, and claim up to ``want`` messages of which ``idle`` could start at once.
+        """Send the reports, and claim more. After an error it is safe to call again.
 
-        After an error it is safe to call again. ``sent`` is called while the server works.
+        ``sent`` is called while the server works.
         """
-        self.collect_reports()
+        self.collect_reports(settle_all=phase == "leaving")
         self.out_of_sync = True
         while self.abandoned_tags:
             self._query("SELECT wsqueue.end_transactions(%(tag)s, %(tag)s)", {"tag": self.abandoned_tags[0]})
             self.abandoned_tags.popleft()
-        failures = [failure._asdict() for failure in self._unsent_failures]
+        packed = set().union(*(entry.ids for entry in self._entries))
+        done, committed = self._done - packed, self._committed - packed
+        failures = [failure._asdict() for failure in self._failures.values() if failure.id not in packed]
+        keep = [] if phase == "leaving" else [*(self.held.keys() - packed), *(entry.id for entry in self._entries)]
+        oldest_claim = next(iter(self.held.values()), (0, math.inf))[1]
+        free_bytes = MAX_BYTES - sum(map(itemgetter(0), self.held.values()))
+        block_limit = demand.block_limit if self.takes_entries else 0
         arguments = {
             "me": self.lease.id,
-            "queue": self._queue,
+            "queue": self.queue,
             "turn": next(self._turns),
             "stored_turn": self._stored_turn,
             "phase": phase,
-            "keep": array(() if phase == "leaving" else self.held),
-            "done": array(self._unsent_done),
-            "committed": array(self._unsent_committed),
-            "failures": json.dumps(failures, ensure_ascii=False) if failures else None,
-            "want": want,
-            "idle": idle,
-            "max_bytes": MAX_BYTES - sum(self.held.values()),
+            "quick": demand.quick and time.monotonic() < oldest_claim + 2 * TICK,
+            "keep": array(keep),
+            "done": array(done),
+            "committed": array(committed),
+            "failures": codec.dumps_plain(failures) if failures else None,
+            "settled": codec.dumps_plain(list(self._settlements.values())) if self._settlements else None,
+            "demand": f"({demand.want},{demand.idle},{block_limit},{demand.room},{free_bytes})",
+            "lookahead": self._settings.poll_interval,
             "suspects": self.lease.suspects(),
         }
         [(status, taken, crashes, next_due, stored_turn)] = self._database.query(
@@ -140,28 +177,38 @@ class Claims:
         )
         if status == "lost":
             self.lease.mark_lost()
-            return ClaimResult([], status, 0, None)
+            return ClaimResult([], [], status, 0, None)
         self._stored_turn = stored_turn
-        self._unsent_done, self._unsent_committed, self._unsent_failures, self._unsent_released = [], [], [], []
-        rows = self._read(taken) if taken else []
-        self.out_of_sync = len(rows) < len(taken or ())
-        return ClaimResult(rows, status, crashes, next_due)
+        self._done -= done
+        self._committed -= committed
+        self._released &= packed
+        self._failures = {failed: report for failed, report in self._failures.items() if failed in packed}
+        self._settlements = {}
+        rows, entries = self._fetch(taken) if taken else ([], [])
+        self.out_of_sync = bool(taken) and not rows
+        return ClaimResult(rows, entries, status, crashes or 0, next_due)
 
     def clear_blame(self) -> None:
         """After an eviction that this process has survived, take back the crash that it counted for each message."""
-        failed = (failure.id for failure in self._unsent_failures)
-        ids = array((*self.held, *self._unsent_done, *failed, *self._unsent_released))
-        self._query("SELECT wsqueue.clear_blame(%s, %s)", (self._queue, ids))
+        ids = {*self.held, *self._done, *self._released, *self._failures}
+        ids.update(*(entry.ids for entry in self._settlements))
+        self._query("SELECT wsqueue.clear_blame(%s, %s)", (self.queue, array(ids)))
 
     def _query(self, sql: str, params: Params) -> list[Row]:
         return self._database.query(sql, params, via=self.lease.connection)
 
-    def _read(self, ids: list[int]) -> list[Row]:
-        found = {row[ID]: row for row in self._query(_READ, (array(ids), self.lease.id, self._stored_turn))}
-        rows = [found[message_id] for message_id in ids if message_id in found]
-        self.held.update({row[ID]: size_of(row) for row in rows})
-        return rows
+    def _fetch(self, taken: list[int]) -> tuple[list[Row], list[ClaimedEntry]]:
+        claim = {"me": self.lease.id, "queue": self.queue, "turn": self._stored_turn}
+        rows, singles, entries = fetch(lambda sql, ids: self._query(sql, {**claim, "ids": array(ids)}), taken)
+        now = time.monotonic()
+        self.held.update({row[ID]: (size_of(row), now) for row in singles})
+        for entry in entries:
+            self.held.update(dict.fromkeys(entry.ids, (entry.size // len(entry.ids), now)))
+            entry.untouched_at = now
+        self._entries += entries
+        return rows, entries
 
 
 def _drain(items: deque[T]) -> list[T]:
-    return [items.popleft() for _ in range(len(items))]
+    """Take what is there, while other threads go on adding."""
+    return list(itertools.starmap(items.popleft, itertools.repeat((), len(items))))

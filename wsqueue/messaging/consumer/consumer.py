@@ -81,7 +81,8 @@ class Consumer(Service):
 
     def _new_run(self) -> ConsumerRun:
         database = self.broker.database
-        run = ConsumerRun(database, Executor(database, self.broker.codec.loads, self.settings, self.events))
+        executor = Executor(database, self.broker.codec.loads, self.settings, self.events)
+        run = ConsumerRun(database, executor, self.broker.maintenance)
         if self.latest_run is not None:
             self._earlier += self.latest_run.counts()
         return run
@@ -100,7 +101,7 @@ class Consumer(Service):
                 name: counts[name]
                 for name in ("handled", "retried", "dead", "timeouts", "batches_split", "leases_lost")
             },
-            "running": len(run.executor.running) if run else 0,
+            "running": max(0, len(run.calls()) - len(run.executor.timed_out)) if run else 0,
             "held": len(run.dispatcher.claims.held) if run else 0,
             "connected": bool(run and not run.dispatcher.outage.active and not run.dispatcher.claims.lease.in_doubt),
         }

@@ -13,7 +13,7 @@ from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.claims import ClaimResult, Claims, Phase
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.lease import Lease
-from wsqueue.messaging.consumer.prefetch import TICK, PollSchedule
+from wsqueue.messaging.consumer.prefetch import NOTHING, TICK, Demand, PollSchedule
 from wsqueue.messaging.consumer.quarantine import quarantine
 from wsqueue.postgres.database import Database
 
@@ -47,8 +47,8 @@ class Dispatcher(ABC):
         """Whether to end the loop. Before it says yes, it takes the consumer's row away."""
 
     @abstractmethod
-    def _demand(self) -> tuple[int, int]:
-        """How many messages to claim, and how many of those could start at once."""
+    def _demand(self) -> Demand:
+        """What to claim now."""
 
     @abstractmethod
     def _dispatch(self, batch: ClaimedBatch | None, result: ClaimResult) -> None:
@@ -84,7 +84,7 @@ class Dispatcher(ABC):
     def _register(self) -> Claims:
         lease = Lease(self._database, self._settings, self.hurry)
         lease.register(long_lived=self.long_lived)
-        return Claims(self._database, lease, self._settings.queue)
+        return Claims(self._database, lease, self._settings)
 
     def _step(self) -> None:
         """Call the database if it is time to, or else wait."""
@@ -92,20 +92,22 @@ class Dispatcher(ABC):
         now, claims, stopping = time.monotonic(), self.claims, self.executor.stopping.is_set()
         self.executor.time_out(now)
         self._release_unstarted(math.inf if stopping else now)
-        urgent = self._reports_are_urgent()
+        urgent = self._reports_are_urgent() or now >= claims.settle_at
         claims.collect_reports()
         if self._notified:
             self._notified = False
             self._schedule.notified(now)
         blocked = stopping or claims.lease.in_doubt or quarantine.demanded or (claims.held and self._settings.ordered)
-        want, startable = (0, 0) if blocked else self._demand()
+        demand = NOTHING if blocked else self._demand()
         urgent = (urgent and claims.out_of_sync) or self._urgent or claims.lease.lost or stopping > self._stop_recorded
-        wait = self._schedule.next_call(want=want > 0, reports=claims.out_of_sync, urgent=urgent) - now
+        wait = self._schedule.next_call(want=demand.want > 0, reports=claims.out_of_sync, urgent=urgent) - now
         if wait <= 0:
-            self._call_database(lambda: self._ack_and_claim(want, startable, stopping))
+            self._call_database(lambda: self._ack_and_claim(demand, stopping))
         else:
             self._start_workers()
-            self._wakeup.wait(min(wait, TICK) if claims.held or self.executor.timed_out or blocked else wait)
+            if claims.held or self.executor.timed_out or blocked:
+                wait = min(wait, TICK, claims.settle_at - now)
+            self._wakeup.wait(wait)
 
     def _reports_are_urgent(self) -> bool:
         """Whether outcomes that have come in by now should be sent without waiting for more."""
@@ -119,22 +121,23 @@ class Dispatcher(ABC):
         self._batches = [batch for batch in self._batches if batch.lines]
         return bool(stale)
 
-    def _ack_and_claim(self, want: int, startable: int, stopping: bool) -> None:
+    def _ack_and_claim(self, demand: Demand, stopping: bool) -> None:
         self._urgent = False
         if self.claims.lease.lost:
             self._register_again()
         phase: Phase = "stopping" if stopping else "running"
-        result = self.claims.ack_and_claim(want, startable, phase=phase, sent=self._start_workers)
+        result = self.claims.ack_and_claim(demand, phase=phase, sent=self._start_workers)
         self._stop_recorded = stopping
         now, rows = time.monotonic(), result.rows
-        more = len(rows) >= want or result.status in ("again", "suspect")
-        self._schedule.answered(now, len(rows), more=more, next_due=result.next_due)
+        busy = result.status == "busy"
+        more = (len(rows) >= demand.want and not busy) or result.status in ("again", "suspect")
+        self._schedule.answered(now, len(rows), more=more, busy=busy, next_due=result.next_due)
         if result.status in ("paused", "lost"):
             self._release_unstarted()
         batch = None
         if rows:
             fresh_until = math.inf if result.crashes else now + FRESH_FOR  # a suspect may have to wait for its turn
-            batch = ClaimedBatch(self.claims, rows, self._settings.ordered, fresh_until, result.crashes)
+            batch = ClaimedBatch(self.claims, result, self._settings.ordered, fresh_until)
             self._batches.append(batch)
         self._dispatch(batch, result)
 

@@ -10,6 +10,7 @@ from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.claims import ClaimResult
 from wsqueue.messaging.consumer.dispatcher import Dispatcher
 from wsqueue.messaging.consumer.executor import Executor, Worker
+from wsqueue.messaging.consumer.prefetch import Demand
 from wsqueue.postgres.database import Database
 
 
@@ -29,18 +30,20 @@ class InlineDispatcher(Dispatcher):
         if self.claims.lease.in_doubt:
             raise DatabaseUnavailable(f"the lease on the queue {self._settings.queue!r} cannot be renewed; see the log")
         failed = self._stop_at_failure and self.worker.failure is not None
-        if finished := self._exhausted or failed or self.worker.seen >= self._limit:
+        if finished := self._exhausted or failed or self.worker.measured >= self._limit:
             self.claims.ack_and_claim(phase="leaving")
         return finished
 
-    def _demand(self) -> tuple[int, int]:
+    def _demand(self) -> Demand:
         self._asking = True
-        return 1, 1
+        return Demand(want=1, idle=1)
 
     def _dispatch(self, batch: ClaimedBatch | None, result: ClaimResult) -> None:
         asked, self._asking = self._asking, False
         if batch is not None:
             self.executor.run(self.worker, batch)
+        elif asked and result.status == "busy":
+            return  # the loop polls again in a moment
         elif asked and result.status not in ("again", "lost") and (result.next_due or 1) > 0:
             self._exhausted = True
         if asked:

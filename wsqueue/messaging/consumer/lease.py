@@ -132,8 +132,8 @@ class Lease:
         sent, was_in_doubt = time.monotonic(), self.in_doubt
         self.cut_off |= self._heartbeat.outage.active
         [(renewed, beats)] = self._database.query(
-            "SELECT * FROM wsqueue.renew_consumer(%s, %s)",
-            (self.id, self._database.listener.presence),
+            "SELECT * FROM wsqueue.renew_consumer(%s, %s, %s)",
+            (self.id, self._settings.queue, self._database.listener.presence),
             via=connection,
             timeout=BEAT_TIMEOUT,
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 #: Fetch about this many seconds of work ahead, and never more than this many messages at once.
 LOOKAHEAD = 0.05
@@ -12,6 +13,19 @@ LINGER = 0.07
 #: Outcomes are reported in groups, at least this often.
 TICK = 0.05
 _MEMORY = 0.5  # the weight that older measurements keep
+
+
+class Demand(NamedTuple):
+    """What a consumer asks of one claim."""
+
+    want: int  # messages
+    idle: int  # how many of them could start at once
+    block_limit: int = 0  # the most messages in an entry that it can work off quickly enough to claim it whole
+    room: int = 0  # the most messages that it may get, when whole entries take it past ``want``
+    quick: bool = False  # others can expect it to finish its claims in a moment
+
+
+NOTHING = Demand(0, 0)
 
 
 class Prefetch:
@@ -44,13 +58,18 @@ class Prefetch:
         """How many more messages could start at once, when this many already wait for a worker."""
         return max(0, min(idle_workers * self._per_call - waiting, self._most))
 
-    def want(self, startable: int, batches_waiting: int, held: int) -> int:
-        """How many messages to claim now."""
-        ahead = 0
-        if self._messages and batches_waiting < 2 and (startable or not self._few_lines):
-            speed = self._concurrency * self._messages / max(self._seconds, 1e-9)
-            ahead = int(min(LOOKAHEAD * speed, self._most, 2 * self._most - held))
-        return max(startable, ahead - ahead % self._per_call)
+    def demand(self, startable: int, batches_waiting: int, held: int) -> Demand:
+        """What to claim now."""
+        speed = self._concurrency * self._messages / max(self._seconds, 1e-9)
+        capacity, room = int(min(LOOKAHEAD * speed, self._most)), 2 * self._most - held
+        ahead = min(capacity, room) if batches_waiting < 2 and (startable or not self._few_lines) else 0
+        return Demand(
+            want=max(startable, ahead - ahead % self._per_call),
+            idle=startable,
+            block_limit=max(startable, capacity),
+            room=max(startable, room),
+            quick=not self._messages or capacity >= MAX_CLAIM // 2,  # a new consumer gets the benefit of the doubt
+        )
 
 
 class PollSchedule:
@@ -67,7 +86,8 @@ class PollSchedule:
         """Something says that there may be messages."""
         self._active_at = self._poll_at = now
 
-    def answered(self, now: float, messages: int, *, more: bool, next_due: float | None) -> None:
+    def answered(self, now: float, messages: int, *, more: bool, busy: bool = False, next_due: float | None) -> None:
+        """``more`` says that further messages can be claimed now, and ``busy`` once their keys are free."""
         if messages:
             self._active_at = now
         self._retry_at = None
@@ -75,7 +95,7 @@ class PollSchedule:
         self._upkeep_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
         quiet = now - self._active_at
         soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
-        self._poll_at = min(now + soon, self._upkeep_at)
+        self._poll_at = min(now + (TICK / 2 if busy and not more else soon), self._upkeep_at)
 
     def failed(self, retry_at: float) -> None:
         self._retry_at = retry_at

@@ -15,11 +15,13 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.core.outage import Outage
 from wsqueue.core.service import Run
 from wsqueue.errors import DatabaseUnavailable
+from wsqueue.messaging.consumer.assignment import Call
 from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.claims import ClaimResult
 from wsqueue.messaging.consumer.dispatcher import Dispatcher
 from wsqueue.messaging.consumer.executor import Executor, Worker
-from wsqueue.messaging.consumer.prefetch import Prefetch
+from wsqueue.messaging.consumer.prefetch import Demand, Prefetch
+from wsqueue.messaging.maintenance import Maintenance
 from wsqueue.postgres.database import Database
 
 log = logging.getLogger(__name__)
@@ -66,11 +68,11 @@ class PoolDispatcher(Dispatcher):
         freed, self._worker_freed = self._worker_freed, False
         return freed
 
-    def _demand(self) -> tuple[int, int]:
-        self._prefetch.measure(sum(w.seen for w in self.workers), sum(w.busy_time for w in self.workers))
+    def _demand(self) -> Demand:
+        self._prefetch.measure(sum(w.measured for w in self.workers), sum(w.busy_time for w in self.workers))
         waiting = sum(len(batch.lines) for batch in self._batches)
         startable = self._prefetch.startable(len(self.workers) - len(self._busy), waiting)
-        return self._prefetch.want(startable, len(self._batches), len(self.claims.held)), startable
+        return self._prefetch.demand(startable, len(self._batches), len(self.claims.held))
 
     def _release_unstarted(self, stale_at: float = math.inf) -> bool:
         if released := super()._release_unstarted(stale_at):
@@ -126,10 +128,11 @@ class PoolDispatcher(Dispatcher):
 
 
 class ConsumerRun(Run):
-    def __init__(self, database: Database, executor: Executor):
+    def __init__(self, database: Database, executor: Executor, maintenance: Maintenance):
         super().__init__(f"consumer-{executor.settings.queue}")
         self.executor = executor
         self.dispatcher = PoolDispatcher(database, executor)
+        self._leave_maintenance = maintenance.join()
         self._unsubscribe = database.listener.subscribe(f"queue:{executor.settings.queue}", self.dispatcher.notify)
 
     def work(self) -> None:
@@ -141,6 +144,7 @@ class ConsumerRun(Run):
             self.dispatcher.end_workers()
             self.dispatcher.claims.lease.close()
             self._unsubscribe()
+            self._leave_maintenance()
 
     def wake(self) -> None:
         self.dispatcher.deadline = self.deadline
@@ -148,9 +152,13 @@ class ConsumerRun(Run):
 
     def counts(self) -> Counter[str]:
         handled = sum(worker.handled for worker in self.dispatcher.workers)
-        return Counter(handled=handled, leases_lost=self.dispatcher.leases_lost, **self.executor.counts)
+        return Counter(handled=handled, leases_lost=self.dispatcher.leases_lost, **self.executor.reporter.counts)
+
+    def calls(self) -> list[Call]:
+        """The messages of each call of the handler that is under way."""
+        return [call for w in self.dispatcher.workers if (taken := w.assignment) and (call := taken.call)]
 
     def left(self) -> str:
-        running = sum(len(attempt.rows) for attempt in [*self.executor.running, *self.executor.timed_out])
+        running = sum(map(len, self.calls()))
         unreported = "; the database has yet to hear of others" if self.dispatcher.claims.unsent else ""
         return f"{running} messages are still being handled{unreported}. What is not acknowledged will come again"

@@ -1,79 +1,110 @@
--- Ending a claim: deleting the messages that were handled, recording failures, and releasing the rest.
+-- Ending a claim: deleting the messages that were handled, recording failures, and releasing the rest. Everything here
+-- needs the queue's lock.
 
--- Makes claimable again the messages `ids`, which are not done, and the lines `keys`.
-CREATE OR REPLACE FUNCTION wsqueue.release(of_queue text, ids bigint[], keys text[]) RETURNS void
+-- Makes the rows `ids` claimable again, and the lines `keys`. Returns how many of the rows are gone, which means that a
+-- handler's transaction has finished them after all.
+CREATE OR REPLACE FUNCTION wsqueue.release(of_queue text, ids bigint[], keys text[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     lowest bigint;
+    remaining integer := 0;
 BEGIN
     IF ids <> '{}' THEN
-        lowest := (SELECT min(seq) FROM wsqueue.message WHERE id = ANY (ids) AND due IS NULL);
-        UPDATE wsqueue.queue SET floor = lowest WHERE name = of_queue AND floor > lowest;
-        PERFORM wsqueue.notify('queue:' || of_queue);
+        SELECT min(seq) FILTER (WHERE due IS NULL), count(*) INTO lowest, remaining FROM wsqueue.message WHERE id = ANY (ids);
+        PERFORM wsqueue.lower_floors(of_queue, lowest), wsqueue.notify('queue:' || of_queue);
     END IF;
-    IF keys <> '{}' AND wsqueue.any_in_state(of_queue, '{parked}') THEN
-        PERFORM wsqueue.unpark(of_queue, ARRAY(SELECT DISTINCT unnest(keys)));
+    IF keys <> '{}' AND wsqueue.any_parked(of_queue) THEN
+        PERFORM wsqueue.unpark(of_queue, keys);
     END IF;
+    RETURN coalesce(cardinality(ids), 0) - remaining;
 END
 $$;
 
--- The last statement of a handler's transaction. `earlier` are the messages that the same worker has handled without a
--- transaction since its last one. They are deleted too, or after a crash they would come again, out of order.
--- `previous` is a message that this last transaction deleted. If it is back, a failover has lost that commit.
-CREATE OR REPLACE FUNCTION wsqueue.ack_in_transaction(me bigint, handled bigint[], earlier bigint[], previous bigint[])
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    deleted integer;
+-- The entries that a consumer settles, with the messages of each that are unfinished, and those that it saw committed.
+-- They are in the order of their ids, in which handlers lock them too.
+CREATE OR REPLACE FUNCTION wsqueue.settlements(c wsqueue.consumer, settled json)
+RETURNS TABLE (entry bigint, unfinished bigint[], committed bigint[]) LANGUAGE sql STABLE AS $$
+    SELECT * FROM json_to_recordset(settled) s (entry bigint, unfinished bigint[], committed bigint[])
+    WHERE entry = ANY (c.ids) ORDER BY entry
+$$;
+
+-- Whether a handler's transaction that the consumer saw commit has left no trace, as after a failover.
+CREATE OR REPLACE FUNCTION wsqueue.commit_is_lost(c wsqueue.consumer, committed bigint[], settled json) RETURNS boolean
+LANGUAGE plpgsql AS $$
 BEGIN
-    IF earlier <> '{}' THEN
-        DELETE FROM wsqueue.message WHERE id = ANY (earlier);
+    IF committed <> '{}' AND EXISTS (SELECT FROM wsqueue.message WHERE id = ANY (committed)) THEN
+        RETURN true;
     END IF;
-    DELETE FROM wsqueue.message WHERE id = ANY (handled || previous);
-    GET DIAGNOSTICS deleted = ROW_COUNT;
-    -- Whoever takes a message from a running handler updates its row, so after the DELETE this sees what they did.
-    IF deleted <> cardinality(handled)
-       OR NOT EXISTS (SELECT FROM wsqueue.consumer WHERE id = me AND handled[1] = ANY (ids)) THEN
-        RAISE 'the lease on the message was lost' USING ERRCODE = 'WQ001';
-    END IF;
+    RETURN settled IS NOT NULL AND EXISTS (
+        SELECT FROM wsqueue.settlements(c, settled) s WHERE s.committed <> '{}' AND EXISTS (
+            SELECT unnest(s.committed) EXCEPT SELECT unnest(r.ids) FROM wsqueue.receipt r WHERE r.entry = s.entry
+        )
+    );
 END
 $$;
 
--- Ends the consumer's claim on all but the messages in `keep`, and returns its row as it should be now.
-CREATE OR REPLACE FUNCTION wsqueue.acknowledge(c wsqueue.consumer, keep bigint[], done bigint[], failures json)
-RETURNS wsqueue.consumer LANGUAGE plpgsql AS $$
+-- Settles one of the consumer's entries, and returns its row with the unfinished messages in the entry's place.
+CREATE OR REPLACE FUNCTION wsqueue.settle(c wsqueue.consumer, entry bigint, unfinished bigint[]) RETURNS wsqueue.consumer
+LANGUAGE plpgsql AS $$
 DECLARE
-    had bigint[] := c.ids;
+    place integer := array_position(c.ids, entry);
+    rest record := wsqueue.settle_entry(entry, unfinished);
+BEGIN
+    c.ids := c.ids[:place - 1] || c.ids[place + 1:] || rest.ids;
+    c.keys := c.keys[:place - 1] || c.keys[place + 1:] || rest.keys;
+    c.handled := c.handled + rest.size - cardinality(rest.ids);
+    RETURN c;
+END
+$$;
+
+-- Ends the consumer's claim on all but the rows in `keep`, and returns its row as it should be now.
+CREATE OR REPLACE FUNCTION wsqueue.acknowledge(
+    c wsqueue.consumer, keep bigint[], done bigint[], failures json, settled json
+) RETURNS wsqueue.consumer LANGUAGE plpgsql AS $$
+DECLARE
+    had integer;
     unfinished bigint[];
     freed text[];
-    finished integer;
-    f record;
+    freed_in_entries text[];
+    report record;
 BEGIN
+    IF 0 > ANY (c.ids) AND wsqueue.any_parked(c.queue) THEN
+        freed_in_entries := wsqueue.keys_in_entries(ARRAY(SELECT unnest(c.ids) EXCEPT SELECT unnest(keep)));
+    END IF;
+    IF settled IS NOT NULL THEN
+        FOR report IN SELECT * FROM wsqueue.settlements(c, settled) LOOP
+            c := wsqueue.settle(c, report.entry, report.unfinished);
+        END LOOP;
+    END IF;
+
+    had := cardinality(c.ids);
     SELECT coalesce(array_agg(id) FILTER (WHERE kept), '{}'), coalesce(array_agg(key) FILTER (WHERE kept), '{}'),
            array_agg(id) FILTER (WHERE NOT kept AND id NOT IN (SELECT unnest(done))),
-           array_agg(key) FILTER (WHERE NOT kept AND key IS NOT NULL)
+           array_agg(key) FILTER (WHERE NOT kept AND key IS NOT NULL) || freed_in_entries
     INTO c.ids, c.keys, unfinished, freed
     FROM (SELECT id, key, id IN (SELECT unnest(keep)) AS kept FROM unnest(c.ids, c.keys) held (id, key) OFFSET 0) held;
 
-    finished := cardinality(had) - cardinality(c.ids) - coalesce(cardinality(unfinished), 0);
-    IF finished > 0 THEN
+    IF had > cardinality(c.ids) + coalesce(cardinality(unfinished), 0) THEN
         DELETE FROM wsqueue.message WHERE id = ANY (done);
-        UPDATE wsqueue.queue SET handled = handled + finished WHERE name = c.queue;
+        c.handled := c.handled + had - cardinality(c.ids) - coalesce(cardinality(unfinished), 0);
     END IF;
-    FOR f IN
-        SELECT * FROM json_to_recordset(failures)
-            failure (id bigint, attempts integer, deferrals integer, delay float8, error text)
-        WHERE id = ANY (unfinished)
-    LOOP
-        UPDATE wsqueue.message
-        SET state = CASE WHEN f.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,
-            due = clock_timestamp() + make_interval(secs => coalesce(f.delay, 0)),
-            attempts = f.attempts, deferrals = f.deferrals, crashes = 0, error = f.error
-        WHERE id = f.id;
-    END LOOP;
+    IF failures IS NOT NULL THEN
+        FOR report IN
+            SELECT * FROM json_to_recordset(failures)
+                failure (id bigint, attempts integer, deferrals integer, delay float8, error text)
+            WHERE id = ANY (unfinished)
+        LOOP
+            UPDATE wsqueue.message
+            SET state = CASE WHEN report.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,
+                due = clock_timestamp() + make_interval(secs => coalesce(report.delay, 0)),
+                attempts = report.attempts, deferrals = report.deferrals, crashes = 0, error = report.error
+            WHERE id = report.id;
+        END LOOP;
+    END IF;
     IF freed IS NOT NULL AND c.ids <> '{}' THEN
         freed := ARRAY(SELECT unnest(freed) EXCEPT SELECT unnest(c.keys));
     END IF;
-    PERFORM wsqueue.release(c.queue, unfinished, freed);
+    c.handled := c.handled + wsqueue.release(c.queue, unfinished, freed);
     RETURN c;
 END
 $$;

@@ -1,6 +1,6 @@
 -- What operators do to a queue. Each action returns how many messages it changed, and leaves running ones alone.
 
--- Locks the queue, and returns the ids of its unclaimed messages in these states: those among `ids`, or all if null.
+-- Locks the queue, and returns the ids of its unclaimed rows in these states: those among `ids`, or all if null.
 CREATE OR REPLACE FUNCTION wsqueue.select_idle(of_queue text, ids bigint[], states wsqueue.state[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -15,7 +15,7 @@ BEGIN
             SELECT id, queue, state FROM wsqueue.message
             WHERE ids IS NULL AND queue = of_queue AND state = 'ready' AND 'ready' = ANY (states)
         ) m
-        WHERE queue = of_queue AND state = ANY (states) AND id NOT IN (SELECT id FROM wsqueue.claimed WHERE queue = of_queue)
+        WHERE queue = of_queue AND state = ANY (states) AND id NOT IN (SELECT unnest(c.ids) FROM wsqueue.consumers(of_queue) c)
     );
 END
 $$;
@@ -77,20 +77,52 @@ BEGIN
 END
 $$;
 
+-- Locks the queue, and turns those of these messages that are in unclaimed entries into rows.
+CREATE OR REPLACE FUNCTION wsqueue.unpack_ids(of_queue text, wanted bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    sorted bigint[] := ARRAY(SELECT unnest(wanted) ORDER BY 1);
+    e wsqueue.message;
+    within bigint[];
+BEGIN
+    PERFORM wsqueue.lock_queue(of_queue);
+    FOR e IN
+        SELECT * FROM wsqueue.message m WHERE queue = of_queue AND packed IS NOT NULL
+          AND id NOT IN (SELECT unnest(c.ids) FROM wsqueue.consumers(of_queue) c)
+          AND width_bucket(-id - 1, sorted) < (SELECT width_bucket(last_id, sorted) FROM wsqueue.block b WHERE b.id = -m.id)
+    LOOP
+        SELECT sorted[width_bucket(id - 1, sorted) + 1:width_bucket(last_id, sorted)] INTO within
+        FROM wsqueue.block WHERE id = -e.id;
+        PERFORM wsqueue.unpack(e, range_agg(int4range(pos, pos + 1))) FROM wsqueue.entry_ids(e) WHERE id = ANY (within);
+    END LOOP;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION wsqueue.discard(of_queue text, ids bigint[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     lines text[];
+    count integer;
 BEGIN
+    IF ids IS NOT NULL THEN
+        PERFORM wsqueue.unpack_ids(of_queue, ids);
+    END IF;
     ids := wsqueue.select_idle(of_queue, ids, enum_range(NULL::wsqueue.state));
-    WITH discarded AS (DELETE FROM wsqueue.message WHERE id = ANY (ids) RETURNING key)
-    SELECT array_agg(key) INTO lines FROM (
-        SELECT key FROM discarded WHERE key IS NOT NULL
-        EXCEPT SELECT unnest(keys) FROM wsqueue.consumer WHERE queue = of_queue
-    ) unheld;
+    WITH discarded AS (DELETE FROM wsqueue.message WHERE id = ANY (ids) RETURNING key, packed)
+    SELECT (SELECT coalesce(sum(coalesce(packed, 1)), 0) FROM discarded), ARRAY(
+        SELECT key FROM discarded WHERE key IS NOT NULL EXCEPT SELECT unnest(keys) FROM wsqueue.consumers(of_queue)
+    ) INTO count, lines;
+    DELETE FROM wsqueue.block WHERE id = ANY (ARRAY(SELECT -entry FROM unnest(discard.ids) entry WHERE entry < 0));
     PERFORM wsqueue.release(of_queue, NULL, lines);
-    RETURN cardinality(ids);
+    RETURN count;
 END
+$$;
+
+-- How many messages these rows stand for, less those that a handler's transaction has finished.
+CREATE OR REPLACE FUNCTION wsqueue.count_unfinished(row_ids bigint[]) RETURNS bigint
+LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
+    SELECT (SELECT coalesce(sum(coalesce(packed, 1)), 0) FROM wsqueue.message WHERE id = ANY (row_ids))
+         - (SELECT count(DISTINCT id) FROM wsqueue.receipt r, unnest(r.ids) id WHERE r.entry = ANY (row_ids))
 $$;
 
 CREATE OR REPLACE FUNCTION wsqueue.set_paused(of_queue text, pause boolean) RETURNS void

@@ -1,112 +1,127 @@
--- How many from the start of a choice to take: what fits in `max_bytes` bytes, or one if a worker is idle. Messages that a
--- consumer has died with are not fetched ahead, so that the next death has few suspects, and one on its `last_chance`
--- is not taken with others.
-CREATE OR REPLACE FUNCTION wsqueue.claimable_count(ids bigint[], max_bytes bigint, idle integer, last_chance integer) RETURNS integer
+-- Claiming messages: a theory of operation.
+--
+-- A consumer's row lists the ids and keys of the messages that it has. So a claim writes that one row and no message,
+-- and one renewal covers them all. A healthy message is inserted once and deleted once.
+--
+-- Claims of one queue take turns under an advisory lock. Only publishers act at the same time, and they only add rows.
+-- A claim *scans* the ready rows by priority and then by place (`seq`), from the queue's floors on (floors.sql). A
+-- *line* is the messages of one key, or with `ordered` the whole queue. The scan passes over the lines that are held,
+-- by a consumer or by a failed message, and parks long ones (lines.sql). If it can meet a line in the middle, as when
+-- there are several priorities, the claim takes that line from its start instead (choose.sql). A row of the scan may be
+-- an entry that stands for a block of messages (blocks.sql).
+
+-- Chooses rows for a consumer, within its limits. The status is as wsqueue.ack_and_claim returns it.
+CREATE OR REPLACE FUNCTION wsqueue.claim(q wsqueue.queue, c wsqueue.consumer, d wsqueue.demand) RETURNS wsqueue.choice
 LANGUAGE plpgsql AS $$
+DECLARE
+    began timestamptz := clock_timestamp();
+    h wsqueue.holds := wsqueue.find_holds(q, c);
+    chosen wsqueue.choice;
+    last_chance integer := greatest(1, c.max_crashes - 1);
+    n integer;
 BEGIN
-    RETURN count(*) FROM (
-        SELECT c.n, sum(octet_length(m.payload) + coalesce(octet_length(m.metadata), 0)) OVER so_far AS size,
-               count(*) FILTER (WHERE m.crashes > 0) OVER so_far AS suspects, max(m.crashes) OVER so_far AS crashes
-        FROM unnest(ids) WITH ORDINALITY c (id, n), LATERAL (SELECT * FROM wsqueue.message WHERE id = c.id OFFSET 0) m
-        WINDOW so_far AS (ORDER BY c.n)
-    ) running
-    WHERE (size <= max_bytes OR (n = 1 AND idle > 0)) AND suspects <= idle AND crashes < last_chance;
+    IF q.ordered AND h.claimed <> '{}' THEN
+        RETURN chosen;
+    END IF;
+    FOR pass IN 1..4 LOOP
+        chosen := wsqueue.choose(q, d, h);
+        EXIT WHEN chosen.status IS DISTINCT FROM 'unpacked';
+        chosen.status := 'again';
+    END LOOP;
+    -- A publisher that has committed meanwhile may have earlier messages of these lines under the floors.
+    IF q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}' THEN
+        RETURN ROW(NULL, NULL, NULL, 0, 0, 0, 'again')::wsqueue.choice;
+    END IF;
+
+    IF chosen.size > d.max_bytes OR chosen.crashes > 0 THEN
+        n := wsqueue.claimable_count(chosen.ids, d, last_chance);
+        chosen.status := CASE WHEN n > 0 THEN 'again' END;
+        chosen.crashes := 0;
+        IF n = 0 AND d.idle > 0 THEN
+            SELECT 'suspect', 1, crashes INTO chosen.status, n, chosen.crashes FROM wsqueue.message WHERE id = chosen.ids[1];
+        END IF;
+        chosen.ids := chosen.ids[:n];
+        chosen.keys := chosen.keys[:n];
+    END IF;
+
+    q := wsqueue.track_priorities(q, chosen.priorities);
+    -- A slow scan that found little has passed over rows that it cannot see, which others may have left.
+    IF q.churn + c.churn >= 1024 OR (
+        chosen.count < 8 AND chosen.status IS NULL AND clock_timestamp() - began > '2 ms'
+        AND q.drawn + 1024 < (SELECT last_value FROM wsqueue.message_seq)
+    ) THEN
+        PERFORM wsqueue.raise_floors(q, h.claimed || chosen.ids);
+    END IF;
+    RETURN chosen;
 END
 $$;
 
--- A consumer's one call. It says what it still has (`keep`) and what became of the rest, so repeating a call whose answer
--- was lost is safe, and releases what that answer held. Then it claims up to `want` messages, `idle` of which could start
--- at once. Only ids are returned: a client that froze while reading payloads would keep the queue locked.
+-- A consumer's one call. It says which rows it still has (`keep`) and what became of the rest, so repeating a call whose
+-- answer was lost is safe, and releases what that answer held. Then it claims more. Only ids are returned, because a
+-- client that froze while reading payloads would keep the queue locked.
+--
+-- `phase` is 'running', 'stopping' or 'leaving'. `quick` says that the consumer will be done in a moment with all that it
+-- has. `last_stored_turn` is the `stored_turn` of its previous answer. The status is null or one of these:
+--
+--   lost     the lease is gone              paused   the queue is paused
+--   again    there is more: ask at once     busy     there is more when a quick consumer has freed its keys
+--   suspect  the one message taken has been through `crashes` deaths, and is to run in quarantine
 CREATE OR REPLACE FUNCTION wsqueue.ack_and_claim(
-    me bigint, of_queue text, this_turn bigint, last_stored_turn bigint, phase text,
-    keep bigint[], done bigint[], committed bigint[], failures json,
-    want integer, idle integer, max_bytes bigint, suspects jsonb,
+    me bigint, of_queue text, this_turn bigint, last_stored_turn bigint, phase text, quick boolean,
+    keep bigint[], done bigint[], committed bigint[], failures json, settled json,
+    d wsqueue.demand, lookahead float8, suspects jsonb,
     OUT status text, OUT taken bigint[], OUT crashes integer, OUT next_due float8, OUT stored_turn bigint
 ) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 DECLARE
+    q wsqueue.queue := wsqueue.open_queue(of_queue);
     c wsqueue.consumer;
-    q wsqueue.queue;
-    had integer;
-    claimed bigint[];
-    busy text[];
-    holding wsqueue.state[];
+    changed boolean;
     chosen wsqueue.choice;
-    last_chance integer;
-    n integer := 0;
 BEGIN
-    PERFORM wsqueue.lock_queue(of_queue);
-    SELECT * INTO c FROM wsqueue.consumer WHERE id = me;
+    SELECT * INTO c FROM wsqueue.consumer WHERE queue = of_queue AND generation = q.generation AND id = me;
     IF NOT FOUND OR c.turn >= this_turn THEN
         status := 'lost';
         RETURN;
     END IF;
-    -- A failover has lost commits that the consumer saw. Its ids may have been handed out again, so believe nothing.
-    IF c.turn < last_stored_turn OR (committed <> '{}' AND EXISTS (SELECT FROM wsqueue.message WHERE id = ANY (committed))) THEN
-        DELETE FROM wsqueue.consumer WHERE id = me;
-        PERFORM wsqueue.take_back(c, false);
+    -- A failover has lost commits that the consumer saw. Its ids may have been given out again, so no report counts.
+    IF c.turn < last_stored_turn OR wsqueue.commit_is_lost(c, committed, settled) THEN
+        PERFORM wsqueue.evict(c, crashed => false);
         status := 'lost';
         RETURN;
     END IF;
-    crashes := 0;
-    stored_turn := c.turn;
-    had := cardinality(c.ids);
-    IF had > cardinality(keep) THEN
-        c := wsqueue.acknowledge(c, keep, done || committed, failures);
+
+    changed := cardinality(c.ids) > cardinality(keep) OR settled IS NOT NULL;
+    IF changed THEN
+        c := wsqueue.acknowledge(c, keep, done || committed, failures, settled);
     END IF;
     IF phase = 'leaving' THEN
-        DELETE FROM wsqueue.consumer WHERE id = me;
-        PERFORM wsqueue.notify('queue:' || of_queue);
+        PERFORM wsqueue.deregister(c);
+        stored_turn := this_turn;
         RETURN;
     END IF;
     IF suspects IS NOT NULL THEN
         PERFORM wsqueue.evict_dead(of_queue, suspects);
     END IF;
-    next_due := wsqueue.admit_due(of_queue);
-    SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;
+    next_due := wsqueue.admit_due(q, lookahead);
 
+    c.quick_until := CASE WHEN quick THEN clock_timestamp() + '0.1 s' END;
     IF q.paused THEN
         status := 'paused';
-    ELSIF want > 0 THEN
-        SELECT c.ids || array_agg(held.id), array_remove(c.keys || array_agg(held.key), NULL) INTO claimed, busy
-        FROM wsqueue.consumer other, unnest(other.ids, other.keys) held (id, key)
-        WHERE other.queue = of_queue AND other.id <> me;
-        holding := CASE WHEN c.skip_dead THEN '{retry}' ELSE '{retry,dead}' END;
-        IF NOT wsqueue.any_in_state(of_queue, holding) THEN
-            holding := NULL;
-        END IF;
-
-        IF NOT q.ordered THEN
-            chosen := wsqueue.choose_by_key(q, want, claimed, busy, holding);
-        ELSIF claimed = '{}' THEN
-            chosen := wsqueue.choose_in_order(q, want, holding);
-        END IF;
-
-        n := coalesce(cardinality(chosen.ids), 0);
-        IF chosen.size > max_bytes OR chosen.crashes > 0 THEN
-            last_chance := greatest(1, c.max_crashes - 1);
-            n := wsqueue.claimable_count(chosen.ids, max_bytes, idle, last_chance);
-            status := CASE WHEN n > 0 THEN 'again' END;
-            IF n = 0 AND idle > 0 THEN
-                SELECT 'suspect', 1, m.crashes INTO status, n, crashes FROM wsqueue.message m WHERE id = chosen.ids[1];
-            END IF;
-        ELSIF n = 0 AND NOT q.ordered AND (holding IS NOT NULL OR (idle > 0 AND busy <> '{}')) THEN
-            -- Nothing is parked behind a dead letter that another consumer would skip.
-            IF EXISTS (SELECT FROM wsqueue.consumer WHERE queue = of_queue AND skip_dead) THEN
-                holding := '{retry}';
-            END IF;
-            status := CASE WHEN wsqueue.park(q, claimed, busy, holding, idle > 0) THEN 'again' END;
-        END IF;
-        taken := chosen.ids[:n];
-        IF q.handled >= q.raised + 2048 THEN
-            PERFORM wsqueue.raise_floor(q, claimed || taken);
-        END IF;
+    ELSIF d.want > 0 THEN
+        SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
+        chosen := wsqueue.claim(q, c, d);
+        status := chosen.status;
+        taken := chosen.ids;
+        crashes := chosen.crashes;
     END IF;
 
-    IF n > 0 OR had > cardinality(c.ids) OR c.stopping <> (phase = 'stopping') THEN  -- an idle poll writes nothing
+    stored_turn := c.turn;
+    IF changed OR taken <> '{}' OR c.stopping <> (phase = 'stopping') THEN  -- an idle poll writes nothing
         UPDATE wsqueue.consumer
-        SET turn = this_turn, stopping = phase = 'stopping', ids = c.ids || taken, keys = c.keys || chosen.keys[:n],
+        SET turn = this_turn, stopping = phase = 'stopping', ids = c.ids || taken, keys = c.keys || chosen.keys,
+            handled = c.handled, quick_until = c.quick_until, churn = churn + 8 + coalesce(cardinality(taken), 0),
             isolated = CASE WHEN isolated = ANY (c.ids) THEN isolated END
-        WHERE id = me RETURNING turn INTO stored_turn;
+        WHERE queue = of_queue AND generation >= q.generation AND id = me RETURNING turn INTO stored_turn;
     END IF;
 END
 $$;

@@ -6,12 +6,14 @@ CREATE OR REPLACE FUNCTION wsqueue.register_consumer(
     max_crashes integer, lease float8, presence bigint, OUT registered boolean, OUT peers_lapsed boolean
 ) LANGUAGE plpgsql AS $$
 #variable_conflict use_variable
+DECLARE
+    known wsqueue.queue := wsqueue.open_queue(of_queue, afresh => true);
 BEGIN
-    PERFORM wsqueue.forget_expired();
-    PERFORM wsqueue.lock_queue(of_queue);
-    INSERT INTO wsqueue.queue VALUES (of_queue) ON CONFLICT DO NOTHING;
+    IF known.name IS NULL THEN
+        INSERT INTO wsqueue.queue VALUES (of_queue) RETURNING * INTO known;
+    END IF;
     SELECT bool_or(c.ordered <> ordered) IS NOT TRUE, bool_or(wsqueue.lapsed(c.beat, c.lease, c.presence)) IS TRUE
-    INTO registered, peers_lapsed FROM wsqueue.consumer c WHERE c.queue = of_queue;
+    INTO registered, peers_lapsed FROM wsqueue.consumers(of_queue) c;
     IF NOT registered THEN
         RETURN;
     END IF;
@@ -21,28 +23,27 @@ BEGIN
             SELECT id FROM wsqueue.message WHERE queue = of_queue AND state = 'parked' AND due IS NOT NULL
         ));
     END IF;
-    IF skip_dead AND wsqueue.any_in_state(of_queue, '{parked}') THEN
+    IF skip_dead AND wsqueue.any_parked(of_queue) THEN
         PERFORM wsqueue.unpark(of_queue, ARRAY(
-            SELECT DISTINCT key FROM wsqueue.message WHERE queue = of_queue AND state = 'dead' AND due IS NOT NULL
+            SELECT key FROM wsqueue.message WHERE queue = of_queue AND state = 'dead' AND due IS NOT NULL
         ));
     END IF;
-    INSERT INTO wsqueue.consumer (id, queue, name, concurrency, ordered, skip_dead, max_crashes, lease, presence)
-    VALUES (me, of_queue, name, concurrency, ordered, skip_dead, max_crashes, lease, presence) ON CONFLICT DO NOTHING;
+    INSERT INTO wsqueue.consumer (
+        id, queue, generation, name, concurrency, ordered, skip_dead, max_crashes, lease, presence
+    ) VALUES (me, of_queue, known.generation, name, concurrency, ordered, skip_dead, max_crashes, lease, presence);
 END
 $$;
 
 -- `renewed` is false if the lease is lost. `beats` are those of the queue's other consumers, for the FailureDetector.
-CREATE OR REPLACE FUNCTION wsqueue.renew_consumer(me bigint, new_presence bigint, OUT renewed boolean, OUT beats json)
-LANGUAGE plpgsql AS $$
-DECLARE
-    of_queue text;
+CREATE OR REPLACE FUNCTION wsqueue.renew_consumer(
+    me bigint, of_queue text, new_presence bigint, OUT renewed boolean, OUT beats json
+) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     SET LOCAL synchronous_commit = off;
-    PERFORM wsqueue.forget_expired();
-    UPDATE wsqueue.consumer SET beat = clock_timestamp(), presence = new_presence WHERE id = me
-    RETURNING queue INTO of_queue;
+    UPDATE wsqueue.consumer SET beat = clock_timestamp(), presence = new_presence, churn = churn + 2
+    WHERE queue = of_queue AND generation >= (SELECT generation FROM wsqueue.queue WHERE name = of_queue) AND id = me;
     renewed := FOUND;
-    beats := (SELECT json_object_agg(id, beat) FROM wsqueue.consumer WHERE queue = of_queue AND id <> me);
+    beats := (SELECT json_object_agg(id, beat) FROM wsqueue.consumers(of_queue) WHERE id <> me);
 END
 $$;
 
@@ -52,37 +53,52 @@ LANGUAGE sql AS $$
     UPDATE wsqueue.consumer SET isolated = CASE WHEN message_id = ANY (ids) THEN message_id END WHERE id = me
 $$;
 
--- Takes back the messages of a consumer whose row has been deleted. If it `crashed`, any of them may be the cause, and
--- the crash count of each goes up. Only one that ran in isolation can become a dead letter.
-CREATE OR REPLACE FUNCTION wsqueue.take_back(c wsqueue.consumer, crashed boolean) RETURNS void
+-- Deletes the row of a consumer that has no messages. This and the next two need the queue's lock.
+CREATE OR REPLACE FUNCTION wsqueue.deregister(c wsqueue.consumer) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM wsqueue.consumer WHERE queue = c.queue AND generation >= c.generation AND id = c.id;
+    UPDATE wsqueue.queue SET handled = handled + c.handled, churn = churn + c.churn + 8 WHERE name = c.queue;
+    PERFORM wsqueue.notify('queue:' || c.queue);
+END
+$$;
+
+-- Takes back a consumer's messages. If it `crashed`, any of them may be the cause, and the crash count of each goes up.
+-- Only one that ran in isolation can become a dead letter.
+CREATE OR REPLACE FUNCTION wsqueue.evict(c wsqueue.consumer, crashed boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    remaining integer;
+    keys_in_entries text[] := wsqueue.keys_in_entries(c.ids);
+    entry bigint;
 BEGIN
     PERFORM wsqueue.end_transactions(c.id, c.id + 1048575);
+    FOR entry IN SELECT id FROM unnest(c.ids) id WHERE id < 0 ORDER BY id LOOP
+        c := wsqueue.settle(c, entry, NULL);
+    END LOOP;
     -- This update also keeps a handler that still runs from committing: see wsqueue.ack_in_transaction.
     UPDATE wsqueue.message SET crashes = crashes + crashed::integer WHERE id = ANY (c.ids);
-    GET DIAGNOSTICS remaining = ROW_COUNT;  -- the others were deleted by their handlers' transactions
-    UPDATE wsqueue.queue SET handled = handled + cardinality(c.ids) - remaining WHERE name = c.queue;
     UPDATE wsqueue.message SET state = 'dead', due = clock_timestamp(), error = format(
         'Crashed: its consumer died or froze %s times while it had this message, the last time with nothing else running',
         crashes
     ) WHERE id = c.isolated AND id = ANY (c.ids) AND crashed AND crashes >= greatest(2, c.max_crashes);
-    PERFORM wsqueue.release(c.queue, c.ids, array_remove(c.keys, NULL));
+    c.handled := c.handled + wsqueue.release(c.queue, c.ids, array_remove(c.keys, NULL) || keys_in_entries);
+    PERFORM wsqueue.deregister(c);
 END
 $$;
 
--- `suspects` comes from the caller's FailureDetector. Needs the queue's lock.
+-- `suspects` comes from the caller's FailureDetector.
 CREATE OR REPLACE FUNCTION wsqueue.evict_dead(of_queue text, suspects jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     c wsqueue.consumer;
 BEGIN
     FOR c IN
-        DELETE FROM wsqueue.consumer
-        WHERE queue = of_queue AND wsqueue.is_dead(suspects, id::text, beat, lease, presence) RETURNING *
+        SELECT * FROM wsqueue.consumer
+        WHERE queue = of_queue AND generation >= (SELECT generation FROM wsqueue.queue WHERE name = of_queue)
+          AND wsqueue.is_dead(suspects, id::text, beat, lease, presence)
+        FOR UPDATE
     LOOP
-        PERFORM wsqueue.take_back(c, NOT c.stopping);
+        PERFORM wsqueue.evict(c, crashed => NOT c.stopping);
     END LOOP;
 END
 $$;
@@ -91,10 +107,10 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.watch_lapsed(of_queue text, me bigint, suspects jsonb) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM wsqueue.lock_queue(of_queue);
+    PERFORM wsqueue.open_queue(of_queue);
     PERFORM wsqueue.evict_dead(of_queue, suspects);
-    RETURN json_object_agg(id, beat) FROM wsqueue.consumer
-    WHERE queue = of_queue AND id <> me AND wsqueue.lapsed(beat, lease, presence);
+    RETURN json_object_agg(id, beat) FROM wsqueue.consumers(of_queue)
+    WHERE id <> me AND wsqueue.lapsed(beat, lease, presence);
 END
 $$;
 

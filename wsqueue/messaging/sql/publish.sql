@@ -1,18 +1,8 @@
--- Consumers and ingests call this as they get and renew their lease, which it must not hold up.
-CREATE OR REPLACE FUNCTION wsqueue.forget_expired() RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off SET lock_timeout = '20ms' AS $$
-BEGIN
-    DELETE FROM wsqueue.dedupe WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM wsqueue.dedupe WHERE expires < now() ORDER BY expires LIMIT 50000 FOR UPDATE SKIP LOCKED
-    ));
-EXCEPTION WHEN lock_not_available THEN
-    RETURN;
-END
-$$;
+-- Publishing.
 
 -- Commits that notify pass through one lock, one at a time. So of the publishers that overlap, only one notifies, and
--- consumers poll quickly for a moment afterwards. A caller's transaction may stay open for long, and therefore speaks
--- only for those that publish within the same 10 ms.
+-- consumers poll quickly for a moment afterwards. A caller's transaction may stay open for long, so it notifies only on
+-- behalf of those that publish within the same 10 ms.
 CREATE OR REPLACE FUNCTION wsqueue.announce(queue text, brief boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -33,66 +23,103 @@ BEGIN
 END
 $$;
 
--- Stores messages in the order given. `payloads` are joined by U+001E, which neither JSON nor base64 can hold. A field
--- that is the same in all of them is in `common`. Each other one comes as a JSON array, except that `metadata` is joined
--- like the payloads. No dedupe_id may repeat. A message with an `error` is stored as a dead letter.
-CREATE OR REPLACE FUNCTION wsqueue.store(
-    into_queue text, payloads text, common json, dedupe_window float8, notify boolean, brief boolean,
-    due_at timestamptz DEFAULT NULL, type json DEFAULT NULL, key json DEFAULT NULL, dedupe_id json DEFAULT NULL,
-    priority json DEFAULT NULL, schema_version json DEFAULT NULL, metadata text DEFAULT NULL,
-    is_bytes json DEFAULT NULL, error json DEFAULT NULL,
-    OUT stored bigint, OUT last_id bigint
-) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
-#variable_conflict use_variable
+-- Remembers the dedupe ids of these batches, and returns those that the queue had not seen lately.
+CREATE OR REPLACE FUNCTION wsqueue.remember_ids(into_queue text, batches wsqueue.batch[], dedupe_window float8)
+RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
-    same wsqueue.message := json_populate_record(NULL::wsqueue.message, common);
     unseen text[];
 BEGIN
-    IF dedupe_id IS NOT NULL OR same.dedupe_id IS NOT NULL THEN
-        -- In sorted order, so that two batches cannot wait for each other.
-        WITH remembered AS (
-            INSERT INTO wsqueue.dedupe AS d
-            SELECT into_queue, given, moment + make_interval(secs => dedupe_window)
-            FROM json_array_elements_text(coalesce(dedupe_id, json_build_array(same.dedupe_id))) given
-            WHERE given IS NOT NULL ORDER BY given COLLATE "C"
-            ON CONFLICT ON CONSTRAINT dedupe_pkey DO UPDATE SET expires = excluded.expires WHERE d.expires <= moment
-            RETURNING d.dedupe_id
-        )
-        SELECT array_agg(r.dedupe_id) INTO unseen FROM remembered r;
-    END IF;
-    IF due_at < moment THEN
-        due_at := moment;  -- and still delayed, or it would pass an earlier one that was due at the same time
-    END IF;
-
-    INSERT INTO wsqueue.message (
-        id, seq, queued_at, due, state, queue,
-        payload, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error
+    -- In sorted order, so that two publishers cannot wait for each other.
+    WITH remembered AS (
+        INSERT INTO wsqueue.dedupe AS d
+        SELECT into_queue, given, moment + make_interval(secs => dedupe_window)
+        FROM unnest(batches) b, json_array_elements_text(b.dedupe_id) given
+        WHERE given IS NOT NULL ORDER BY given COLLATE "C"
+        ON CONFLICT ON CONSTRAINT dedupe_pkey DO UPDATE SET expires = excluded.expires WHERE d.expires <= moment
+        RETURNING d.dedupe_id
     )
-    SELECT n.id, n.id, moment, CASE WHEN n.error IS NULL THEN due_at ELSE moment END,
-           CASE WHEN n.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
-           into_queue, coalesce(n.payload, ''), coalesce(n.type, same.type), coalesce(n.key, same.key), n.dedupe_id,
-           coalesce(n.priority::integer, same.priority), coalesce(n.schema_version::integer, same.schema_version),
-           coalesce(n.metadata, same.metadata), coalesce(n.is_bytes::boolean, same.is_bytes), n.error
-    FROM (
-        SELECT nextval('wsqueue.message_seq') AS id, g.payload, g.type, g.key, g.priority, g.schema_version, g.metadata,
-               g.is_bytes, coalesce(g.dedupe_id, same.dedupe_id) AS dedupe_id, coalesce(g.error, same.error) AS error
-        FROM ROWS FROM (
-            string_to_table(payloads COLLATE "C", chr(30)),
-            generate_series(1, 1),  -- one empty payload splits into no rows at all
-            json_array_elements_text(type), json_array_elements_text(key), json_array_elements_text(dedupe_id),
-            json_array_elements_text(priority), json_array_elements_text(schema_version),
-            string_to_table(metadata COLLATE "C", chr(30), ''),
-            json_array_elements_text(is_bytes), json_array_elements_text(error)
-        ) g (payload, first, type, key, dedupe_id, priority, schema_version, metadata, is_bytes, error)
-        WHERE coalesce(g.dedupe_id, same.dedupe_id) IS NULL
-           OR coalesce(g.dedupe_id, same.dedupe_id) IN (SELECT unnest(unseen))
-    ) n;
-    GET DIAGNOSTICS stored = ROW_COUNT;
-    last_id := CASE WHEN stored > 0 THEN currval('wsqueue.message_seq') END;
+    SELECT coalesce(array_agg(r.dedupe_id), '{}') INTO unseen FROM remembered r;
+    RETURN unseen;
+END
+$$;
 
-    IF notify AND stored > 0 THEN
-        PERFORM wsqueue.announce(into_queue, brief);
+-- Stores a batch as a block with one entry. Returns how many of its messages are no duplicates.
+CREATE OR REPLACE FUNCTION wsqueue.store_block(into_queue text, b wsqueue.batch, unseen text[]) RETURNS integer
+LANGUAGE plpgsql AS $$
+DECLARE
+    fresh int4multirange := int4multirange(int4range(1, b.count + 1));
+    drawn bigint[];
+BEGIN
+    IF b.dedupe_id IS NOT NULL THEN
+        SELECT range_agg(int4range(n::integer, n::integer + 1)) INTO fresh
+        FROM json_array_elements_text(b.dedupe_id) WITH ORDINALITY m (given, n)
+        WHERE given IS NULL OR given IN (SELECT unnest(unseen));
+        IF fresh IS NULL THEN
+            RETURN 0;
+        END IF;
+    END IF;
+    drawn := ARRAY(SELECT nextval('wsqueue.message_seq') FROM generate_series(1, b.count));
+    INSERT INTO wsqueue.block (id, last_id, count, ids, common, type, key, dedupe_id, schema_version, is_bytes, metadata, payloads)
+    VALUES (
+        drawn[1], drawn[b.count], b.count, CASE WHEN drawn[b.count] - drawn[1] >= b.count THEN drawn END,
+        b.common, b.type, b.key, b.dedupe_id, b.schema_version, b.is_bytes, b.metadata, b.payloads
+    );
+    INSERT INTO wsqueue.message (
+        id, seq, queued_at, state, queue, priority, schema_version, is_bytes, type, payload,
+        packed, packed_bytes, positions, keyed
+    ) VALUES (
+        -drawn[1], drawn[1], clock_timestamp(), 'ready', into_queue, (b.common->>'priority')::integer, 0, false, '', '',
+        wsqueue.count_of(fresh), octet_length(b.payloads) + coalesce(octet_length(b.metadata), 0), fresh, b.key IS NOT NULL
+    );
+    RETURN wsqueue.count_of(fresh);
+END
+$$;
+
+-- Stores messages in the order given. A dedupe_id must not repeat, nor be in `common`. A message with an `error` is
+-- stored as a dead letter. A batch that is to be packed has no error, no `due_at` and one priority. `brief` says that the
+-- transaction commits at once.
+CREATE OR REPLACE FUNCTION wsqueue.store(
+    into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
+    due_at timestamptz DEFAULT NULL, OUT stored bigint, OUT last_id bigint
+) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    -- Before any number is drawn: wsqueue.find_publishers knows a publisher by its transaction id.
+    xid xid8 := pg_current_xact_id();
+    b wsqueue.batch;
+    unseen text[];
+    added integer;
+BEGIN
+    stored := 0;
+    FOREACH b IN ARRAY batches LOOP
+        IF b.dedupe_id IS NOT NULL AND unseen IS NULL THEN
+            unseen := wsqueue.remember_ids(into_queue, batches, dedupe_window);
+        END IF;
+        IF b.pack THEN
+            added := wsqueue.store_block(into_queue, b, unseen);
+        ELSE
+            -- A time that has passed still makes the message delayed, or it would pass an earlier one with that time.
+            INSERT INTO wsqueue.message (
+                id, seq, queued_at, due, state, queue,
+                payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
+            )
+            SELECT m.drawn, m.drawn, clock_timestamp(),
+                   CASE WHEN m.error IS NOT NULL THEN clock_timestamp() WHEN due_at IS NOT NULL THEN greatest(due_at, clock_timestamp()) END,
+                   CASE WHEN m.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
+                   into_queue, m.payload, m.is_bytes, m.type, m.key, m.metadata, m.dedupe_id, m.priority, m.schema_version, m.error
+            FROM (
+                SELECT nextval('wsqueue.message_seq') AS drawn, * FROM wsqueue.expand(b)
+                WHERE dedupe_id IS NULL OR dedupe_id IN (SELECT unnest(unseen))
+            ) m;
+            GET DIAGNOSTICS added = ROW_COUNT;
+        END IF;
+        stored := stored + added;
+    END LOOP;
+    IF stored > 0 THEN
+        last_id := currval('wsqueue.message_seq');
+        IF notify THEN
+            PERFORM wsqueue.announce(into_queue, brief);
+        END IF;
     END IF;
 END
 $$;
@@ -108,6 +135,7 @@ DECLARE
     is_bytes boolean := pg_typeof(payload) = 'bytea'::regtype;
     body text := payload::text;
     fault text;
+    b wsqueue.batch;
 BEGIN
     fault := CASE
         WHEN (length(queue) BETWEEN 1 AND 128 AND queue !~ '[[:cntrl:]]') IS NOT TRUE
@@ -125,13 +153,15 @@ BEGIN
     IF fault IS NOT NULL THEN
         RAISE 'cannot publish: %', fault USING ERRCODE = 'invalid_parameter_value';
     END IF;
+    b.count := 1;
+    b.payloads := CASE WHEN is_bytes THEN replace(encode(body::bytea, 'base64'), chr(10), '') ELSE body::json::text END;
+    b.common := json_build_object(
+        'type', type, 'key', key, 'priority', priority, 'schema_version', schema_version, 'metadata', metadata::text,
+        'is_bytes', is_bytes
+    );
+    b.dedupe_id := CASE WHEN dedupe_id IS NOT NULL THEN json_build_array(dedupe_id) END;
     RETURN last_id FROM wsqueue.store(
-        queue, CASE WHEN is_bytes THEN replace(encode(body::bytea, 'base64'), chr(10), '') ELSE body::json::text END,
-        json_build_object(
-            'type', type, 'key', key, 'dedupe_id', dedupe_id, 'priority', priority, 'schema_version', schema_version,
-            'metadata', metadata::text, 'is_bytes', is_bytes
-        ),
-        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0')
+        queue, ARRAY[b], extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0')
     );
 END
 $$;

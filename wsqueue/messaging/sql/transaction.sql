@@ -14,39 +14,108 @@ EXCEPTION WHEN insufficient_privilege THEN
 END
 $$;
 
+-- Whether a message is still to be handled. `entry` is the one that it was claimed in, if any.
+CREATE OR REPLACE FUNCTION wsqueue.is_unfinished(message_id bigint, entry_id bigint) RETURNS boolean
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM wsqueue.message WHERE id = message_id) OR (
+        EXISTS (SELECT FROM wsqueue.message WHERE id = entry_id)
+        AND NOT EXISTS (SELECT FROM wsqueue.receipt WHERE entry = entry_id AND first_id = message_id)
+    );
+END
+$$;
+
+-- Rolls the transaction back unless everything `so_far` was right, and the consumer still has this row. Whoever takes a
+-- row from a running handler updates or deletes it. So call this with the row locked, and it sees what they did.
+CREATE OR REPLACE FUNCTION wsqueue.require_claim(me bigint, of_queue text, row_id bigint, so_far boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT so_far OR (row_id IS NOT NULL AND NOT EXISTS (
+        SELECT FROM wsqueue.consumers(of_queue) WHERE id = me AND row_id = ANY (ids)
+    )) THEN
+        RAISE 'the lease on the message was lost' USING ERRCODE = 'WQ001';
+    END IF;
+END
+$$;
+
+-- `packed` lists entries in the order of their ids, each with the ids of finished messages. Writes a receipt for each
+-- entry that is not settled yet. Returns those of the `handled` messages that have none, and therefore are rows.
+CREATE OR REPLACE FUNCTION wsqueue.write_receipts(me bigint, of_queue text, handled bigint[], packed json)
+RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    finished record;
+BEGIN
+    FOR finished IN SELECT * FROM json_to_recordset(packed) listed (entry bigint, ids bigint[]) LOOP
+        PERFORM FROM wsqueue.message WHERE id = finished.entry FOR KEY SHARE;
+        IF FOUND THEN
+            PERFORM wsqueue.require_claim(me, of_queue, finished.entry, true);
+            INSERT INTO wsqueue.receipt VALUES (finished.entry, finished.ids[1], finished.ids) ON CONFLICT DO NOTHING;
+            handled := ARRAY(SELECT unnest(handled) EXCEPT SELECT unnest(finished.ids));
+        END IF;
+    END LOOP;
+    RETURN handled;
+END
+$$;
+
+-- The last statement of a handler's transaction. `earlier` are the messages that the same worker has handled without a
+-- transaction since its last one. They are removed too, or after a crash they would come again, out of order.
+-- `previous` is the first message of that last transaction. If it is back, a failover has lost that commit.
+CREATE OR REPLACE FUNCTION wsqueue.ack_in_transaction(
+    me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint, packed json
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    deleted integer;
+BEGIN
+    IF packed IS NOT NULL THEN
+        handled := wsqueue.write_receipts(me, of_queue, handled, packed);
+    END IF;
+    IF earlier <> '{}' THEN
+        DELETE FROM wsqueue.message WHERE id = ANY (earlier);
+    END IF;
+    DELETE FROM wsqueue.message WHERE id = ANY (handled);
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    PERFORM wsqueue.require_claim(
+        me, of_queue, handled[1],
+        deleted = cardinality(handled) AND (previous IS NULL OR NOT wsqueue.is_unfinished(previous, previous_entry))
+    );
+END
+$$;
+
 -- Under repeatable read and serializable, the next two functions take the place of ack_in_transaction, which would
 -- cause serialization failures: the consumer's claim loop deletes the `earlier` rows at the same time, and a search of
 -- the index conflicts with every serializable transaction that publishes.
 
--- Runs outside the handler's transaction, with ack_in_transaction's arguments. It deletes the `earlier` messages, and
--- returns where the rows of the `handled` ones are. It returns null if the claim is lost.
-CREATE OR REPLACE FUNCTION wsqueue.locate_for_ack(me bigint, handled bigint[], earlier bigint[], previous bigint[])
-RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+-- Runs outside the handler's transaction. It deletes the `earlier` messages that the consumer still has, and returns
+-- where the rows of the `handled` ones are. It returns null if the `previous` commit is lost.
+CREATE OR REPLACE FUNCTION wsqueue.locate_for_ack(
+    me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint
+) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    IF NOT EXISTS (SELECT FROM wsqueue.consumer WHERE id = me AND handled[1] = ANY (ids))
-       OR EXISTS (SELECT FROM wsqueue.message WHERE id = ANY (previous)) THEN
+    IF wsqueue.is_unfinished(previous, previous_entry) THEN
         RETURN NULL;
     END IF;
-    DELETE FROM wsqueue.message WHERE id = ANY (earlier);
+    DELETE FROM wsqueue.message WHERE id = ANY (ARRAY(
+        SELECT unnest(earlier) INTERSECT SELECT unnest(ids) FROM wsqueue.consumers(of_queue) WHERE id = me
+    ));
     RETURN ARRAY(SELECT ctid FROM wsqueue.message WHERE id = ANY (handled));
 END
 $$;
 
 -- The last statement of the handler's transaction. It reads no row but those that it deletes. Whoever takes a message
 -- from a running handler updates its row, which moves it.
-CREATE OR REPLACE FUNCTION wsqueue.ack_located(me bigint, handled bigint[], places tid[]) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+CREATE OR REPLACE FUNCTION wsqueue.ack_located(me bigint, of_queue text, handled bigint[], places tid[], packed json)
+RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     place tid;
     deleted integer := 0;
 BEGIN
+    IF packed IS NOT NULL THEN
+        handled := wsqueue.write_receipts(me, of_queue, handled, packed);
+    END IF;
     FOREACH place IN ARRAY coalesce(places, '{}') LOOP
         DELETE FROM wsqueue.message WHERE ctid = place AND array_position(handled, id) IS NOT NULL;  -- not by the index
         deleted := deleted + FOUND::integer;
     END LOOP;
-    IF deleted <> cardinality(handled)
-       OR NOT EXISTS (SELECT FROM wsqueue.consumer WHERE id = me AND handled[1] = ANY (ids)) THEN
-        RAISE 'the lease on the message was lost' USING ERRCODE = 'WQ001';
-    END IF;
+    PERFORM wsqueue.require_claim(me, of_queue, handled[1], places IS NOT NULL AND deleted = cardinality(handled));
 END
 $$;

@@ -1,0 +1,93 @@
+"""One worker's way through a claimed batch: which call of the handler comes next, and which is running."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
+from typing import Any
+
+from wsqueue.core.scope import Cancellation, Scope
+from wsqueue.errors import TransactionError
+from wsqueue.messaging.consumer.attempt import Attempt, Progress
+from wsqueue.messaging.consumer.batch import ClaimedBatch
+from wsqueue.messaging.row import ATTEMPTS
+from wsqueue.postgres.connections import Row
+from wsqueue.postgres.database import Database
+
+Call = Sequence[Row]
+
+
+class Assignment(Scope):
+    """Iterating over it takes lines from the batch, and yields the messages of each call.
+
+    It is the scope of all those calls, so that one which opens no transaction needs no object of its own.
+    """
+
+    stopping: Cancellation
+
+    def __init__(self, database: Database, batch: ClaimedBatch, batch_size: int | None, stopping: Cancellation):
+        self.database = database
+        self.stopping = stopping
+        self.batch = batch
+        self.claims = batch.claims
+        #: The calls that this worker has taken and not started.
+        self.calls: deque[Call] = deque()
+        #: The call that is running, when it started, and its attempt if it has needed one.
+        self.call: Call | None = None
+        self.started = 0.0
+        self.attempt: Attempt | None = None
+        self.progress = Progress()
+        #: Whether the calls in hand are parts of one that failed. They do not go stale.
+        self.split = False
+        self._batch_size = batch_size
+
+    def __iter__(self) -> Iterator[Call]:
+        batch, calls, lease, stopped = self.batch, self.calls, self.claims.lease, self.stopping.is_set
+        lines, clock, one_by_one = batch.lines, time.monotonic, self._batch_size is None
+        while True:
+            try:
+                if calls:
+                    call = calls.popleft()
+                elif not one_by_one:
+                    self._take_batches()
+                    call = calls.popleft()
+                elif len(call := lines.popleft()) > 1:
+                    calls.extend(zip(call))
+                    continue
+            except IndexError:
+                return
+            self.started = now = clock()
+            stale = now >= batch.fresh_until and not self.split
+            if stale or stopped() or (now >= lease.valid_until and not lease.await_renewal()):
+                calls.appendleft(call)
+                self.release_calls()
+                batch.release()
+                return
+            yield call
+
+    def _take_batches(self) -> None:
+        """Take enough lines to fill a call. A message that has failed before is kept out of batches."""
+        size, self.split = self._batch_size or 1, False
+        for failed_before, stretch in groupby(self.batch.take(size), lambda row: row[ATTEMPTS] > 0):
+            alike, step = list(stretch), 1 if failed_before else size
+            self.calls.extend(alike[start : start + step] for start in range(0, len(alike), step))
+
+    def release_calls(self) -> None:
+        self.claims.release(chain.from_iterable(self.calls))
+        self.calls.clear()
+
+    def attempt_of(self, call: Call | None) -> Attempt:
+        if call is None or call is not self.call:
+            raise TransactionError("the delivery has ended or timed out, and its connection with it")
+        if self.attempt is None:
+            self.attempt = Attempt(self.database, self.batch, call, self.progress)
+        return self.attempt
+
+    def conn_of(self, call: Call | None) -> Any:
+        return self.attempt_of(call).conn
+
+    @property
+    def conn(self) -> Any:
+        return self.conn_of(self.call)

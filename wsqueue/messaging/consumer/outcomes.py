@@ -1,0 +1,134 @@
+"""What becomes of the messages of a call that failed, and who hears of it: the claims, the log and the events."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import threading
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from wsqueue.errors import Retry, Throttled
+from wsqueue.events import Events
+from wsqueue.messaging.consumer import retries
+from wsqueue.messaging.consumer.assignment import Assignment, Call
+from wsqueue.messaging.consumer.batch import line_of
+from wsqueue.messaging.consumer.settings import ConsumerSettings
+from wsqueue.messaging.message import describe
+from wsqueue.messaging.row import ATTEMPTS, ID, TYPE
+from wsqueue.messaging.transactions import TransactionEnded
+from wsqueue.postgres.connections import Row
+
+log = logging.getLogger(__name__)
+
+Step = Literal["begin", "call", "commit"]
+
+
+class Outcome(enum.Enum):
+    HANDLED = enum.auto()
+    RETRY = enum.auto()  # the messages come again after a wait
+    DEAD = enum.auto()
+    SPLIT = enum.auto()  # a batch failed, and its parts are tried next
+    RELEASED = enum.auto()  # the messages can be claimed again at once, and no attempt is counted
+    TIMED_OUT = enum.auto()
+
+
+class StepFailure(NamedTuple):
+    step: Step
+    error: BaseException
+    message_id: int
+
+
+class Reporter:
+    """Shared by the workers of one consumer."""
+
+    def __init__(self, settings: ConsumerSettings, events: Events):
+        self.counts: Counter[str] = Counter()
+        self._counting = threading.Lock()  # guards counts
+        self._settings = settings
+        self._events = events
+
+    def failed(self, assignment: Assignment, call: Call, failure: StepFailure) -> Outcome:
+        error = failure.error
+        if isinstance(error, Throttled) and assignment.stopping.is_set():  # the stop has ended its wait
+            return self._release(assignment, call)
+        blameless = failure.step == "begin" or retries.is_blameless(error)
+        # If a batch's writes may have been committed, no part of it is tried again: all become dead letters.
+        if len(call) == 1 or blameless or (isinstance(error, TransactionEnded) and error.escaped):
+            return self._fail(assignment, call, error, blameless=blameless)
+        self._announce_split(assignment, call, error)
+        # A commit that seemed to fail may have written receipts. Only unpacking shows which messages are left.
+        if failure.step == "commit" and assignment.batch.entries:
+            return self._release(assignment, call)
+        return self._split(assignment, call, error)
+
+    def timed_out(self, assignment: Assignment, call: Call) -> Outcome:
+        assignment.release_calls()
+        self._count("timeouts")
+        for row in call:
+            self.emit("message.timeout", row)
+        error = TimeoutError(f"the handler ran for more than handler_timeout, {self._settings.handler_timeout:g} s")
+        self._fail(assignment, call, error, blameless=False)
+        return Outcome.TIMED_OUT
+
+    def emit(self, name: str, row: Row, **data: object) -> None:
+        queue = self._settings.queue
+        self._events.emit(name, queue=queue, id=row[ID], type=row[TYPE], attempt=row[ATTEMPTS] + 1, **data)
+
+    def _release(self, assignment: Assignment, call: Call) -> Outcome:
+        assignment.calls.appendleft(call)
+        assignment.release_calls()
+        return Outcome.RELEASED
+
+    def _split(self, assignment: Assignment, call: Call, error: BaseException) -> Outcome:
+        """Halve the batch until the bad message is alone. If it were released, the same batch would form again."""
+        if isinstance(error, TransactionEnded):  # it fails every time, so call the culprit only once more
+            assignment.calls.extendleft(zip(reversed(call)))
+        else:
+            assignment.calls.extendleft((call[len(call) // 2 :], call[: len(call) // 2]))
+        assignment.split = True
+        return Outcome.SPLIT
+
+    def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> Outcome:
+        claims, calls, text = assignment.claims, assignment.calls, describe(error)
+        for row in call:
+            if blameless:
+                report = retries.deferral(row, error, text, self._settings)
+            else:
+                report = retries.failure(row, error, text, self._settings, alone=len(call) == 1)
+            claims.failures.append(report)
+            self._announce(row, error, report.delay)
+        # Later messages of the same lines have to wait for these.
+        ordered = self._settings.ordered
+        held_up = {line_of(row, ordered) for row in call}
+        for _ in range(len(calls)):
+            rows = calls.popleft()
+            claims.release(row for row in rows if line_of(row, ordered) in held_up)
+            if free := [row for row in rows if line_of(row, ordered) not in held_up]:
+                calls.append(free)
+        return Outcome.DEAD if report.delay is None else Outcome.RETRY
+
+    def _announce_split(self, assignment: Assignment, call: Call, error: BaseException) -> None:
+        queue, kind = self._settings.queue, type(error).__name__
+        log.warning(
+            "a batch of %d messages in the queue %r failed with %s, and is tried in parts",
+            *(len(call), queue, kind),
+            exc_info=None if assignment.split else error,  # the parts may fail in turn, and one traceback is enough
+        )
+        self._count("batches_split")
+        self._events.emit("batch.split", queue=queue, size=len(call), error=kind)
+
+    def _announce(self, row: Row, error: BaseException, delay: float | None) -> None:
+        what = f"message {row[ID]} ({row[TYPE]}) in the queue {self._settings.queue!r}, attempt {row[ATTEMPTS] + 1}"
+        if delay is None:
+            log.error("%s, is a dead letter", what, exc_info=error)
+        elif isinstance(error, (Retry, Throttled)):
+            log.debug("%s, comes again in %.3g s", what, delay)
+        else:
+            log.warning("%s, failed and comes again in %.3g s", what, delay, exc_info=error)
+        self._count("dead" if delay is None else "retried")
+        self.emit("message.dead" if delay is None else "message.retry", row, error=type(error).__name__, delay=delay)
+
+    def _count(self, what: str) -> None:
+        with self._counting:
+            self.counts[what] += 1

@@ -1,0 +1,362 @@
+-- Which messages a claim takes. Everything here needs the queue's lock. claim.sql has the theory.
+
+-- What a consumer asks for. `idle` of the `want` messages could start at once. It can work off an entry of up to
+-- `block_limit` messages quickly enough to take it whole, and has `room` for that many messages in all.
+CREATE TYPE wsqueue.demand AS (want integer, idle integer, block_limit integer, room integer, max_bytes bigint);
+
+-- What stands in a claim's way. `claimed` are the rows that consumers have, and `busy` their keys. `lasting` are those of
+-- the keys that may stay busy for a while. `holding` are the states in which a failed message holds its line, or null if
+-- no message does. `skipped_by_others` says that another consumer goes on behind dead letters.
+CREATE TYPE wsqueue.holds AS (
+    claimed bigint[], busy text[], lasting text[], holding wsqueue.state[], skipped_by_others boolean
+);
+
+-- The rows to claim, in the order in which to handle them. Any prefix of it is a valid choice too. `count` includes the
+-- messages of entries. `status` is 'again' if asking again would get further, and 'busy' if it would in a moment.
+CREATE TYPE wsqueue.choice AS (
+    ids bigint[], keys text[], priorities integer[], count integer, size bigint, crashes integer, status text
+);
+
+CREATE OR REPLACE FUNCTION wsqueue.size_of(packed_bytes integer, payload text, metadata text) RETURNS integer
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(packed_bytes, octet_length(payload) + coalesce(octet_length(metadata), 0))
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.find_holds(q wsqueue.queue, me wsqueue.consumer) RETURNS wsqueue.holds
+LANGUAGE plpgsql AS $$
+DECLARE
+    h wsqueue.holds := ROW('{}', '{}', '{}', NULL, false);
+    c wsqueue.consumer;
+    keys text[];
+BEGIN
+    FOR c IN
+        SELECT (me).* UNION ALL
+        SELECT * FROM wsqueue.consumer WHERE queue = q.name AND generation >= q.generation AND id <> me.id
+    LOOP
+        h.skipped_by_others := h.skipped_by_others OR c.skip_dead;
+        CONTINUE WHEN c.ids = '{}';
+        h.claimed := h.claimed || c.ids;
+        CONTINUE WHEN q.ordered;
+        keys := array_remove(c.keys, NULL);
+        IF 0 > ANY (c.ids) THEN
+            keys := keys || wsqueue.keys_in_entries(c.ids);
+        END IF;
+        h.busy := h.busy || keys;
+        -- Between the two bounds, because the clock may have been set back.
+        IF (c.quick_until - clock_timestamp() BETWEEN '0' AND '1 s') IS NOT TRUE THEN
+            h.lasting := h.lasting || keys;
+        END IF;
+    END LOOP;
+    IF wsqueue.first_due(q, 'retry') IS NOT NULL OR (NOT me.skip_dead AND wsqueue.first_due(q, 'dead') IS NOT NULL) THEN
+        h.holding := CASE WHEN me.skip_dead THEN '{retry}' ELSE '{retry,dead}' END;
+    END IF;
+    RETURN h;
+END
+$$;
+
+-- The failed message that holds this key's line, if there is one. This and the next are inlined into their callers.
+CREATE OR REPLACE FUNCTION wsqueue.holder_of(of_queue text, of_key text, holding wsqueue.state[])
+RETURNS TABLE (state wsqueue.state) LANGUAGE sql STABLE AS $$
+    SELECT m.state FROM wsqueue.message m
+    WHERE m.queue = of_queue AND m.key = of_key COLLATE "C" AND m.state IN ('retry', 'dead') AND m.state = ANY (holding)
+    ORDER BY m.state LIMIT 1
+$$;
+
+-- The ready rows that nobody has, in the order in which they would be claimed: by priority, or else `by_place`. The index
+-- sorts by priority first, so for the latter the starts of all priorities are merged.
+CREATE OR REPLACE FUNCTION wsqueue.scan(q wsqueue.queue, h wsqueue.holds, want integer, by_place boolean) RETURNS TABLE (
+    id bigint, seq bigint, key text, priority integer, crashes integer, packed integer, size integer, is_busy boolean,
+    held_by wsqueue.state
+) LANGUAGE sql STABLE AS $$
+    SELECT m.id, m.seq, m.key, m.priority, m.crashes, m.packed, wsqueue.size_of(m.packed_bytes, m.payload, m.metadata),
+           m.key IS NOT NULL AND m.key IN (SELECT unnest(h.busy)),
+           CASE WHEN m.key IS NOT NULL AND h.holding IS NOT NULL AND NOT q.ordered
+                THEN (SELECT state FROM wsqueue.holder_of(q.name, m.key, h.holding)) END
+    FROM wsqueue.ready(q) m
+    WHERE NOT by_place AND m.id NOT IN (SELECT unnest(h.claimed))
+    UNION ALL (
+        SELECT m.*, false, NULL FROM wsqueue.ready_priorities(q, 2147483647) used, LATERAL (
+            SELECT id, seq, key, priority, crashes, packed, wsqueue.size_of(packed_bytes, payload, metadata)
+            FROM wsqueue.message
+            WHERE queue = q.name AND state = 'ready' AND priority = used.priority AND seq >= used.first_seq
+            ORDER BY seq LIMIT want
+        ) m
+        WHERE by_place
+        ORDER BY m.seq
+    )
+$$;
+
+-- In an ordered queue, the place of the first failed message that holds it.
+CREATE OR REPLACE FUNCTION wsqueue.held_at(q wsqueue.queue, holding wsqueue.state[]) RETURNS bigint
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN min(failed.seq) FROM unnest(holding) held_by, LATERAL (
+        SELECT seq FROM wsqueue.message
+        WHERE queue = q.name AND state = held_by AND due >= wsqueue.due_floor(q, held_by) OFFSET 0
+    ) failed;
+END
+$$;
+
+-- Whether the scan meets every line from its start and in order: there is one priority, and nothing is parked.
+CREATE OR REPLACE FUNCTION wsqueue.scan_keeps_order(q wsqueue.queue) RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN q.ordered OR (wsqueue.first_due(q, 'parked') IS NULL AND (SELECT count(*) FROM wsqueue.ready_priorities(q, 2)) < 2);
+END
+$$;
+
+-- The entries with keys that nobody has, from a place on and in order. It is inlined into its callers.
+CREATE OR REPLACE FUNCTION wsqueue.keyed_entries(q wsqueue.queue, from_seq bigint, claimed bigint[])
+RETURNS SETOF wsqueue.message LANGUAGE sql STABLE AS $$
+    SELECT * FROM wsqueue.message
+    WHERE queue = q.name AND packed IS NOT NULL AND keyed AND seq >= greatest(from_seq, q.floor)
+      AND id NOT IN (SELECT unnest(claimed))
+    ORDER BY seq
+$$;
+
+-- The place before which this key's line has no unclaimed message. It is inlined into its callers.
+CREATE OR REPLACE FUNCTION wsqueue.line_floor(q wsqueue.queue, of_key text) RETURNS TABLE (floor bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce((
+        SELECT 0 FROM wsqueue.message WHERE queue = q.name AND key = of_key COLLATE "C" AND state = 'parked'
+        ORDER BY priority, seq LIMIT 1
+    ), q.floor) OFFSET 0
+$$;
+
+-- Unpacks those messages of an entry whose lines are not free to go on with it, and returns what is left. Returns null
+-- if it is better to wait: a quick consumer has many of its keys, or one that is not quick has and `starving` is false.
+CREATE OR REPLACE FUNCTION wsqueue.clear_conflicts(
+    q wsqueue.queue, e wsqueue.message, h wsqueue.holds, keeps_order boolean, starving boolean
+) RETURNS wsqueue.message LANGUAGE plpgsql AS $$
+DECLARE
+    busy record;
+    conflicts text[];
+BEGIN
+    IF h.busy <> '{}' THEN
+        SELECT count(*) AS messages, array_agg(key) AS keys, bool_and(key IN (SELECT unnest(h.lasting))) AS lasting INTO busy
+        FROM wsqueue.entry_keys(e) WHERE (key IN (SELECT unnest(h.busy))) IS TRUE;
+        IF busy.messages > e.packed / 16 AND NOT (busy.lasting AND starving) THEN
+            RETURN NULL;
+        END IF;
+        conflicts := busy.keys;
+    END IF;
+    IF h.holding IS NOT NULL OR NOT keeps_order THEN
+        conflicts := conflicts || ARRAY(
+            SELECT line.key FROM (SELECT DISTINCT key FROM wsqueue.entry_keys(e) OFFSET 0) line
+            WHERE (h.holding IS NOT NULL AND EXISTS (SELECT FROM wsqueue.holder_of(q.name, line.key, h.holding) OFFSET 0))
+               OR (NOT keeps_order AND (
+                   SELECT m.seq FROM wsqueue.line_floor(q, line.key) start, LATERAL (
+                       SELECT seq FROM wsqueue.message
+                       WHERE queue = q.name AND key = line.key COLLATE "C" AND state IN ('ready', 'parked')
+                         AND seq >= start.floor
+                       ORDER BY seq LIMIT 1
+                   ) m
+               ) < e.seq)
+        );
+    END IF;
+    RETURN CASE WHEN conflicts <> '{}' THEN wsqueue.unpack_keys(e, conflicts) ELSE e END;
+END
+$$;
+
+-- An urgent row pulls the earlier messages of its key out of the entries before it, from the place `horizon` on. That
+-- means reading the keys of all those entries, which is done once for each row, in steps of at most a quarter second.
+-- Every 16th entry is unpacked whole, so that many such rows cost little more than unpacking everything once.
+CREATE OR REPLACE FUNCTION wsqueue.pull_out_of_entries(q wsqueue.queue, ids bigint[], horizon bigint, claimed bigint[])
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    pulling record;
+    e wsqueue.message;
+    reached bigint;
+    searched integer := 0;
+    deadline timestamptz := clock_timestamp() + '0.25 s';
+BEGIN
+    SELECT array_agg(id) AS ids, array_agg(key) AS keys, min(coalesce(searched_to, 0)) AS low, max(seq) + 1 AS high
+    INTO pulling FROM wsqueue.message
+    WHERE id = ANY (ids) AND (key IS NOT NULL AND seq >= greatest(horizon, searched_to)) IS TRUE;
+    IF pulling.ids IS NULL THEN
+        RETURN;
+    END IF;
+    reached := pulling.high;
+    FOR e IN SELECT * FROM wsqueue.keyed_entries(q, pulling.low, claimed) LOOP
+        EXIT WHEN e.seq >= pulling.high;
+        IF searched > 0 AND clock_timestamp() > deadline THEN
+            reached := e.seq;
+            EXIT;
+        END IF;
+        searched := searched + 1;
+        e := CASE WHEN searched % 16 = 0 THEN wsqueue.unpack(e, e.positions) ELSE wsqueue.unpack_keys(e, pulling.keys) END;
+    END LOOP;
+    UPDATE wsqueue.message SET searched_to = greatest(searched_to, reached) WHERE id = ANY (pulling.ids);
+END
+$$;
+
+-- For a scan that does not keep order: the rows that it met only show whose turn it is, and each of their lines gives as
+-- many from its start. A line that has just been unparked gives more, because its other messages are not in the scan.
+CREATE OR REPLACE FUNCTION wsqueue.from_line_starts(q wsqueue.queue, met wsqueue.choice, want integer, claimed bigint[])
+RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
+DECLARE
+    chosen wsqueue.choice := met;
+    -- No row before the horizon can follow a packed message of its line, not even one that commits during this claim.
+    next_place bigint := (SELECT last_value + 1 FROM wsqueue.message_seq);
+    horizon bigint := least(next_place, (SELECT seq FROM wsqueue.keyed_entries(q, 0, claimed) LIMIT 1));
+BEGIN
+    IF horizon < next_place THEN
+        PERFORM wsqueue.pull_out_of_entries(q, met.ids, horizon, claimed);
+    END IF;
+    WITH turns AS MATERIALIZED (
+        SELECT given.turn, m.* FROM unnest(met.ids) WITH ORDINALITY given (id, turn), LATERAL (
+            SELECT id, key, seq, crashes, woken, searched_to, wsqueue.size_of(NULL, payload, metadata) AS size
+            FROM wsqueue.message WHERE id = given.id OFFSET 0
+        ) m
+    ), lines AS (
+        SELECT key, min(turn) AS turn, greatest(horizon, max(searched_to)) AS before,
+               count(*) + CASE WHEN bool_or(woken) THEN want / (SELECT count(*) FROM turns WHERE woken) ELSE 0 END AS n
+        FROM turns WHERE key IS NOT NULL GROUP BY key
+    )
+    SELECT array_agg(id), array_agg(key), count(*), sum(size), max(crashes)
+    INTO chosen.ids, chosen.keys, chosen.count, chosen.size, chosen.crashes
+    FROM (
+        SELECT * FROM (
+            SELECT turn, id, key, seq, crashes, size FROM turns WHERE key IS NULL
+            UNION ALL
+            SELECT lines.turn, m.* FROM lines, wsqueue.line_floor(q, lines.key) start, LATERAL (
+                SELECT id, key, seq, crashes, wsqueue.size_of(NULL, payload, metadata)
+                FROM wsqueue.message
+                WHERE queue = q.name AND key = lines.key COLLATE "C" AND state IN ('ready', 'parked')
+                  AND seq >= start.floor AND seq < lines.before
+                ORDER BY seq LIMIT lines.n
+            ) m
+        ) m
+        ORDER BY turn, seq LIMIT want
+    ) taken;
+    IF chosen.count < met.count THEN
+        chosen.status := 'again';  -- the search through the entries is not finished
+    END IF;
+    RETURN chosen;
+END
+$$;
+
+-- One pass over the scan. It takes free rows and whole entries, and passes over at most 4,000 messages of held lines.
+-- An entry that cannot be taken ends the pass, so that no row gets ahead of a packed message of its line.
+CREATE OR REPLACE FUNCTION wsqueue.choose(q wsqueue.queue, d wsqueue.demand, h wsqueue.holds) RETURNS wsqueue.choice
+LANGUAGE plpgsql AS $$
+DECLARE
+    m record;
+    e wsqueue.message;
+    ids bigint[] := '{}';
+    keys text[] := '{}';
+    priorities integer[] := '{}';
+    taken integer := 0;
+    size bigint := 0;
+    crashes integer := 0;
+    status text;
+    keeps_order boolean;          -- found out when the first key is met
+    has_entries boolean := false;
+    has_keyed_rows boolean := false;
+    by_place boolean := false;
+    held_at bigint;
+    passed integer := 0;
+    behind_failed bigint[] := '{}';
+    behind_busy bigint[] := '{}';
+BEGIN
+    IF q.ordered THEN
+        by_place := (SELECT count(*) FROM wsqueue.ready_priorities(q, 2)) > 1;
+        held_at := CASE WHEN h.holding IS NOT NULL THEN wsqueue.held_at(q, h.holding) END;
+    END IF;
+    FOR m IN SELECT * FROM wsqueue.scan(q, h, d.want, by_place) LOOP
+        EXIT WHEN m.seq > held_at;
+        IF m.is_busy OR m.held_by IS NOT NULL THEN
+            IF m.held_by IS NULL THEN
+                behind_busy := array_append(behind_busy, m.id);
+            ELSIF m.held_by = 'retry' OR NOT h.skipped_by_others THEN
+                behind_failed := array_append(behind_failed, m.id);
+            END IF;
+            passed := passed + 1;
+            EXIT WHEN passed >= 4000;
+            CONTINUE;
+        ELSIF m.key IS NOT NULL AND NOT has_keyed_rows THEN
+            keeps_order := coalesce(keeps_order, wsqueue.scan_keeps_order(q));
+            IF has_entries AND NOT keeps_order THEN  -- from_line_starts takes only rows
+                status := 'again';
+                EXIT;
+            END IF;
+            has_keyed_rows := true;
+        ELSIF m.packed IS NOT NULL THEN
+            SELECT * INTO e FROM wsqueue.message WHERE id = m.id;
+            IF e.keyed THEN
+                keeps_order := coalesce(keeps_order, wsqueue.scan_keeps_order(q));
+            END IF;
+            IF (has_keyed_rows AND NOT keeps_order) OR (m.packed <= d.block_limit AND taken + m.packed > d.room) THEN
+                status := CASE WHEN taken > 0 THEN 'again' ELSE 'busy' END;
+                EXIT;
+            END IF;
+            IF q.ordered AND e.woken OR e.keyed AND NOT keeps_order AND e.seq > (
+                SELECT seq FROM wsqueue.keyed_entries(q, 0, h.claimed || ids) LIMIT 1
+            ) THEN
+                d.block_limit := 0;  -- its messages are out of place, which only rows can put right
+            ELSIF e.keyed AND NOT q.ordered THEN
+                e := wsqueue.clear_conflicts(q, e, h, keeps_order, starving => taken < d.idle);
+                IF e.id IS NULL THEN
+                    status := 'busy';
+                    EXIT;
+                END IF;
+                passed := passed + m.packed - e.packed;
+            END IF;
+            IF e.packed = 0 OR e.packed > d.block_limit THEN
+                IF e.packed > 0 THEN
+                    e := wsqueue.unpack(e, e.positions);
+                END IF;
+                status := 'unpacked';
+                EXIT;
+            END IF;
+            has_entries := true;
+            taken := taken + e.packed - 1;
+        END IF;
+
+        ids := array_append(ids, m.id);
+        keys := array_append(keys, m.key);
+        taken := taken + 1;
+        size := size + m.size;
+        crashes := greatest(crashes, m.crashes);
+        IF m.priority IS DISTINCT FROM priorities[cardinality(priorities)] THEN
+            priorities := array_append(priorities, m.priority);
+        END IF;
+        EXIT WHEN taken >= d.want OR size > d.max_bytes;
+    END LOOP;
+
+    -- A line that is merely busy will be free in a moment. Its messages are parked only if they hide the rest of the
+    -- queue from an idle worker, and a slow consumer has it.
+    IF passed >= 4000 AND taken < d.idle AND h.lasting <> '{}' THEN
+        behind_failed := behind_failed || ARRAY(
+            SELECT id FROM wsqueue.message WHERE id = ANY (behind_busy) AND (key IN (SELECT unnest(h.lasting))) IS TRUE
+        );
+    END IF;
+    IF cardinality(behind_failed) > (CASE WHEN taken = 0 THEN 0 ELSE 64 END) THEN
+        UPDATE wsqueue.message SET state = 'parked', due = clock_timestamp() WHERE id = ANY (behind_failed);
+        status := coalesce(status, CASE WHEN passed >= 4000 THEN 'again' END);
+    ELSIF passed >= 4000 AND cardinality(h.busy) > cardinality(h.lasting) THEN
+        status := coalesce(status, 'busy');
+    END IF;
+
+    IF has_keyed_rows AND NOT keeps_order THEN
+        RETURN wsqueue.from_line_starts(q, ROW(ids, keys, priorities, taken, size, crashes, status), d.want, h.claimed);
+    END IF;
+    RETURN ROW(ids, keys, priorities, taken, size, crashes, status)::wsqueue.choice;
+END
+$$;
+
+-- How many rows from the start of a choice to take: what fits in `max_bytes`, or one if a worker is idle. Messages that a
+-- consumer has died with are not fetched ahead, so that the next death has few suspects. One that has been through
+-- `last_chance` deaths is not taken with others.
+CREATE OR REPLACE FUNCTION wsqueue.claimable_count(ids bigint[], d wsqueue.demand, last_chance integer) RETURNS integer
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN count(*) FROM (
+        SELECT c.n, count(*) FILTER (WHERE m.crashes > 0) OVER so_far AS suspects, max(m.crashes) OVER so_far AS crashes,
+               sum(wsqueue.size_of(m.packed_bytes, m.payload, m.metadata)) OVER so_far AS size
+        FROM unnest(ids) WITH ORDINALITY c (id, n), LATERAL (SELECT * FROM wsqueue.message WHERE id = c.id OFFSET 0) m
+        WINDOW so_far AS (ORDER BY c.n)
+    ) running
+    WHERE (size <= d.max_bytes OR (n = 1 AND d.idle > 0)) AND suspects <= d.idle AND crashes < last_chance;
+END
+$$;
