@@ -140,8 +140,9 @@ DIES_HALFWAY = """
             os._exit(1)
         cursor = messages[0].conn.cursor()
         cursor.execute(f"INSERT INTO {schema}.effect (value) SELECT unnest(%s)", [[m.payload for m in messages]])
-    wsqueue.messaging.consumer.claims.TICK = 600  # so that no entry is settled before it is finished
-    wsqueue.Consumer(wsqueue.Broker(dsn, schema=schema), "default", handler, batch_size=70, concurrency=1).start().wait()
+    wsqueue.messaging.consumer.reports.TICK = 600  # so that no entry is settled before it is finished
+    broker = wsqueue.Broker(dsn, schema=schema)
+    wsqueue.Consumer(broker, "default", handler, batch_size=70, concurrency=1).start().wait()
 """
 
 

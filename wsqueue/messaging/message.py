@@ -6,8 +6,10 @@ import functools
 import traceback
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Protocol
+from typing import Any, ClassVar
 from uuid import UUID
+
+import msgspec
 
 from wsqueue.core import checks
 from wsqueue.errors import SerializationError
@@ -151,23 +153,22 @@ def _column(index: int, doc: str) -> Any:
     return property(lambda self: self._row[index], doc=doc)
 
 
-class BaseMessage:
+class BaseMessage(msgspec.Struct, eq=False):  # a Struct is made several times faster than a plain object
     """A message that was read from the database. Its payload is decoded when it is first asked for."""
 
-    __slots__ = ("_loads", "_payload", "_row", "queue")
+    _row: Row
+    queue: str
+    _loads: Callable[[str], Any]
+    _source: Any = None  # of a Delivery: its ``conn_of(call)`` gives the connection
+    _call: object = None
+    _payload: Any = _UNDECODED
 
-    def __init__(self, row: Row, queue: str, loads: Callable[[str], Any]):
-        self._row = row
-        self._loads = loads
-        self._payload = _UNDECODED
-        self.queue = queue
-
-    id: int = _column(ID, "The id that ``publish`` returned.")
-    type: str = _column(TYPE, "The dot-separated type.")
-    key: str | None = _column(KEY, "The key, as text.")
-    priority: int = _column(PRIORITY, "A lower number goes first.")
-    schema_version: int = _column(SCHEMA_VERSION, "The version of the payload's shape.")
-    dedupe_id: str | None = _column(DEDUPE_ID, "The dedupe id, as text.")
+    id: ClassVar[int] = _column(ID, "The id that ``publish`` returned.")
+    type: ClassVar[str] = _column(TYPE, "The dot-separated type.")
+    key: ClassVar[str | None] = _column(KEY, "The key, as text.")
+    priority: ClassVar[int] = _column(PRIORITY, "A lower number goes first.")
+    schema_version: ClassVar[int] = _column(SCHEMA_VERSION, "The version of the payload's shape.")
+    dedupe_id: ClassVar[str | None] = _column(DEDUPE_ID, "The dedupe id, as text.")
 
     @property
     def raw(self) -> str | bytes:
@@ -178,10 +179,10 @@ class BaseMessage:
     @property
     def payload(self) -> Any:
         """The value that was published."""
-        if self._payload is _UNDECODED:
+        if (payload := self._payload) is _UNDECODED:
             row = self._row
-            self._payload = self.raw if row[IS_BYTES] else self._loads(row[PAYLOAD])
-        return self._payload
+            payload = self._payload = self.raw if row[IS_BYTES] else self._loads(row[PAYLOAD])
+        return payload
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -193,24 +194,8 @@ class BaseMessage:
         return f"<{type(self).__name__} {self.id} {self.type} in {self.queue}>"
 
 
-class ConnectionSource(Protocol):
-    def conn_of(self, call: Any) -> Any:
-        """The connection of this call of the handler, whose transaction this may begin."""
-
-
 class Delivery(BaseMessage):
     """A message as its handler gets it."""
-
-    __slots__ = ("_call", "_source")
-
-    def __init__(self, row: Row, queue: str, loads: Callable[[str], Any], source: ConnectionSource, call: object):
-        # Calling the base's constructor would double the cost of this one, which runs for every message.
-        self._row = row
-        self._loads = loads
-        self._payload = _UNDECODED
-        self.queue = queue
-        self._source = source
-        self._call = call
 
     @property
     def attempt(self) -> int:
@@ -227,10 +212,8 @@ class Delivery(BaseMessage):
 class StoredMessage(BaseMessage):
     """A message as an operator sees it."""
 
-    __slots__ = ()
-
-    attempts: int = _column(ATTEMPTS, "How many attempts have failed.")
-    state: str = _column(STATE, "``ready``, ``running``, ``delayed``, ``retry`` or ``dead``.")
-    error: str | None = _column(ERROR, "The latest failure: a one-line summary, and then the traceback.")
-    queued_at: datetime = _column(QUEUED_AT, "When it joined its line.")
-    due: datetime | None = _column(DUE, "When it is due if it is delayed or to be retried, or when it died.")
+    attempts: ClassVar[int] = _column(ATTEMPTS, "How many attempts have failed.")
+    state: ClassVar[str] = _column(STATE, "``ready``, ``running``, ``delayed``, ``retry`` or ``dead``.")
+    error: ClassVar[str | None] = _column(ERROR, "The latest failure: a one-line summary, and then the traceback.")
+    queued_at: ClassVar[datetime] = _column(QUEUED_AT, "When it joined its line.")
+    due: ClassVar[datetime | None] = _column(DUE, "When it is due if it is delayed or to be retried, or when it died.")

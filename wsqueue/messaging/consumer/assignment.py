@@ -31,7 +31,7 @@ class Assignment(Scope):
         self.database = database
         self.stopping = stopping
         self.batch = batch
-        self.claims = batch.claims
+        self.claim = batch.claim
         #: The calls that this worker has taken and not started.
         self.calls: deque[Call] = deque()
         #: The call that is running, when it started, and its attempt if it has needed one.
@@ -44,8 +44,8 @@ class Assignment(Scope):
         self._batch_size = batch_size
 
     def __iter__(self) -> Iterator[Call]:
-        batch, calls, lease, stopped = self.batch, self.calls, self.claims.lease, self.stopping.is_set
-        lines, clock, one_by_one = batch.lines, time.monotonic, self._batch_size is None
+        batch, calls, lease, stopped = self.batch, self.calls, self.batch.claims.lease, self.stopping.is_set
+        lines, fresh_until, clock, one_by_one = batch.lines, batch.fresh_until, time.monotonic, self._batch_size is None
         while True:
             try:
                 if calls:
@@ -59,8 +59,11 @@ class Assignment(Scope):
             except IndexError:
                 return
             self.started = now = clock()
-            stale = now >= batch.fresh_until and not self.split
-            if stale or stopped() or (now >= lease.valid_until and not lease.await_renewal()):
+            if (
+                stopped()
+                or (now >= fresh_until and not self.split)
+                or (now >= lease.valid_until and not lease.await_renewal())
+            ):
                 calls.appendleft(call)
                 self.release_calls()
                 batch.release()
@@ -75,7 +78,7 @@ class Assignment(Scope):
             self.calls.extend(alike[start : start + step] for start in range(0, len(alike), step))
 
     def release_calls(self) -> None:
-        self.claims.release(chain.from_iterable(self.calls))
+        self.claim.release(chain.from_iterable(self.calls))
         self.calls.clear()
 
     def attempt_of(self, call: Call | None) -> Attempt:

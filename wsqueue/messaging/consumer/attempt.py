@@ -41,7 +41,7 @@ class Attempt:
         self.database = database
         self.rows = rows
         self.started = time.monotonic()
-        self._batch = batch
+        self._claim = batch.claim
         self._claims = batch.claims
         self._progress = progress
 
@@ -116,13 +116,15 @@ class Attempt:
         """The message's id and that of the entry that it came in, as two arguments."""
         if row is None:
             return "NULL, NULL"
-        return f"{row[ID]}, {next((entry.id for entry in self._batch.entries if row[ID] in entry.ids), 'NULL')}"
+        return f"{row[ID]}, {self._claim.entry_of(row) or 'NULL'}"
 
     def _packed(self) -> str:
         """The argument of ``wsqueue.write_receipts``. It holds only numbers and two names."""
-        ids = [row[ID] for row in (*self.rows, *self._progress.done)] if self._batch.entries else []
-        found = [(entry.id, list(filter(entry.ids.__contains__, ids))) for entry in self._batch.entries]
-        receipts = [{"entry": entry_id, "ids": within} for entry_id, within in sorted(found) if within]
+        by_entry: dict[int, list[int]] = {}
+        for row in (*self.rows, *self._progress.done) if self._claim.entries else ():
+            if entry := self._claim.entry_of(row):
+                by_entry.setdefault(entry, []).append(row[ID])
+        receipts = [{"entry": entry, "ids": ids} for entry, ids in sorted(by_entry.items())]
         return f"'{codec.dumps_plain(receipts)}'" if receipts else "NULL"
 
     def rollback(self, error: BaseException) -> BaseException:

@@ -6,7 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 
-from wsqueue.messaging.consumer.claims import ClaimResult, Claims
+from wsqueue.messaging.consumer.claims import Claims
+from wsqueue.messaging.consumer.reports import OpenClaim
 from wsqueue.messaging.row import ID, KEY
 from wsqueue.postgres.connections import Row
 
@@ -33,14 +34,14 @@ class ClaimedBatch:
     that is suspected of crashing its process.
     """
 
-    __slots__ = ("claims", "crashes", "entries", "fresh_until", "lines")
+    __slots__ = ("claim", "claims", "crashes", "fresh_until", "lines")
 
-    def __init__(self, claims: Claims, result: ClaimResult, ordered: bool | None, fresh_until: float):
-        self.lines: deque[Sequence[Row]] = deque([result.rows] if ordered else _by_key(result.rows))
+    def __init__(self, claims: Claims, claim: OpenClaim, crashes: int, ordered: bool | None, fresh_until: float):
+        self.lines: deque[Sequence[Row]] = deque([claim.rows] if ordered else _by_key(claim.rows))
         self.claims = claims
-        self.entries = result.entries
+        self.claim = claim
         self.fresh_until = fresh_until
-        self.crashes = result.crashes
+        self.crashes = crashes
 
     def take(self, least: int) -> list[Row]:
         """Whole lines, until they come to ``least`` messages or none is left."""
@@ -55,4 +56,4 @@ class ClaimedBatch:
     def release(self) -> None:
         """Release the lines that no worker has taken."""
         while rows := self.take(1):
-            self.claims.release(rows)
+            self.claim.release(rows)

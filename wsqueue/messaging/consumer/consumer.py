@@ -102,7 +102,7 @@ class Consumer(Service):
                 for name in ("handled", "retried", "dead", "timeouts", "batches_split", "leases_lost")
             },
             "running": max(0, len(run.calls()) - len(run.executor.timed_out)) if run else 0,
-            "held": len(run.dispatcher.claims.held) if run else 0,
+            "held": run.dispatcher.claims.held if run else 0,
             "connected": bool(run and not run.dispatcher.outage.active and not run.dispatcher.claims.lease.in_doubt),
         }
 

@@ -128,16 +128,16 @@ class Dispatcher(ABC):
         phase: Phase = "stopping" if stopping else "running"
         result = self.claims.ack_and_claim(demand, phase=phase, sent=self._start_workers)
         self._stop_recorded = stopping
-        now, rows = time.monotonic(), result.rows
+        now, count = time.monotonic(), result.claim.count if result.claim else 0
         busy = result.status == "busy"
-        more = (len(rows) >= demand.want and not busy) or result.status in ("again", "suspect")
-        self._schedule.answered(now, len(rows), more=more, busy=busy, next_due=result.next_due)
+        more = (count >= demand.want and not busy) or result.status in ("again", "suspect")
+        self._schedule.answered(now, count, more=more, busy=busy, next_due=result.next_due)
         if result.status in ("paused", "lost"):
             self._release_unstarted()
         batch = None
-        if rows:
+        if result.claim is not None:
             fresh_until = math.inf if result.crashes else now + FRESH_FOR  # a suspect may have to wait for its turn
-            batch = ClaimedBatch(self.claims, result, self._settings.ordered, fresh_until)
+            batch = ClaimedBatch(self.claims, result.claim, result.crashes, self._settings.ordered, fresh_until)
             self._batches.append(batch)
         self._dispatch(batch, result)
 

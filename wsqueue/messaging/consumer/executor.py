@@ -1,7 +1,8 @@
 """Running the handler on claimed messages.
 
-Each call goes through the steps *begin*, *call* and *commit*, and ends in an :class:`Outcome`. A call that needs
-neither a transaction nor a timeout skips the first and the last, and costs little more than the handler itself.
+Each call goes through the steps *begin*, *call* and *commit*. If all pass, its messages are handled. If one fails,
+``outcomes`` decides what becomes of them. A call that needs neither a transaction nor a timeout skips the first step
+and the last, and costs little more than the handler itself.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any
 
 from wsqueue.core import checks, scope
@@ -24,9 +24,6 @@ from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import Delivery
 from wsqueue.messaging.row import ID
 from wsqueue.postgres.database import Database
-
-_HANDLED = Outcome.HANDLED  # looking a member up in its enum is slow
-_id_of = itemgetter(ID)
 
 
 class Worker:
@@ -72,8 +69,7 @@ class Executor:
             began, worker.assignment = time.monotonic(), assignment
             try:
                 with scope.entered(assignment):
-                    for call in assignment:
-                        self._execute(worker, assignment, call)
+                    self._execute(worker, assignment)
             finally:
                 worker.assignment = None
                 if (seen := worker.handled + worker.failed) > worker.measured:
@@ -88,34 +84,58 @@ class Executor:
             batch.crashes, self.settings.max_crashes, lambda on: lease.set_isolated(message_id if on else None)
         )
 
-    def _execute(self, worker: Worker, assignment: Assignment, call: Call) -> Outcome:
-        assignment.call = call
-        failure = None
-        step: Step = "begin"
+    def _execute(self, worker: Worker, assignment: Assignment) -> None:
+        """The loop that runs for every message, and so looks up and calls as little as it can."""
+        handler, queue, one_by_one = self.settings.handler, self.settings.queue, self.settings.batch_size is None
+        needs_begin, loads, events = self._needs_begin, self._loads, self.events
+        done, later_calls, progress = assignment.claim.done, assignment.calls, assignment.progress
+        step: Step
+        for call in assignment:
+            assignment.call = call
+            try:
+                if needs_begin:
+                    step = "begin"
+                    self._begin(assignment, call)
+                step = "call"
+                if one_by_one:
+                    result = handler(Delivery(call[0], queue, loads, assignment, call))
+                else:
+                    result = handler([Delivery(row, queue, loads, assignment, call) for row in call])
+                if result is not None:
+                    checks.ran("handler", result)
+                if (attempt := assignment.attempt) is not None:
+                    step = "commit"
+                    attempt.commit()
+            except BaseException as error:
+                self._fail(worker, assignment, call, step, error)
+                continue
+            assignment.call = None
+            if attempt is not None and not self._end(assignment, attempt):
+                continue
+            if attempt is not None and attempt.transaction is not None:
+                assignment.claim.committed += call
+                progress.committed, progress.done = call[0] if later_calls else None, []
+            else:
+                done += call
+                if later_calls:
+                    progress.done += call
+            worker.handled += len(call)
+            if events.subscribers:
+                self.reporter.handled(assignment, call)
+
+    def _fail(self, worker: Worker, assignment: Assignment, call: Call, step: Step, error: BaseException) -> Outcome:
+        attempt = assignment.attempt
         try:
-            if self._needs_begin:
-                self._begin(assignment, call)
-            step = "call"
-            self._call(assignment, call)
-            step = "commit"
-            if assignment.attempt is not None:
-                assignment.attempt.commit()
-        except BaseException as error:
-            verdict = error if assignment.attempt is None else assignment.attempt.rollback(error)
-            if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
-                raise
-            failure = StepFailure(step, verdict, call[0][ID])
+            verdict = error if attempt is None else attempt.rollback(error)
         finally:
             assignment.call = None
-
-        attempt = assignment.attempt
+        if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+            raise error
         if attempt is not None and not self._end(assignment, attempt):
             return Outcome.TIMED_OUT  # which the claim loop has reported
-        if failure is None:
-            return self._acknowledge(worker, assignment, call, attempt)
         worker.failed += len(call)
-        worker.failure = failure
-        return self.reporter.failed(assignment, call, failure)
+        worker.failure = StepFailure(step, verdict, call[0][ID])
+        return self.reporter.failed(assignment, call, worker.failure)
 
     def _begin(self, assignment: Assignment, call: Call) -> None:
         attempt = assignment.attempt_of(call)
@@ -125,15 +145,6 @@ class Executor:
         if self.settings.transaction is not None:
             attempt.begin(self.settings.transaction)
 
-    def _call(self, assignment: Assignment, call: Call) -> None:
-        settings = self.settings
-        if settings.batch_size is None:
-            result = settings.handler(Delivery(call[0], settings.queue, self._loads, assignment, call))
-        else:
-            result = settings.handler([Delivery(row, settings.queue, self._loads, assignment, call) for row in call])
-        if result is not None:
-            checks.ran("handler", result)
-
     def _end(self, assignment: Assignment, attempt: Attempt) -> bool:
         """Returns False if the attempt has timed out."""
         attempt.over, assignment.attempt = True, None
@@ -142,22 +153,6 @@ class Executor:
         with self._timing_out:  # until the claim loop has finished with this worker's calls
             self.timed_out.discard(attempt)
         return False
-
-    def _acknowledge(self, worker: Worker, assignment: Assignment, call: Call, attempt: Attempt | None) -> Outcome:
-        if attempt is not None and attempt.transaction is not None:
-            assignment.claims.committed.extend(map(_id_of, call))
-            assignment.progress.committed, assignment.progress.done = call[0] if assignment.calls else None, []
-        else:
-            for row in call:
-                assignment.claims.done.append(row[ID])
-            if assignment.calls:
-                assignment.progress.done += call
-        worker.handled += len(call)
-        if self.events.subscribers:
-            duration = time.monotonic() - assignment.started
-            for row in call:
-                self.reporter.emit("message.handled", row, duration=duration)
-        return _HANDLED
 
     def time_out(self, now: float) -> None:
         """Fail the calls that have run for longer than ``handler_timeout``. The claim loop calls this."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 import threading
+import time
 from collections import Counter
 from typing import Literal, NamedTuple
 
@@ -25,7 +26,8 @@ Step = Literal["begin", "call", "commit"]
 
 
 class Outcome(enum.Enum):
-    HANDLED = enum.auto()
+    """How a call ends that did not succeed."""
+
     RETRY = enum.auto()  # the messages come again after a wait
     DEAD = enum.auto()
     SPLIT = enum.auto()  # a batch failed, and its parts are tried next
@@ -48,6 +50,11 @@ class Reporter:
         self._settings = settings
         self._events = events
 
+    def handled(self, assignment: Assignment, call: Call) -> None:
+        duration = time.monotonic() - assignment.started
+        for row in call:
+            self._emit("message.handled", row, duration=duration)
+
     def failed(self, assignment: Assignment, call: Call, failure: StepFailure) -> Outcome:
         error = failure.error
         if isinstance(error, Throttled) and assignment.stopping.is_set():  # the stop has ended its wait
@@ -58,7 +65,7 @@ class Reporter:
             return self._fail(assignment, call, error, blameless=blameless)
         self._announce_split(assignment, call, error)
         # A commit that seemed to fail may have written receipts. Only unpacking shows which messages are left.
-        if failure.step == "commit" and assignment.batch.entries:
+        if failure.step == "commit" and assignment.claim.entries:
             return self._release(assignment, call)
         return self._split(assignment, call, error)
 
@@ -66,12 +73,12 @@ class Reporter:
         assignment.release_calls()
         self._count("timeouts")
         for row in call:
-            self.emit("message.timeout", row)
+            self._emit("message.timeout", row)
         error = TimeoutError(f"the handler ran for more than handler_timeout, {self._settings.handler_timeout:g} s")
         self._fail(assignment, call, error, blameless=False)
         return Outcome.TIMED_OUT
 
-    def emit(self, name: str, row: Row, **data: object) -> None:
+    def _emit(self, name: str, row: Row, **data: object) -> None:
         queue = self._settings.queue
         self._events.emit(name, queue=queue, id=row[ID], type=row[TYPE], attempt=row[ATTEMPTS] + 1, **data)
 
@@ -90,20 +97,20 @@ class Reporter:
         return Outcome.SPLIT
 
     def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> Outcome:
-        claims, calls, text = assignment.claims, assignment.calls, describe(error)
+        claim, calls, text = assignment.claim, assignment.calls, describe(error)
         for row in call:
             if blameless:
                 report = retries.deferral(row, error, text, self._settings)
             else:
                 report = retries.failure(row, error, text, self._settings, alone=len(call) == 1)
-            claims.failures.append(report)
+            claim.failures.append(report)
             self._announce(row, error, report.delay)
         # Later messages of the same lines have to wait for these.
         ordered = self._settings.ordered
         held_up = {line_of(row, ordered) for row in call}
         for _ in range(len(calls)):
             rows = calls.popleft()
-            claims.release(row for row in rows if line_of(row, ordered) in held_up)
+            claim.release(row for row in rows if line_of(row, ordered) in held_up)
             if free := [row for row in rows if line_of(row, ordered) not in held_up]:
                 calls.append(free)
         return Outcome.DEAD if report.delay is None else Outcome.RETRY
@@ -127,7 +134,7 @@ class Reporter:
         else:
             log.warning("%s, failed and comes again in %.3g s", what, delay, exc_info=error)
         self._count("dead" if delay is None else "retried")
-        self.emit("message.dead" if delay is None else "message.retry", row, error=type(error).__name__, delay=delay)
+        self._emit("message.dead" if delay is None else "message.retry", row, error=type(error).__name__, delay=delay)
 
     def _count(self, what: str) -> None:
         with self._counting:

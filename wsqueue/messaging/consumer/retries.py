@@ -7,7 +7,7 @@ import math
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseUnavailable, Reject, Retry, Throttled
 from wsqueue.messaging import drivers
-from wsqueue.messaging.consumer.claims import FailureReport
+from wsqueue.messaging.consumer.reports import FailureReport
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.row import ATTEMPTS, DEFERRALS, ID
 from wsqueue.messaging.transactions import TransactionEnded

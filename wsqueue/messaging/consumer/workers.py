@@ -72,7 +72,7 @@ class PoolDispatcher(Dispatcher):
         self._prefetch.measure(sum(w.measured for w in self.workers), sum(w.busy_time for w in self.workers))
         waiting = sum(len(batch.lines) for batch in self._batches)
         startable = self._prefetch.startable(len(self.workers) - len(self._busy), waiting)
-        return self._prefetch.demand(startable, len(self._batches), len(self.claims.held))
+        return self._prefetch.demand(startable, len(self._batches), self.claims.held)
 
     def _release_unstarted(self, stale_at: float = math.inf) -> bool:
         if released := super()._release_unstarted(stale_at):
@@ -81,7 +81,7 @@ class PoolDispatcher(Dispatcher):
 
     def _dispatch(self, batch: ClaimedBatch | None, result: ClaimResult) -> None:
         if batch is not None:
-            self._prefetch.claimed(len(result.rows), len(batch.lines))
+            self._prefetch.claimed(len(batch.claim.rows), len(batch.lines))
             self._unannounced.append(batch)
 
     def _start_workers(self) -> None:
