@@ -110,5 +110,5 @@ def test_every_event_is_stored_once_and_in_order_whatever_fails(cluster, spawn, 
         for process in chaos.processes:
             assert process.poll() is None
             process.end()
-    stored = cluster.sql("SELECT payload::int FROM wsqueue.message WHERE state = 'ready' ORDER BY seq")
-    assert [n for (n,) in stored] == list(range(1, events.last + 1))
+    with Broker(cluster.dsn) as broker:
+        assert [message.payload for message in broker.peek(limit=10**7)] == list(range(1, events.last + 1))

@@ -33,13 +33,15 @@ def test_a_start_after_a_fatal_database_error_leaves_no_gap(broker, server, sche
 
     broker.migrate()
     server.sql(f"ALTER TABLE {schema}.message ADD CONSTRAINT refuses CHECK (payload <> '500')")
+    server.sql(f"ALTER TABLE {schema}.block ADD CONSTRAINT refuses CHECK (payloads !~ '\\m500\\M')")
     with Feed(script) as feed:
         ingest = ingest_of(broker, resuming(broker, feed.url), {"buffer_size": 100}, position=position)
         with pytest.raises(DatabaseError, match="refuses"):
             ingest.start().wait(20)
         read = ingest.source.stats()["items"]
         assert ("items unstored" in caplog.text) == (position is None)
-        server.sql(f"ALTER TABLE {schema}.message DROP CONSTRAINT refuses")
+        for table in ("message", "block"):
+            server.sql(f"ALTER TABLE {schema}.{table} DROP CONSTRAINT refuses")
         last = 20_000 if position else read
         with ingest:
             reaches(broker, ready=last)

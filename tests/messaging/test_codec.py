@@ -142,8 +142,9 @@ def test_a_value_is_stored_exactly_if_the_standard_module_gives_it_back_equal(va
 @examples(ODD_TEXTS)
 def test_a_text_means_what_it_means_to_the_standard_module(text):
     value = standard_value(text)
-    assert codec.not_json(["0", text, "{}"]) == ([1] if value is REFUSED else [])
+    assert codec.is_json(text) == (value is not REFUSED)
     if value is REFUSED:
+        assert not codec.surely_json(["0", text, "{}"])
         for refuse in (codec.parse, codec.check_json):
             with pytest.raises(SerializationError):
                 refuse(text)
@@ -159,14 +160,15 @@ def test_an_integer_that_python_would_not_read_is_not_json_wherever_it_starts():
     before = sys.get_int_max_str_digits()
     sys.set_int_max_str_digits(640)
     try:
-        assert codec.not_json([" " * n + "1" * digits for digits in (640, 641) for n in range(40)]) == [*range(40, 80)]
+        assert all(codec.is_json(" " * n + "1" * 640) for n in range(40))
+        assert not any(codec.surely_json([" " * n + "1" * 641]) for n in range(40))
     finally:
         sys.set_int_max_str_digits(before)
 
 
 def test_a_text_over_the_size_limit_is_not_json(monkeypatch):
     monkeypatch.setattr(codec, "MAX_BYTES", 2000)
-    assert codec.not_json([f'"{"é" * 999}"', f'"{"é" * 1000}"']) == [1]
+    assert [codec.surely_json([f'"{"é" * length}"']) for length in (999, 1000)] == [True, False]
 
 
 @given(st.binary(), st.sampled_from([bytes, bytearray, Blob]))

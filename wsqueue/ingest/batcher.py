@@ -68,6 +68,14 @@ class Batcher:
         keys: list[str] = []
         for chunk in chunks:
             arrival = Arrival(chunk.arrived, chunk.connection)
+            if tracker is None and (texts := self._converter.convert_texts(chunk.items, arrival)):
+                if size >= CHUNK_BYTES:
+                    yield batch
+                    batch, size = IngestBatch(), 0
+                batch.items += chunk.items
+                batch.records += texts
+                size += sum(map(len, chunk.items)) + len(arrival.json) * len(texts)
+                continue
             for index, (item, origin) in enumerate(zip(chunk.items, chunk.origins or repeat(True), strict=False)):
                 failures = 0
                 while True:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 from wsqueue.core import checks
@@ -29,6 +30,7 @@ class Converter:
         self._publisher = publisher
         self._transform = checks.optional_function("transform", transform)
         self._key = checks.optional_function("key", key)
+        self._has_callbacks = transform is not None or key is not None
 
     def convert(self, item: object, arrival: Arrival, keys: list[str]) -> list[Record]:
         """The item's records. If it raises, ``keys`` has gained the key of a message that the item gave, if any."""
@@ -55,6 +57,14 @@ class Converter:
                 keys.append(message.key)
             raise
         return records
+
+    def convert_texts(self, items: list[Any], arrival: Arrival) -> list[Record] | None:
+        """One record for each item, all at once, if no callback has a say and every item is JSON text."""
+        if self._has_callbacks or set(map(type, items)) != {str} or not codec.surely_json(items):
+            return None
+        return list(
+            zip(items, *map(repeat, make_record("", False, DEFAULT_TYPE, None, arrival.json)[1:]), strict=False)
+        )
 
     def key_of(self, item: object) -> str | None:
         key = None if self._key is None else self._key(item)

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any, TypeVar
 
 from wsqueue.core import checks
@@ -130,7 +130,7 @@ class Leader:
         if lost:
             self._report.batches_lost(lost)
         arrived = self._release(len(batch.items))
-        dead = sum(record[ERROR] is not None for record in batch.records)
+        dead = len(batch.records) - countOf(map(itemgetter(ERROR), batch.records), None)
         duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in batch.marks if mark[REPEAT])
         if stored or not duplicates:
             self._report.last_item_at = arrived

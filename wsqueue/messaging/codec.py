@@ -120,15 +120,14 @@ def check_json(text: str, what: str = "the payload") -> None:
         parse(text, what)
 
 
-def not_json(texts: list[str]) -> list[int]:
-    """The indexes of the texts that ``parse`` would refuse."""
+def surely_json(texts: list[str]) -> bool:
+    """True if ``parse`` accepts all the texts. False also for the rare text of which only ``parse`` can tell."""
+    if max(map(len, texts), default=0) > 2 * MAX_DEPTH:
+        return all(map(_surely_parses, texts))
     try:
-        if max(map(len, texts), default=0) <= 2 * MAX_DEPTH:
-            all(map(_check_syntax, texts))  # no Raw is empty, so this reads them all
-            return []
+        return all(map(_check_syntax, texts))  # no Raw is empty, so this reads them all
     except _DECLINED:
-        pass
-    return [index for index, text in enumerate(texts) if not is_json(text)]
+        return False
 
 
 def is_json(text: str) -> bool:
