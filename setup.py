@@ -8,6 +8,8 @@ hosts = {
     "django": ["django>=4.2"],
     "dashboard": ["jinja2>=3.1", "werkzeug>=3"],
     "prometheus": ["prometheus-client>=0.17"],
+    "requests": ["requests>=2.30"],
+    "httpx": ["httpx>=0.25"],
     "notebook": ["ipykernel>=6.15"],
 }
 # The API reference imports every integration.
@@ -35,6 +37,7 @@ test = [
     "sqlalchemy>=2",
     "trustme",
     "types-psycopg2",
+    "types-requests",
     "websockets>=15",
 ]
 bench = [

@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise, repeat
 
-from benchmarks.harness import Benchmark, Child, Trial, peak_memory
+from benchmarks.harness import Benchmark, Child, Trial, connected, peak_memory
 from benchmarks.rows import LEVEL, MEBIBYTES, MICROSECONDS, MILLISECONDS, NUMBER, SHARE, Row
 from wsqueue import Broker, CallQueue, Limit, RateLimiter, RatePool
 
@@ -64,6 +65,16 @@ def free_wsqueue_keyed(count):
     return each(lambda: limiter.run(nothing, "q", key="tenant"), count)
 
 
+def free_wsqueue_costly(count):
+    limiter = make(Limit(UNREACHED))
+    return each(lambda: limiter.run(nothing, "q", cost=5), count)
+
+
+def free_wsqueue_units(count):
+    limiter = make(Limit(UNREACHED), Limit(UNREACHED, unit="tokens"))
+    return each(lambda: limiter.run(nothing, "q", cost={"tokens": 5}), count)
+
+
 def free_limits(count, strategy="fixed-window"):
     import limits
 
@@ -93,6 +104,8 @@ FREE = {
     "wsqueue, slot()": free_wsqueue_slot,
     "wsqueue, decorator": free_wsqueue_decorator,
     "wsqueue, with a key": free_wsqueue_keyed,
+    "wsqueue, with a cost": free_wsqueue_costly,
+    "wsqueue, with units": free_wsqueue_units,
     "limits, fixed window": free_limits,
     "limits, moving window": partial(free_limits, strategy="moving-window"),
     "throttled-py, fixed window": free_throttled,
@@ -198,6 +211,25 @@ def shared_grant(trial, count=500):
         return {"seconds": seconds, "round trips": (limiter.stats()["round_trips"] - before) / count}
 
 
+def shared_rate(trial, threads=1, keyed=False):
+    """Grants a second, far under the limit. With ``keyed``, each thread has its own key."""
+    with Broker(trial.dsn) as broker, make(Limit(UNREACHED, per=60), broker=broker) as limiter:
+        calls = [partial(limiter.run, nothing, "q", key=number if keyed else None) for number in range(threads)]
+        each(calls[0], 20)
+        with ThreadPoolExecutor(threads) as pool:
+            start = time.perf_counter()
+            list(pool.map(each, calls, repeat(max(1, trial.count // threads))))
+            return {"rate": (limiter.stats()["granted"] - 20) / (time.perf_counter() - start)}
+
+
+def bare_insert(trial):
+    with connected(trial.dsn) as sql:
+        sql("CREATE TABLE calls (id bigserial PRIMARY KEY, pool text, at timestamptz DEFAULT now())")
+        insert = partial(sql, "INSERT INTO calls (pool) VALUES (%s)", ["api"])
+        each(insert, 20)
+        return {"rate": 1 / each(insert, trial.count)}
+
+
 def memory_of_keys(trial, per=0.5):
     """The peak while each key is used once, and how many more objects there are after the window has passed."""
     limiter = make(Limit(10, per=per))
@@ -222,12 +254,16 @@ BENCHMARKS = [
             Row(
                 "Limiter, free path",
                 against=_THEIRS,
-                beside=_OURS[1:],
+                beside=_OURS[1:3],
                 figure="seconds",
                 unit=MICROSECONDS,
                 floor=1.5,
                 goal=3,
-            )
+            ),
+            *(
+                Row(f"Limiter{label[7:]}", ours=label, against=_THEIRS, figure="seconds", unit=MICROSECONDS, floor=2)
+                for label in _OURS[3:]
+            ),
         ],
         database=False,
     ),
@@ -259,6 +295,21 @@ BENCHMARKS = [
                 floor=LEVEL,
             ),
             Row("Shared grant: round trips", figure="round trips", unit=NUMBER, floor=1),
+        ],
+    ),
+    Benchmark(
+        "limiter-rate",
+        {
+            "wsqueue": Trial(shared_rate, 2000),
+            "bare INSERT and commit": Trial(bare_insert, 2000),
+            "16 threads": Trial(shared_rate, 8000, {"threads": 16}),
+            "16 threads with keys": Trial(shared_rate, 8000, {"threads": 16, "keyed": True}),
+        },
+        [
+            Row("Shared limiter, one caller", against=("bare INSERT and commit",), floor=0.5),
+            Row(
+                "Shared limiter, 16 threads with keys", ours="16 threads with keys", against=("16 threads",), floor=0.5
+            ),
         ],
     ),
     Benchmark(

@@ -26,7 +26,7 @@ from wsqueue.errors import (
 from wsqueue.events import Event
 from wsqueue.ingest import Ingest
 from wsqueue.integrations.notebook import frontend as _notebook
-from wsqueue.limiter import CallQueue, Limit, RateLimiter, RatePool
+from wsqueue.limiter import CallQueue, Grant, Limit, RateLimiter, RatePool
 from wsqueue.messaging import BlockedLine, Broker, Consumer, Delivery, Message, Router, StoredMessage
 from wsqueue.websocket import Connection, Processor, WebSocketSource
 
@@ -44,6 +44,7 @@ __all__ = [
     "Delivery",
     "Event",
     "Fatal",
+    "Grant",
     "HandshakeError",
     "Ingest",
     "Limit",

@@ -67,6 +67,8 @@ def test_a_worker_can_do_everything_but_change_the_schema(roles):
         "retry-now w --all",
         "pause w",
         "resume w",
+        "limits set p 5/s",
+        "limits pause p 1 --key k",
         "purge x -y",
         "checkpoint f --forget -y",
     ):
@@ -109,7 +111,7 @@ def test_a_reader_sees_everything_and_changes_nothing(roles, monkeypatch):
             assert re.search(
                 rf"\d transactions by process {idler.get_backend_pid()} \(worker", run(reader.dsn, "status").output
             )
-            for command in ("peek r", "blocked r", "dead r"):
+            for command in ("limits", "peek r", "blocked r", "dead r"):
                 assert run(reader.dsn, command).exit_code == 0, command
             assert "no account" in Client(Dashboard(reader, authorize=lambda environ: True)).get("/?queue=r").text
             assert Collector(reader).collect()[0].samples[0].value == 1
@@ -143,6 +145,7 @@ def test_the_shell_examples_run(cli, broker):
 
 def test_the_manual_names_every_command_and_no_option_that_is_not_there():
     text = (EXAMPLES.parent / "cli.rst").read_text()
-    options = {name for command in main.commands.values() for param in command.params for name in param.opts}
+    commands = [*main.commands.values(), *main.commands["limits"].commands.values()]
+    options = {name for command in commands for param in command.params for name in param.opts}
     assert set(re.findall(r"--[a-z-]*[a-z]", text)) <= options | {"--help"}
     assert {name for name in main.commands if not re.search(rf"(``|wsqueue ){name}\b", text)} <= {"demo", "dashboard"}

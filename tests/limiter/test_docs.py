@@ -20,6 +20,16 @@ def test_the_opening_example():
     assert names["limiter"].stats()["granted"] == 3
 
 
+def test_the_examples_of_settling_and_of_changing_limits():
+    response = SimpleNamespace(usage=SimpleNamespace(total_tokens=50))
+    names = {**vars(wsqueue), "ai": SimpleNamespace(complete=lambda prompt: response)}
+    settling, changing = blocks("limiter.rst")[1:]
+    exec(settling, names)
+    names["limiter"].run(int, "chat", cost={"tokens": 199_950}, timeout=0)
+    exec(changing, names)
+    assert names["limiter"].run(lambda: "room", "chat", cost={"tokens": 1_800_000}, timeout=0) == "room"
+
+
 def test_the_answer_to_a_429(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     times = []

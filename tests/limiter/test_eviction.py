@@ -12,7 +12,7 @@ from tests.support.cluster import Cluster
 from tests.support.proxy import Proxy
 from wsqueue import Broker, Limit, RatePool
 from wsqueue.core import outage
-from wsqueue.limiter.limiter import _hashed
+from wsqueue.limiter.keys import digest
 from wsqueue.limiter.postgres.store import LimiterStore
 from wsqueue.postgres.heartbeat import RECOVERY
 
@@ -75,10 +75,10 @@ def test_a_step_of_the_clock_spares_the_living_and_not_the_dead(make, broker, in
             """
             INSERT INTO wsqueue.limiter_demand
             SELECT 'api', wsqueue.limiter_log('api', key), nextval('wsqueue.limiter_version'), 7, 1, running,
-                   waiters::jsonb, '{}', now(), 7
-            FROM (VALUES (%s, 1, '[]'), (%s, 0, '[["q", 1, 0, 2, 0, 0, 9e18]]')) v (key, running, waiters)
+                   waiters::jsonb, '{"own": {}}', now(), 7
+            FROM (VALUES (%s, 1, '[]'), (%s, 0, '[["q", 1, 0, {"": 2}, 0, 0, 9e18]]')) v (key, running, waiters)
             """,
-            [_hashed("dead slot"), _hashed("dead place")],
+            [digest("dead slot"), digest("dead place")],
         )
         shift_beats(broker, step)
         keys = "slot", "place", "dead slot", "dead place"
@@ -117,7 +117,5 @@ def test_a_waiting_call_keeps_its_turn_when_the_clock_is_set_back(make, broker, 
         "CREATE OR REPLACE FUNCTION wsqueue.limiter_now() RETURNS bigint LANGUAGE sql"
         " AS $$ SELECT (extract(epoch FROM clock_timestamp() - interval '1 hour') * 1000000)::bigint $$"
     )
-    arrived = "SELECT FROM wsqueue.limiter_demand WHERE (waiters->0->2)::bigint < wsqueue.limiter_now()"
-    eventually(lambda: broker.database.query(arrived), 10)
     late.resume("api")
     assert (admitted(late), first.result(20)) == (0, "first")

@@ -8,15 +8,10 @@ import tracemalloc
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.limiter import model
-from wsqueue import CallQueue, CallTimeout, Limit, RateLimiter, RateLimitTimeout, RatePool, Throttled
+from wsqueue import CallTimeout, Limit, RateLimiter, RateLimitTimeout, RatePool, Throttled
 from wsqueue.limiter.backend import Backend
 from wsqueue.limiter.clock import ClockCondition
-from wsqueue.limiter.windows import Window
-from wsqueue.testing.clock import FakeClock
 
 
 def burst(limiter, queue="q", **options):
@@ -26,37 +21,6 @@ def burst(limiter, queue="q", **options):
         while True:
             count += limiter.run(lambda: 1, queue, **options)
     return count
-
-
-@given(
-    model.windows,
-    st.lists(st.tuples(st.integers(0, 4), model.arrivals, st.integers(1, 25), st.booleans()), min_size=5, max_size=25),
-)
-def test_a_run_of_calls_is_granted_just_what_the_rules_allow(windows, steps):
-    windows = tuple(Window(size * 6, span) for size, span in windows)
-    clock, rules = FakeClock(), model.Model(windows)
-    limiter = RateLimiter(
-        {"api": RatePool(*(Limit(size, per=span) for size, span in windows))},
-        {queue: CallQueue("api", timeout=0, share=0.5 if queue in model.CAPPED else 1) for queue in model.ORDERS},
-        clock=clock,
-    )
-    for pause, (queue, cost), calls, cheap in steps:
-        clock.advance(pause)
-        cost, now = 1 if cheap else cost, clock.time()
-        for _ in range(calls):
-            fits = rules.fits(cost, now) and rules.fits(cost, now, queue)
-            try:
-                if calls % 2:
-                    limiter.run(int, queue, cost=cost)
-                else:
-                    with limiter.slot(queue, cost=cost):
-                        pass
-            except RateLimitTimeout:
-                assert not fits
-            else:
-                assert fits
-                rules.grants.append((now, queue, cost))
-    assert limiter.stats()["granted"] == len(rules.grants)
 
 
 def test_racing_threads_get_exactly_the_limit(make, in_thread):

@@ -66,7 +66,7 @@ def test_a_call_that_was_turned_away_keeps_no_room_while_its_process_has_yet_to_
     send, checked = store.LimiterStore.sync, threading.Event()
 
     def held_up(self, name, request):
-        if not any(state["waiters"] for state in request["keys"]) and self is slow._backends["api"]._store:
+        if not any(state["waiters"] for state in request["keys"].values()) and self is slow._backends["api"]._store:
             checked.wait(20)
         return send(self, name, request)
 
@@ -79,19 +79,22 @@ def test_a_call_that_was_turned_away_keeps_no_room_while_its_process_has_yet_to_
 
 
 def test_a_waiter_is_reported_with_the_rest_of_its_timeout_and_the_end_of_a_line_for_the_longest(make, broker):
-    queue, state = make(RatePool(Limit(1)), broker=broker)._queue_states["q"], sync.SyncState(None)
+    queue, state = (
+        make(RatePool(Limit(1)), broker=broker)._queue_states["q"],
+        sync.SyncState("api", RatePool(Limit(1)), {"q": 1}, 0),
+    )
     for timeout in [3] * sync.MAX_LISTED + [7, 5]:
-        state.join(SharedCall(queue, 1, "", 0, timeout * SECOND), 0)
-    waiters = state.begin(SECOND).body["keys"][0]["waiters"]
+        state.join(SharedCall(queue, {"": 1}, "", 0, timeout * SECOND), 0)
+    waiters = state.begin(SECOND).body["keys"][""]["waiters"]
     assert [max_wait for *_, max_wait in waiters] == [2_000_000] * sync.MAX_LISTED + [6_000_000]
 
 
 def test_a_call_that_was_reported_as_leaving_does_not_wait_without_a_place_in_line(make, broker):
     queue = make(RatePool(Limit(1)), broker=broker, q={"max_waiting": 1})._queue_states["q"]
-    state, call = sync.SyncState(None), SharedCall(queue, 1, "", 0, None)
+    state, call = sync.SyncState("api", RatePool(Limit(1)), {"q": 1}, 0), SharedCall(queue, {"": 1}, "", 0, None)
     state.join(call, 0)
     queue.waiting = 1
-    [(*_, max_wait)] = state.begin(0).body["keys"][0]["waiters"]
+    [(*_, max_wait)] = state.begin(0).body["keys"][""]["waiters"]
     queue.waiting = 0  # the other one has had its turn meanwhile
     assert (max_wait, call.must_leave(0)) == (0, True)
 
@@ -168,7 +171,7 @@ def test_a_grant_is_one_round_trip(make, broker, slow_database, monkeypatch):
     assert admitted(limiter, most=20) == 20
     requests = [json.loads(params[1]) for _, params in statements]
     assert sum(bool(request["keys"]) for request in requests) == 20
-    assert all(request["keys"] or request["refunds"] for request in requests)  # on a busy machine, grants are moved
+    assert all(request["keys"] or request["corrections"] for request in requests)  # on a busy machine, grants are moved
 
 
 def test_a_rollback_in_the_caller_refunds_nothing_and_a_full_pool_starves_nothing(make, dsn, schema, slow_database):
@@ -199,7 +202,6 @@ def test_quotas_are_read_from_the_database_alone(make, broker, dsn, schema, slow
     limiter.pause("api", 600)
     with Broker(dsn, schema=schema) as other:
         other.migrate()
-        other.database.query("SET TRANSACTION READ ONLY; SELECT wsqueue.limiter_quotas()")
         found = quotas(other.database)
     assert [(q["pool"], q["count"], q["per"], q["used"], q["left"]) for q in found] == [
         ("api", 10, HOUR, 4, 6),
@@ -223,8 +225,9 @@ def test_a_frozen_database_keeps_timeouts_and_a_late_grant_is_paid_back(make, pr
             with pytest.raises(RateLimitTimeout):
                 limiter.run(pytest.fail, "q", timeout=0)
         assert time.monotonic() - start < 1.5
+    asked = limiter.stats()["round_trips"]
     proxy.thaw()
-    eventually(lambda: broker.database.query("SELECT 1 FROM wsqueue.limiter_grant WHERE cost = 0"))
+    eventually(lambda: limiter.stats()["round_trips"] > asked and quotas(broker.database)[0]["used"] == 1)
     assert limiter.run(lambda: "room", "q", cost=2, timeout=20) == "room"
 
 
@@ -341,3 +344,59 @@ def test_a_consumer_loses_no_message_to_a_long_pause_or_a_spent_quota(make, brok
     with Consumer(broker, "default", handle, max_attempts=1):
         eventually(lambda: limiter.stats()["granted"] == 3)
     assert set(attempts) == {1}
+
+
+def test_new_limits_reach_another_processs_waiting_call_and_outlast_restarts(make, broker, in_thread, slow_database):
+    pool = RatePool(Limit(1, per=HOUR))
+    one, two = make(pool, broker=broker), make(pool, broker=broker)
+    two.run(int, "q")
+    call = in_thread(two.run, lambda: "ran", "q")
+    waiting(two, 1)
+    one.set_limits("api", Limit(4, per=HOUR))
+    one.set_limits("api", Limit(7, per=HOUR), key="secret")
+    assert call.result(20) == "ran"
+    one.close()
+    two.close()
+    assert [admitted(make(pool, broker=broker), key=key) for key in (None, "secret")] == [2, 7]
+    assert "secret" not in str(broker.database.query("TABLE wsqueue.limiter_override"))
+
+
+def test_quotas_show_only_the_limits_in_force_and_can_be_asked_about_a_key(make, broker, slow_database):
+    def shown(**options):
+        return [(q["count"], q["used"], q["left"], q["source"]) for q in quotas(broker.database, **options)]
+
+    with make(RatePool(Limit(99, per=HOUR)), broker=broker) as before_the_deploy:
+        before_the_deploy.run(int, "q", key="a", cost=2)
+    limiter = make(RatePool(Limit(10, per=HOUR), Limit(50, per=HOUR, all_keys=True)), broker=broker)
+    limiter.run(int, "q")
+    assert shown() == [(10, 1, 9, "code"), (50, 3, 47, "code")]
+    limiter.set_limits("api", Limit(5, per=HOUR), key="a")
+    assert shown(key="a", pool="api") == [(5, 2, 3, "key"), (50, 3, 47, "code")]
+    assert shown(pool="another") == []
+
+
+def test_what_is_owed_or_observed_in_an_outage_is_sent_after_it(make, proxy, remote, broker, slow_database):
+    pool = RatePool(Limit(100, per=HOUR, unit="tokens"))
+    limiter, other = make(pool, broker=remote), make(pool, broker=broker)
+    with limiter.slot("q", cost={"tokens": 10}) as grant:
+        proxy.refuse()
+        proxy.cut()
+        grant.settle(tokens=95)
+        grant.settle(tokens=80)
+        limiter.observe("api", 1, HOUR, key="k")
+        with pytest.raises(DatabaseError):
+            limiter.set_limits("api", Limit(1))
+    proxy.accept()
+    eventually(lambda: not limiter.stats()["unreachable"])
+    assert [admitted(other, key=key, cost={"tokens": 10}) for key in (None, "k")] == [2, 1]
+
+
+def test_a_grant_that_was_moved_to_its_late_start_can_still_be_settled(make, broker, slow_database, monkeypatch):
+    monkeypatch.setattr("wsqueue.limiter.postgres.limits.MAX_LEAD", 0)
+    limiter = make(RatePool(Limit(100, per=HOUR, unit="tokens")), broker=broker)
+    for moved_first in (True, False):
+        with limiter.slot("q", key=moved_first, cost={"tokens": 90}) as grant:
+            if moved_first:
+                limiter.pause("api", 0)
+            grant.settle(tokens=30)
+        assert admitted(limiter, key=moved_first, cost={"tokens": 10}) == 7

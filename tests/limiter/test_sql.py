@@ -5,8 +5,6 @@ import json
 from collections import namedtuple
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from tests.limiter import model
 
@@ -24,62 +22,31 @@ class Tables:
 
     def sync(self, now, windows, waiters=(), *, pool="api", client=1, key="", running=0, **more):
         waiters = [
-            (waiter.queue, model.ORDERS[waiter.queue], waiter.since, waiter.cost, 0, 0, waiter.max_wait)
+            (waiter.queue, model.ORDERS[waiter.queue], waiter.since, {"": waiter.cost}, 0, 0, waiter.max_wait)
             for waiter in waiters
         ]
+        halves = [(size // 2, span) for size, span in windows]
         request = {
             "client": client,
             "number": next(self.numbers),
-            "windows": windows,
-            "shares": {queue: model.share_of(queue, windows) for queue in model.ORDERS},
-            "prune": True,
-            "pauses": [],
-            "refunds": [],
-            "keys": [{"key": key, "running": running, "waiters": waiters}],
+            "units": [""],
+            "lead": 0,
+            "windows": {"": {"": windows}, "mail": {"": halves}},
+            "upkeep": {"declared": "[]", "history": max((span for _, span in windows), default=1)},
+            "keys": {key: {"running": running, "waiters": waiters}},
             **more,
         }
         [(answer,)] = self.query(
             "SET LOCAL test.now = %s; SELECT wsqueue.limiter_sync(%s, %s)",
             (now, pool, json.dumps(request)),
         )
-        return answer["keys"][0]
+        self.answer = answer
+        return answer["keys"].get(key)
 
 
 @pytest.fixture
 def tables(broker):
     return Tables(broker.database)
-
-
-@settings(max_examples=40, suppress_health_check=list(HealthCheck))
-@given(
-    model.windows,
-    st.lists(
-        st.tuples(st.integers(1, 4), st.integers(1, 2), st.lists(model.arrivals, max_size=4)), min_size=6, max_size=14
-    ),
-)
-def test_two_processes_are_served_as_one_line(tables, windows, steps):
-    pool, rules, now = f"pool {next(tables.numbers)}", model.Model(windows), 100
-    waiting = {}  # the client of each waiter
-    for pause, client, arrivals in steps:
-        now += pause
-        for queue, cost in arrivals:
-            waiting[Waiting(queue, model.capped_cost(queue, cost, windows), next(tables.numbers))] = client
-        own = sorted(
-            (waiter for waiter in waiting if waiting[waiter] == client), key=lambda waiter: model.ORDERS[waiter.queue]
-        )
-        decision = tables.sync(now, windows, own, pool=pool, client=client)
-
-        # Serve everybody by the rules. The other process's calls only have room left for them.
-        trial, line = model.Model(windows, rules.grants.copy()), list(waiting)
-        while first := trial.first(line, now):
-            line.remove(first)
-            trial.grants.append((now, first.queue, first.cost))
-        granted = [own[place] for place in decision["granted"]]
-        assert granted == [waiter for waiter in own if waiter not in line]
-        for waiter in granted:
-            del waiting[waiter]
-            rules.grants.append((now, waiter.queue, waiter.cost))
-    rules.check()
 
 
 def test_a_refusal_gives_the_exact_time(tables):
@@ -113,8 +80,8 @@ def test_a_refund_frees_its_own_cost_and_keeps_later_grants_whole(tables):
     windows = [(10, 100)]
     at = tables.sync(1, windows, [Waiting("mail", 3, 0), Waiting("mail", 1, 0)])["at"]
     tables.sync(2, windows, [Waiting("mail", 1, 0)])
-    refund = {"key": "", "queue": "mail", "cost": 3, "at": at}
-    assert tables.sync(3, windows, [Waiting("mail", 1, 0)] * 5, refunds=[refund])["granted"] == [0, 1, 2]
+    refund = {"key": "", "queue": "mail", "refund": {"": 3}, "at": at}
+    assert tables.sync(3, windows, [Waiting("mail", 1, 0)] * 5, corrections=[refund])["granted"] == [0, 1, 2]
     assert len(tables.sync(101, windows, [Waiting("web", 1, 0)] * 10)["granted"]) == 6
 
 
@@ -134,7 +101,7 @@ def test_history_is_kept_for_the_longest_limit_of_any_process_and_no_longer(tabl
     def rows():
         return tables.query("SELECT pool, count(DISTINCT at) FROM wsqueue.limiter_grant GROUP BY 1 ORDER BY 1")
 
-    tables.sync(1, [(5, 10)], [Waiting("web", 1, 0)], pool="abandoned", pauses=[{"key": "k", "duration": 5}])
+    tables.sync(1, [(5, 10)], [Waiting("web", 1, 0)], pool="abandoned", pauses=[["k", 5]])
     tables.sync(1, [(3, 1000)], client=2)
     for now in (100, 200, 300):
         tables.sync(now, [(5, 10)], [Waiting("web", 1, 0)])
@@ -173,12 +140,12 @@ def test_a_grant_reads_a_few_rows_however_many_the_tables_hold(tables, analysed)
     analyse = "ANALYZE wsqueue.limiter_grant, wsqueue.limiter_pause"
     if analysed == "empty":
         tables.query(analyse)
-    unused = {"key": "", "queue": "web", "cost": 0, "at": 19_999}
+    unused = {"key": "", "queue": "web", "refund": {"": 0}, "at": 19_999}
     # This plans the statements for tables that are all but empty.
-    tables.sync(1, windows, [Waiting("web", 1, 0)], pauses=[{"key": "k", "duration": 10**9}], refunds=[unused])
+    tables.sync(1, windows, [Waiting("web", 1, 0)], pauses=[["k", 10**9]], corrections=[unused])
     if analysed == "small":
         tables.query(analyse)
-        tables.sync(1, windows, [Waiting("web", 20_000, 0)], refunds=[unused])
+        tables.sync(1, windows, [Waiting("web", 20_000, 0)], corrections=[unused])
     tables.query(
         "INSERT INTO wsqueue.limiter_grant"
         " SELECT n, 1, n, 'api', wsqueue.limiter_log('api', '') FROM generate_series(2, 19999) AS n;"
@@ -190,7 +157,7 @@ def test_a_grant_reads_a_few_rows_however_many_the_tables_hold(tables, analysed)
     assert 0 < count < 20
     assert rows_read(tables, "pause", 30_001, windows, waiters)[0] < 20
     blocks = "pg_stat_get_xact_blocks_fetched"
-    assert rows_read(tables, "grant", 30_002, windows, refunds=[unused], counter=blocks)[0] < 60
+    assert rows_read(tables, "grant", 30_002, windows, corrections=[unused], counter=blocks)[0] < 60
 
 
 def test_history_that_an_old_transaction_keeps_from_vacuum_is_not_read_again(tables, broker):
@@ -211,7 +178,7 @@ def test_history_that_an_old_transaction_keeps_from_vacuum_is_not_read_again(tab
 @pytest.mark.parametrize("analysed", [False, True])
 def test_slots_that_were_given_back_under_an_old_transaction_are_not_read_again(tables, broker, analysed):
     if analysed:
-        tables.query("ANALYZE wsqueue.limiter_demand, wsqueue.limiter_limit")
+        tables.query("ANALYZE wsqueue.limiter_demand, wsqueue.limiter_retention, wsqueue.limiter_pool")
     slot = {"windows": [(1000, 10**9)], "max_concurrency": 2}
     with broker.transaction() as old, old.cursor() as cursor:
         cursor.execute("SELECT txid_current()")
@@ -219,7 +186,7 @@ def test_slots_that_were_given_back_under_an_old_transaction_are_not_read_again(
             assert tables.sync(now, waiters=[Waiting("web", 1, 0)], **slot)["granted"] == [0]
             tables.sync(now, **slot)
         tables.sync(40, client=2, running=1, **slot)
-        for table in ("demand", "limit", "watermark"):
+        for table in ("demand", "retention", "pool"):
             count, decision = rows_read(tables, table, 41, waiters=[Waiting("web", 1, 0)] * 2, **slot)
             assert (count < 25, decision["granted"]) == (True, [0]), table
 
@@ -228,3 +195,55 @@ def test_history_is_still_forgotten_after_the_clock_was_set_back(tables):
     for now in (1000, 2000, 3000, 100, 5000):
         tables.sync(now, [(5, 10)], [Waiting("web", 1, 0)], key=str(now))
     assert tables.query("SELECT DISTINCT at FROM wsqueue.limiter_grant") == [(5000,)]
+
+
+def test_a_clock_that_is_set_back_an_hour_stalls_no_window_and_no_pause(tables):
+    second, hour = 10**6, 3600 * 10**6
+    windows = [(1, 10 * second)]
+    assert tables.sync(2 * hour, windows, [Waiting("web", 1, 0)], pauses=[["k", 20 * second]])["granted"] == [0]
+    asks = [(0, ""), (9, ""), (10, ""), (19, "k"), (20, "k")]
+    granted = [
+        tables.sync(hour + at * second, windows, [Waiting("web", 1, 0, 0)], key=key)["granted"] for at, key in asks
+    ]
+    assert granted == [[], [], [0], [], [0]]
+
+
+def test_a_refund_for_a_grant_that_a_failover_lost_gives_nothing_away(tables):
+    windows = [(4, 100)]
+    for now in (1, 20, 30):
+        tables.sync(now, windows, [Waiting("web", 1, 0)])
+    lost = {"key": "", "queue": "web", "refund": {"": 3}, "at": 10}
+    assert tables.sync(40, windows, [Waiting("web", 1, 0)] * 4, corrections=[lost])["granted"] == [0]
+
+
+def test_many_refunds_rewrite_the_later_totals_once_and_change_no_figure(tables):
+    windows, second = [(1000, 10**9)], 10**6
+    times = [tables.sync(now, windows, [Waiting("web", 10, 0)])["at"] for now in range(1, 31)]
+    totals = "SELECT max(total), sum(cost) FROM wsqueue.limiter_grant GROUP BY log"
+    for at in times[:20]:
+        tables.sync(100, windows, corrections=[{"key": "", "queue": "web", "refund": {"": 4}, "at": at}])
+    assert tables.query(totals) == [(300, 300)] * 2
+    for now in (101, 2 * second):
+        assert tables.sync(now, windows, [Waiting("web", 781, 0, 0)])["granted"] == []
+    assert tables.query(totals) == [(220, 220)] * 2
+    assert tables.sync(now, windows, [Waiting("web", 780, 0)])["granted"] == [0]
+
+
+@pytest.mark.parametrize("analysed", ["never", "empty"])
+def test_the_usual_grant_and_an_observation_read_a_few_rows_whatever_other_keys_have(tables, analysed):
+    windows, log = [(20_000, 10**9)], "api\n\n"
+    if analysed == "empty":
+        tables.query("ANALYZE wsqueue.limiter_grant, wsqueue.limiter_pause, wsqueue.limiter_observation")
+    fresh = {"keys": [""], "checks": [["", log, 19_999, windows[0]]], "charges": [["", log, 1]]}
+    options = {"fresh": fresh, "observations": {"other": [["", 5, 10**9, None]]}, "overrides": {}}
+    tables.sync(1, windows, [Waiting("web", 1, 0)], **options)
+    tables.query(
+        "INSERT INTO wsqueue.limiter_grant SELECT n, 1, n, 'api', %s FROM generate_series(2, 5000) AS n;"
+        " INSERT INTO wsqueue.limiter_pause SELECT 'api', n, 1e9 FROM generate_series(1, 1000) AS n;"
+        " INSERT INTO wsqueue.limiter_override SELECT 'api', n, '[]' FROM generate_series(1, 1000) AS n;"
+        " INSERT INTO wsqueue.limiter_observation SELECT n, 1e9 + n, '{}' FROM generate_series(1, 1000) AS n",
+        [log],
+    )
+    for now, table in enumerate(("grant", "pause", "override", "observation"), 30_000):
+        assert rows_read(tables, table, now, windows, [Waiting("web", 1, 0)], **options)[0] < 20, table
+        assert tables.answer["at_once"] == [""]

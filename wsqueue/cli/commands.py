@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import click
 
-from wsqueue.cli import admin, connect, dashboard, ingest, inspect, publish, services, status
+from wsqueue.cli import admin, connect, dashboard, ingest, inspect, limits, publish, services, status
 from wsqueue.cli.group import Group
 from wsqueue.messaging import Broker
 
@@ -25,6 +25,7 @@ COMMANDS = (
     admin.purge,
     admin.pause,
     admin.resume,
+    limits.limits,
     admin.checkpoint,
     admin.migrate,
 )

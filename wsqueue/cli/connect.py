@@ -37,6 +37,8 @@ OPTIONS = [
 def with_options(command: click.Command) -> click.Command:
     command = copy.copy(command)
     command.params = [*command.params, *OPTIONS]
+    if isinstance(command, click.Group):
+        command.commands = {name: with_options(each) for name, each in command.commands.items()}
     return command
 
 

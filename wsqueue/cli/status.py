@@ -106,9 +106,7 @@ def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> G
         rows = [(i.name, i.queue, i.leader, i.stored, duration(i.last_item_age)) for i in now.ingests]
         parts += "", output.table("ingest, queue, leader, >stored, >last item", rows)
     if now.quotas:
-        limits = [
-            (q.pool, f"{q.count:,} per {duration(q.per)}", q.left, duration(q.paused or None)) for q in now.quotas
-        ]
+        limits = [(q.pool, health.limit_text(vars(q)), q.left, duration(q.paused or None)) for q in now.quotas]
         parts += "", output.table("pool, limit, >left, >paused", limits)
     remarks = dict.fromkeys([health.holdback(now.old_transaction)] if now.old_transaction else [], "yellow")
     if remarks := remarks | dict.fromkeys(health.problems(now, thresholds), "red"):

@@ -80,10 +80,20 @@ def _metrics(found: snapshot.Snapshot | None) -> Iterator[Metric]:
     yield from _families(
         _OF_INGESTS, [({"ingest": i.name, "queue": i.queue}, vars(i) | {"up": i.leader is not None}) for i in ingests]
     )
-    yield from _families(
-        _OF_QUOTAS, [({"pool": q.pool, "limit": str(q.count), "per": f"{q.per:.15g}"}, vars(q)) for q in quotas]
-    )
+    yield from _families(_OF_QUOTAS, [(_quota_labels(q), vars(q)) for q in quotas])
     yield from _families(_OF_DATABASE, [({}, old)] if found else [])
+
+
+def _quota_labels(quota: snapshot.QuotaSnapshot) -> dict[str, str]:
+    """A quota that resets has no ``per``, because its periods may differ in length."""
+    time = {"per": f"{quota.per:.15g}"} if quota.resets is None else {"resets": quota.resets, "tz": quota.tz}
+    more = {"unit": quota.unit or "", "all_keys": "true" * quota.all_keys}
+    return {
+        "pool": quota.pool,
+        "limit": str(quota.count),
+        **time,
+        **{name: text for name, text in more.items() if text},
+    }
 
 
 def _families(table: Iterable[tuple[str, str, str]], subjects: list[_Subject]) -> Iterator[Metric]:

@@ -2,44 +2,48 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Generic, TypeVar
 
-from wsqueue.core import fork, scope
+from wsqueue.core import checks, fork, scope
 from wsqueue.errors import QueueFull, RateLimitTimeout, Throttled
 from wsqueue.events import Events
 from wsqueue.limiter.admission import Waiter
 from wsqueue.limiter.clock import NEVER, SECOND, Clock, ClockCondition, nanoseconds
-from wsqueue.limiter.settings import CallQueue, RatePool
-from wsqueue.limiter.windows import windows
+from wsqueue.limiter.keys import Key, KeyId
+from wsqueue.limiter.rules import PLAIN, Cost, Units
+from wsqueue.limiter.settings import CallQueue, Limit, RatePool, units_of
 
 #: The ``retry_after`` when no clock can tell: slots are held by running calls, or the database is away.
 RETRY_UNKNOWN = 1.0
 
-_arrivals = itertools.count()
+#: How a backend finds a charge again.
+R = TypeVar("R")
 
 
 class QueueState:
     """A queue's settings in the clock's units, and its counters. The backend's lock guards the counters."""
 
-    def __init__(self, name: str, settings: CallQueue, backend: Backend):
+    def __init__(self, name: str, settings: CallQueue, backend: Backend[Any]):
         self.name = name
         self.settings = settings
         self.backend = backend
-        usable = windows(backend.settings.limits, settings.share)
-        self.share = usable if usable != backend.windows else ()
-        self.max_cost = min((window.size for window in usable), default=NEVER)
+        self.units = backend.units
+        self.key_id = backend.key_id
+        self.has_share = settings.share < 1
+        self.total_timeout = checks.optional_seconds("total_timeout", settings.total_timeout)
         self.max_wait = self.max_wait_for(settings.timeout)
-        self.total_timeout = settings.total_timeout
         self.holds_slots = backend.settings.max_concurrency is not None
         self.waiting = self.granted = self.timeouts = self.rejected = self.waited = 0
         backend.queues.append(self)
 
-    def max_wait_for(self, timeout: float | None) -> int | None:
+    def max_wait_for(self, given: checks.Duration | None) -> int | None:
         """How long a call with that timeout may wait."""
-        total = self.settings.total_timeout
+        timeout, total = checks.optional_seconds("timeout", given, zero=True), self.total_timeout
         if total is not None and (timeout is None or timeout > total):
             timeout = total
         return None if timeout is None else nanoseconds(timeout)
@@ -56,8 +60,18 @@ class Permit:
 
     __slots__ = ("key",)
 
-    def __init__(self, key: str):
+    def __init__(self, key: KeyId):
         self.key = key
+
+
+@dataclass(frozen=True)
+class Report(Generic[R]):
+    """For ``duration``, at most ``remaining`` more of the unit may start: after a grant, or with ``None`` from now."""
+
+    unit: str
+    remaining: int
+    duration: int
+    after: R | None = None
 
 
 class WaitingCall(Waiter):
@@ -69,8 +83,8 @@ class WaitingCall(Waiter):
     stopping: scope.Cancellation | None = None  # set when the consumer whose handler made the call is told to stop
     knows_cancelled = False  # from then on it sleeps only to wait for the database's answer
 
-    def __init__(self, queue: QueueState, cost: int, key: str, start: int, max_wait: int | None):
-        super().__init__(queue.name, queue.share, cost, (queue.settings.order, next(_arrivals)))
+    def __init__(self, queue: QueueState, cost: Cost, key: KeyId, start: int, max_wait: int | None):
+        super().__init__(queue.name, queue.settings.order, cost)
         self.queue_state = queue
         self.key = key
         self.start = start
@@ -101,14 +115,18 @@ class WaitingCall(Waiter):
         self.wakes_at = 0  # last, so that a wake-up that Ctrl-C interrupts is repeated
 
 
-class Backend(ABC):
-    """Admits the calls of one pool."""
+class Backend(ABC, Generic[R]):
+    """Admits the calls of one pool. ``shares`` has the share of each of its queues."""
 
-    def __init__(self, name: str, settings: RatePool, clock: Clock, events: Events):
+    #: Hashes a key.
+    key_id: Callable[[Key], KeyId]
+
+    def __init__(self, name: str, settings: RatePool, shares: Mapping[str, float], clock: Clock, events: Events):
         self.name = name
         self.settings = settings
         self.clock = clock
-        self.windows = windows(settings.limits)
+        self.units = units_of(settings.limits)
+        self.shares = shares
         self.queues: list[QueueState] = []
         self._now = clock.now
         self._events = events
@@ -125,16 +143,64 @@ class Backend(ABC):
             queue.waiting = 0
 
     @abstractmethod
-    def acquire(self, queue: QueueState, cost: int, key: str, max_wait: int | None, permit: Permit | None) -> None:
-        """Wait for a call's turn and charge it, or raise. Under a ``max_concurrency``, ``permit`` gets a slot."""
+    def acquire(
+        self, queue: QueueState, cost: int, units: Units | None, key: KeyId, max_wait: int | None, permit: Permit | None
+    ) -> R:
+        """Wait for a call's turn and charge it, or raise. Under a ``max_concurrency``, ``permit`` gets a slot.
+
+        ``cost`` is for the limits without a unit, and ``units`` has an amount for each of the pool's units.
+        """
+
+    def settle(self, queue: QueueState, key: KeyId, charges: list[tuple[R, dict[str, int]]], actual: Units) -> None:
+        """Make a grant's charges, which are oldest first, add up to the actual amounts.
+
+        Less comes off where it was charged. More is charged now, because the grant may have left its window already.
+        """
+        fork.notice()
+        with self._lock:
+            excess = {unit: sum(each.get(unit, 0) for _, each in charges) - amount for unit, amount in actual.items()}
+            if not any(excess.values()):
+                return
+            for receipt, amounts in reversed(charges):
+                refund = {unit: less for unit in excess if (less := min(excess[unit], amounts.get(unit, 0))) > 0}
+                for unit, less in refund.items():
+                    amounts[unit] -= less
+                    excess[unit] -= less
+                if refund:
+                    self._refund(queue, key, receipt, refund)
+            if debt := {unit: -amount for unit, amount in excess.items() if amount < 0}:
+                charges.append((self._add_debt(queue, key, debt), debt))
+            self._changed(key)
+
+    @abstractmethod
+    def _refund(self, queue: QueueState, key: KeyId, receipt: R, units: Units) -> None: ...
+
+    @abstractmethod
+    def _add_debt(self, queue: QueueState, key: KeyId, units: Units) -> R: ...
+
+    @abstractmethod
+    def _changed(self, key: KeyId) -> None:
+        """Let waiting calls, and other processes, act on a change to the key's history. The lock is held."""
+
+    @abstractmethod
+    def age(self, receipt: R) -> int:
+        """How long ago the grant was given."""
+
+    @abstractmethod
+    def observe(self, key: KeyId, reports: Sequence[Report[R]]) -> None:
+        """Hold the key to what a service has said."""
+
+    @abstractmethod
+    def set_limits(self, key: KeyId, limits: Sequence[Limit] | None) -> None:
+        """Replace the limits of a key or of the pool, or with ``None`` undo that."""
 
     @abstractmethod
     def release(self, permit: Permit) -> None:
         """Free the permit's slot, if it has one. If Ctrl-C interrupts this, a second call completes it."""
 
     @abstractmethod
-    def pause(self, key: str, duration: int | None) -> None:
-        """Grant nothing for at least that long, or with ``None`` end the pause."""
+    def pause(self, key: KeyId, duration: int | None) -> None:
+        """Grant nothing for at least that long, or with ``None`` end the pause and forget what was observed."""
 
     @abstractmethod
     def close(self) -> None:
@@ -144,14 +210,16 @@ class Backend(ABC):
     def stats(self) -> dict[str, int]:
         """The pool's counters."""
 
-    def emit(self, what: str, queue: QueueState, cost: int, start: int | None, **data: object) -> None:
+    def emit(self, what: str, queue: QueueState, cost: int | Units, start: int | None, **data: object) -> None:
         """Publish an event about a call. ``start`` is None if it did not wait. Never called with the lock held."""
         elapsed = 0.0 if start is None else (self._now() - start) / SECOND
+        cost = cost if isinstance(cost, int) else dict(cost)
         self._events.emit(f"limiter.call.{what}", queue=queue.name, pool=self.name, cost=cost, elapsed=elapsed, **data)
 
     def _emit_refusal(self, call: WaitingCall, error: RateLimitTimeout | QueueFull) -> None:
         what = "rejected" if isinstance(error, QueueFull) else "timeout"
-        self.emit(what, call.queue_state, call.cost, call.start, retry_after=error.retry_after)
+        units = {unit: amount for unit, amount in call.cost.items() if unit != PLAIN}
+        self.emit(what, call.queue_state, units or call.cost[PLAIN], call.start, retry_after=error.retry_after)
 
     def _sleep(self, call: WaitingCall, until: int) -> None:
         """Release the lock until that time, a wake-up, or the moment at which the call is cancelled."""

@@ -12,12 +12,20 @@ from wsqueue.core.service import start_thread
 from wsqueue.errors import CallTimeout
 from wsqueue.limiter.backend import Permit, QueueState
 from wsqueue.limiter.clock import nanoseconds
+from wsqueue.limiter.keys import KeyId
+from wsqueue.limiter.rules import Units
 
 T = TypeVar("T")
 
 
 def run_with_timeout(
-    fn: Callable[[], T], queue: QueueState, cost: int, key: str, max_wait: int | None, total_timeout: float
+    fn: Callable[[], T],
+    queue: QueueState,
+    cost: int,
+    units: Units | None,
+    key: KeyId,
+    max_wait: int | None,
+    total_timeout: float,
 ) -> T:
     """Admit the call, start it, and wait for its end or the timeout. It keeps its slot until it has really ended."""
     backend, clock = queue.backend, queue.backend.clock
@@ -49,7 +57,7 @@ def run_with_timeout(
             ended.notify()
 
     try:
-        backend.acquire(queue, cost, key, max_wait, permit)
+        backend.acquire(queue, cost, units, key, max_wait, permit)
         start_thread(f"limiter-{queue.name}", work)
     except BaseException:
         if future.cancel():  # else the helper thread is running the call, and releases the slot
@@ -60,5 +68,5 @@ def run_with_timeout(
             ended.wait_until(until)
     if future.done():
         return future.result()
-    backend.emit("overdue", queue, cost, start)
+    backend.emit("overdue", queue, units or cost, start)
     raise CallTimeout(f"a call in {queue} has outlasted total_timeout={total_timeout:g} s and runs on", future)

@@ -42,5 +42,9 @@ class Clock:
     def __init__(self) -> None:
         self.now = time.monotonic_ns  # not a method, which would double the cost of reading it
 
+    def unix_offset(self) -> int:
+        """What turns a time of this clock into a Unix time. It changes when the system's clock is set."""
+        return time.time_ns() - time.monotonic_ns()
+
     def condition(self, lock: threading.RLock) -> ClockCondition:
         return ClockCondition(lock)

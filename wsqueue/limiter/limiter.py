@@ -4,31 +4,29 @@ from __future__ import annotations
 
 import enum
 import functools
-import hashlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar
-from uuid import UUID
 
 from wsqueue.core import checks, frontend
-from wsqueue.core.service import start_thread
+from wsqueue.core.checks import Duration
 from wsqueue.events import Events
-from wsqueue.limiter.admission import NO_KEY
 from wsqueue.limiter.backend import Backend, Permit, QueueState
 from wsqueue.limiter.call_timeout import run_with_timeout
 from wsqueue.limiter.clock import SECOND, Clock, nanoseconds
+from wsqueue.limiter.grant import Block, BlockWithSlot, Grant, checked_report
+from wsqueue.limiter.keys import NO_KEY, Key
 from wsqueue.limiter.memory import MemoryBackend
 from wsqueue.limiter.postgres.backend import PostgresBackend
 from wsqueue.limiter.postgres.store import LimiterStore
-from wsqueue.limiter.settings import CallQueue, RatePool, amount
+from wsqueue.limiter.rules import Units
+from wsqueue.limiter.settings import MAX_COUNT, CallQueue, Limit, RatePool, amount, check_replacement, check_unit
 from wsqueue.postgres.database import Database
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Key = str | bytes | int | UUID | None
 
 
 class HasDatabase(Protocol):
@@ -46,7 +44,6 @@ class Default(enum.Enum):
 
 
 _QUEUES = Default.TIMEOUT
-_DIGEST = hashlib.blake2b(digest_size=16)  # quicker to copy than to make
 _ONE = 1  # tested with `is`, which is quick and leaves True and 1.0 to the full checks
 
 
@@ -71,10 +68,15 @@ class RateLimiter(frontend.Displayable):
         self.pools = _named("pools", pools, RatePool)
         self.queues = _named("queues", queues, CallQueue)
         self.events = Events()
-        self._backends: dict[str, Backend]
+        shares: dict[str, dict[str, float]] = {name: {} for name in self.pools}
+        for name, queue in self.queues.items():
+            shares[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)][name] = queue.share
+        self._backends: dict[str, Backend[Any]]
         if broker is None:
             clock = Clock() if clock is None else checks.instance("clock", clock, Clock)
-            self._backends = {name: MemoryBackend(name, pool, clock, self.events) for name, pool in self.pools.items()}
+            self._backends = {
+                name: MemoryBackend(name, pool, shares[name], clock, self.events) for name, pool in self.pools.items()
+            }
         else:
             if not isinstance(getattr(broker, "database", None), Database):
                 raise TypeError(f"broker must be a Broker, not {type(broker).__name__}")
@@ -82,18 +84,15 @@ class RateLimiter(frontend.Displayable):
                 raise ValueError("clock cannot be used with broker: shared limits go by the database's clock")
             store = LimiterStore(broker.database)
             self._backends = {
-                name: PostgresBackend(name, pool, store, self.events) for name, pool in self.pools.items()
+                name: PostgresBackend(name, pool, shares[name], store, self.events) for name, pool in self.pools.items()
             }
         self._queue_states = {
-            name: QueueState(
-                name, queue, self._backends[checks.choice(f"the pool of {name!r}", queue.pool, self.pools)]
-            )
-            for name, queue in self.queues.items()
+            name: QueueState(name, queue, self._backends[queue.pool]) for name, queue in self.queues.items()
         }
         self._blocks = {  # what slot() returns without options
-            name: _Block(state, 1, NO_KEY, state.max_wait)
+            name: Block(state, 1, None, NO_KEY, state.max_wait)
             for name, state in self._queue_states.items()
-            if not state.holds_slots
+            if not state.holds_slots and not state.units
         }
 
     def run(
@@ -101,34 +100,44 @@ class RateLimiter(frontend.Displayable):
         fn: Callable[[], T],
         queue: str,
         *,
-        cost: int = _ONE,
+        cost: int | Units = _ONE,
         key: Key = None,
-        timeout: float | Default | None = _QUEUES,
+        timeout: Duration | Default | None = _QUEUES,
     ) -> T:
         """Wait for a slot in the queue, then call ``fn()`` and return its result.
 
-        :param cost: How much of each limit the call uses.
+        :param cost: How much of each limit the call uses. If limits have units, a dict with an amount for each unit;
+            the other limits are then charged 1.
         :param key: A tenant or a token. Each has its own copy of the pool's limits.
         :param timeout: The longest wait, instead of the queue's. ``None`` is no bound, and 0 does not wait.
         """
         if not callable(fn):
             raise TypeError(f"fn must be callable, such as lambda: api.get(), not {type(fn).__name__}")
+        # Written for speed: the usual arguments are checked here, and only others by further calls.
         try:
             state = self._queue_states[queue]
         except (KeyError, TypeError):
-            state = None
-        if state is not None and key is None and cost is _ONE and timeout is _QUEUES:  # nothing is left to check
-            hashed, max_wait = NO_KEY, state.max_wait
-        else:
-            state, cost, hashed, max_wait = self._checked(queue, cost, key, timeout)
+            state = self._queue(queue)
+        units: Units | None = None
+        if state.units:
+            if type(cost) is dict and len(cost) == len(state.units):
+                units = cost
+                for unit in state.units:
+                    if type(number := cost.get(unit)) is not int or not 0 <= number <= MAX_COUNT:
+                        units = None
+            cost, units = _checked_cost(state, cost) if units is None else (1, units)
+        elif type(cost) is not int or (cost is not _ONE and not 0 < cost <= MAX_COUNT):
+            cost, units = _checked_cost(state, cost)
+        hashed = NO_KEY if key is None else state.key_id(key)
+        max_wait = state.max_wait if timeout is _QUEUES else state.max_wait_for(timeout)
         if state.total_timeout is not None:
-            return run_with_timeout(fn, state, cost, hashed, max_wait, state.total_timeout)
+            return run_with_timeout(fn, state, cost, units, hashed, max_wait, state.total_timeout)
         if not state.holds_slots:
-            state.backend.acquire(state, cost, hashed, max_wait, None)
+            state.backend.acquire(state, cost, units, hashed, max_wait, None)
             return fn()
         permit = Permit(hashed)
         try:
-            state.backend.acquire(state, cost, hashed, max_wait, permit)
+            state.backend.acquire(state, cost, units, hashed, max_wait, permit)
             return fn()
         finally:
             try:
@@ -138,27 +147,34 @@ class RateLimiter(frontend.Displayable):
                 raise
 
     def slot(
-        self, queue: str, *, cost: int = _ONE, key: Key = None, timeout: float | Default | None = _QUEUES
-    ) -> AbstractContextManager[None]:
-        """Like :meth:`run`, for a ``with`` block. A ``total_timeout`` bounds only the wait: a block cannot be left."""
+        self, queue: str, *, cost: int | Units = _ONE, key: Key = None, timeout: Duration | Default | None = _QUEUES
+    ) -> AbstractContextManager[Grant]:
+        """Like :meth:`run`, for a ``with`` block, which gets a :class:`Grant`.
+
+        A ``total_timeout`` bounds only the wait, because a block cannot be left.
+        """
         if key is None and cost is _ONE and timeout is _QUEUES and isinstance(queue, str) and queue in self._blocks:
             return self._blocks[queue]
-        state, cost, hashed, max_wait = self._checked(queue, cost, key, timeout)
-        return (_BlockWithSlot if state.holds_slots else _Block)(state, cost, hashed, max_wait)
+        state = self._queue(queue)
+        max_wait = state.max_wait if timeout is _QUEUES else state.max_wait_for(timeout)
+        block = BlockWithSlot if state.holds_slots else Block
+        return block(state, *_checked_cost(state, cost), state.key_id(key), max_wait)
 
     def limited(
         self,
         queue: str,
         *,
-        cost: int | Callable[..., int] = 1,
+        cost: int | Units | Callable[..., int | Units] = 1,
         key: Key | Callable[..., Key] = None,
-        timeout: float | Default | None = _QUEUES,
+        timeout: Duration | Default | None = _QUEUES,
     ) -> Callable[[Callable[P, T]], Callable[P, T]]:
         """Make every call of the decorated function go through :meth:`run`.
 
         ``cost`` and ``key`` may be functions, which get each call's arguments.
         """
-        self._checked(queue, 1 if callable(cost) else cost, None if callable(key) else key, timeout)
+        any_cost: int | Units = dict.fromkeys(self._queue(queue).units, 0) or 1
+        # Only for its checks: a slot that is not entered costs nothing.
+        self.slot(queue, cost=any_cost if callable(cost) else cost, key=None if callable(key) else key, timeout=timeout)
 
         def decorate(fn: Callable[P, T]) -> Callable[P, T]:
             checks.function("what is decorated", fn)
@@ -179,15 +195,44 @@ class RateLimiter(frontend.Displayable):
 
         return decorate
 
-    def pause(self, pool: str, seconds: float, key: Key = None) -> None:
+    def pause(self, pool: str, seconds: Duration, key: Key = None) -> None:
         """Start no call for that long: of one key, or else of the whole pool. Never shortens a pause."""
-        self._backend(pool).pause(_hashed(key), nanoseconds(checks.seconds("seconds", seconds, zero=True)))
+        backend, seconds = self._backend(pool), checks.seconds("seconds", seconds, zero=True)
+        backend.pause(backend.key_id(key), nanoseconds(seconds))
         self.events.emit("limiter.pool.paused", pool=pool, seconds=seconds, keyed=key is not None)
 
     def resume(self, pool: str, key: Key = None) -> None:
-        """End the pause that :meth:`pause` began with the same ``pool`` and ``key``."""
-        self._backend(pool).pause(_hashed(key), None)
+        """End the pause that :meth:`pause` began with the same ``pool`` and ``key``, and lift :meth:`observe`."""
+        backend = self._backend(pool)
+        backend.pause(backend.key_id(key), None)
         self.events.emit("limiter.pool.resumed", pool=pool, keyed=key is not None)
+
+    def observe(
+        self, pool: str, remaining: int, reset_in: Duration, *, key: Key = None, unit: str | None = None
+    ) -> None:
+        """Take a service's word that at most ``remaining`` more may start within ``reset_in``. This only tightens.
+
+        :param key: Whose allowance it is. ``None`` stands for the calls without a key.
+        :param unit: What ``remaining`` counts, if not calls.
+        """
+        backend = self._backend(pool)
+        backend.observe(backend.key_id(key), [checked_report(backend, remaining, reset_in, unit)])
+
+    def set_limits(self, pool: str, *limits: Limit, key: Key = None) -> None:
+        """Replace the limits of the pool, or of one key, until :meth:`reset_limits`. Earlier grants keep counting.
+
+        With a broker this holds for every process and through restarts, or else raises ``DatabaseError``.
+        """
+        backend = self._backend(pool)
+        check_replacement(pool, backend.units, limits, keyed=key is not None)
+        backend.set_limits(backend.key_id(key), limits)
+        self.events.emit("limiter.limits.set", pool=pool, limits=[*map(repr, limits)], keyed=key is not None)
+
+    def reset_limits(self, pool: str, key: Key = None) -> None:
+        """Undo the :meth:`set_limits` that had the same ``pool`` and ``key``."""
+        backend = self._backend(pool)
+        backend.set_limits(backend.key_id(key), None)
+        self.events.emit("limiter.limits.reset", pool=pool, keyed=key is not None)
 
     def stats(self) -> dict[str, Any]:
         """This process's figures, as a flat dict: the totals, ``pools.<name>.*`` and ``queues.<name>.*``."""
@@ -221,69 +266,29 @@ class RateLimiter(frontend.Displayable):
     def __repr__(self) -> str:
         return f"<RateLimiter pools={list(self.pools)} queues={list(self.queues)}>"
 
-    def _backend(self, pool: str) -> Backend:
+    def _backend(self, pool: str) -> Backend[Any]:
         return self._backends[checks.choice("pool", checks.instance("pool", pool, str), self._backends)]
 
-    def _checked(
-        self, queue: str, cost: int, key: Key, timeout: float | Default | None
-    ) -> tuple[QueueState, int, str, int | None]:
-        """A call's arguments as the backends take them."""
+    def _queue(self, queue: str) -> QueueState:
         if not isinstance(queue, str) or queue not in self._queue_states:
             checks.choice("queue", checks.instance("queue", queue, str), self._queue_states)
-        state = self._queue_states[queue]
-        if cost is not _ONE and (cost := amount("cost", cost)) > state.max_cost:
-            raise ValueError(f"a cost of {cost} can never fit {state}, which takes costs from 1 to {state.max_cost}")
-        if timeout is _QUEUES:
-            return state, cost, _hashed(key), state.max_wait
-        return state, cost, _hashed(key), state.max_wait_for(checks.optional_seconds("timeout", timeout, zero=True))
+        return self._queue_states[queue]
 
 
-class _Block:
-    """The context manager for calls with one set of arguments. Any number of threads may use it, again and again."""
-
-    def __init__(self, queue: QueueState, cost: int, key: str, max_wait: int | None):
-        self._queue = queue
-        self._cost = cost
-        self._key = key
-        self._max_wait = max_wait
-
-    def __enter__(self) -> None:
-        self._queue.backend.acquire(self._queue, self._cost, self._key, self._max_wait, None)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        pass
-
-
-class _BlockWithSlot(_Block):
-    """The same under a ``max_concurrency``."""
-
-    def __init__(self, queue: QueueState, cost: int, key: str, max_wait: int | None):
-        self._permits: list[Permit] = []  # all alike, so it does not matter which one a block releases
-        super().__init__(queue, cost, key, max_wait)
-
-    def __enter__(self) -> None:
-        permit = Permit(self._key)
-        try:
-            self._queue.backend.acquire(self._queue, self._cost, self._key, self._max_wait, permit)
-        except BaseException:
-            self._queue.backend.release(permit)
-            raise
-        self._permits += (permit,)  # not append(): Python raises KeyboardInterrupt after calls
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        permit = self._permits[-1]  # not pop(), for the same reason
-        del self._permits[-1]
-        try:
-            self._queue.backend.release(permit)
-        except BaseException:  # Ctrl-C
-            self._queue.backend.release(permit)
-            raise
-
-    def __del__(self) -> None:
-        """Release what is left if Ctrl-C came as ``__exit__`` began, before any of its code could run."""
-        for permit in getattr(self, "_permits", ()):
-            if not sys.is_finalizing():  # on another thread, because this one may be holding the backend's lock
-                start_thread("limiter-release", functools.partial(self._queue.backend.release, permit))
+def _checked_cost(queue: QueueState, cost: int | Units) -> tuple[int, Units | None]:
+    """The cost for the limits without a unit, and a copy of the amounts for those with one."""
+    if not isinstance(cost, (dict, Mapping)):
+        if not queue.units:
+            return amount("cost", cost), None
+        cost = {}
+    units = {
+        check_unit(queue.backend.name, unit, queue.units): amount(f"cost[{unit!r}]", number, least=0)
+        for unit, number in cost.items()
+    }
+    if len(units) < len(queue.units):
+        missing, example = next(unit for unit in queue.units if unit not in units), dict.fromkeys(queue.units, 100)
+        raise ValueError(f"{queue} needs a cost in {missing!r}, as in cost={example}")
+    return 1, units or None
 
 
 def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str, T]:
@@ -295,18 +300,3 @@ def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str,
     for name, value in given.items():
         checks.instance(f"{argument}[{checks.name(f'each name in {argument}', name)!r}]", value, kind)
     return MappingProxyType(dict(given))
-
-
-def _hashed(key: Key) -> str:
-    """Keys may be secrets, and may be long. Their text alone counts, so ``7`` and ``"7"`` are one tenant."""
-    if key is None:
-        return NO_KEY
-    if isinstance(key, str):
-        key = key.encode("utf-8", "surrogatepass")
-    elif isinstance(key, (int, UUID)):
-        key = str(key).encode()
-    elif not isinstance(key, bytes):
-        raise TypeError(f"key must be a str, bytes, int or UUID, not {type(key).__name__}")
-    digest = _DIGEST.copy()
-    digest.update(key)
-    return digest.hexdigest()

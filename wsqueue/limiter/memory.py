@@ -1,8 +1,8 @@
 """A pool whose state is in this process. It has no thread of its own.
 
 Every call takes the pool's lock and is charged in :meth:`MemoryBackend.acquire`. It need not wait if it fits under the
-ceiling of its key's log, which caches what is known to fit. Whatever holds calls back (a waiting call, a pause, a
-close) sets the ceiling to 0.
+ceilings of its key's logs, which cache what is known to fit. Whatever else holds calls back (a waiting call, a pause, a
+limit over all keys, a close) keeps the ceiling of the key's plain log at 0.
 
 Of the calls that wait, only the one whose turn is next watches the clock. It charges itself when it wakes, so the time
 in the log is the time at which it starts, and one that gives up needs no refund. Then it wakes the next.
@@ -10,24 +10,27 @@ in the log is the time at which it starts, and one that gives up needs no refund
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from os import getpid
 
 from wsqueue.core import fork
 from wsqueue.errors import QueueFull, RateLimitTimeout
 from wsqueue.events import Events
 from wsqueue.limiter.admission import KeyState, PoolState
-from wsqueue.limiter.backend import Backend, Permit, QueueState, WaitingCall
+from wsqueue.limiter.backend import Backend, Permit, QueueState, Report, WaitingCall
 from wsqueue.limiter.clock import NEVER, Clock
-from wsqueue.limiter.settings import RatePool
+from wsqueue.limiter.keys import NO_KEY, KeyId, fingerprint
+from wsqueue.limiter.periods import Calendar
+from wsqueue.limiter.rules import PLAIN, Units
+from wsqueue.limiter.settings import Limit, RatePool
+from wsqueue.limiter.windows import Mark
 
-#: How many calls of one cost fit under a new ceiling at most. Renewing it moves the pending grants to compact arrays.
-CEILING_CALLS = 512
 
-
-class MemoryBackend(Backend):
-    def __init__(self, name: str, settings: RatePool, clock: Clock, events: Events):
-        super().__init__(name, settings, clock, events)
-        self._pool: PoolState[WaitingCall] = PoolState(self.windows, settings.max_concurrency)
+class MemoryBackend(Backend[Mark]):
+    def __init__(self, name: str, settings: RatePool, shares: Mapping[str, float], clock: Clock, events: Events):
+        super().__init__(name, settings, shares, clock, events)
+        self.key_id = fingerprint
+        self._pool: PoolState[WaitingCall] = PoolState(settings, shares, Calendar(clock.unix_offset))
         # Those that hold a slot. A dict changes without a call, so Ctrl-C cannot come between it and a key's count.
         self._permits: dict[Permit, None] = {}
         self._pid = getpid()
@@ -36,31 +39,51 @@ class MemoryBackend(Backend):
         """The child keeps the history and the pauses. The waiting and running calls are the parent's."""
         super()._after_fork()
         self._permits = {}
+        self._pool.waiting = {}
         for state in self._pool.keys.values():
             if state.lines or state.running:
                 state.lines, state.running = {}, 0
         self._pid = getpid()
 
-    def acquire(self, queue: QueueState, cost: int, key: str, max_wait: int | None, permit: Permit | None) -> None:
-        # Written for speed. A call under the ceiling makes no further Python call, and `with lock` would add a tenth.
+    def acquire(
+        self, queue: QueueState, cost: int, units: Units | None, key: KeyId, max_wait: int | None, permit: Permit | None
+    ) -> Mark:
+        # Written for speed. A call under the ceilings makes no further Python call, and `with lock` would add a tenth.
         if self._pid != getpid():
             fork.notice()
-        call, lock, now = None, self._lock, self._now
+        call, lock, clock = None, self._lock, self._now
         try:
             try:
                 lock.acquire()
                 state = self._pool.keys.get(key)
-                if state is None or (total := (log := state.log).total + cost) > log.ceiling or queue.share or permit:
-                    state = self._renew_ceiling(queue, cost, key, state)
-                    log = state.log
-                    if log.total + cost > log.ceiling:
-                        call = WaitingCall(queue, cost, key, now(), max_wait)
+                if units is not None and state is not None:
+                    for unit, log in state.account.units:
+                        if log.total + units[unit] >= log.ceiling:
+                            state = None
+                            break
+                if (
+                    state is None
+                    or (total := (log := state.log).total + cost) > log.ceiling
+                    or queue.has_share
+                    or permit
+                ):
+                    self._check_open(queue)
+                    now, whole = clock(), {PLAIN: cost} if units is None else {PLAIN: cost, **units}
+                    state = self._pool.state(key, now)
+                    if not self._pool.is_free(state, queue.name, whole, now):
+                        call = WaitingCall(queue, whole, key, now, max_wait)
                         self._wait_for_turn(call, state)
-                    if queue.share:
-                        state.share_log(queue.name, queue.share).add(now(), cost)
-                    total = log.total + cost
-                log.pending += now(), total
+                        now, units = clock(), units and whole  # the caller's dict may have changed meanwhile
+                    self._pool.add_beside(state, queue.name, whole, now)
+                    total = (log := state.log).total + cost
+                else:
+                    now = clock()
+                log.pending += now, total
                 log.total = total
+                if units is not None:
+                    for unit, log in state.account.units:
+                        log.total += units[unit]
+                        log.pending += now, log.total
                 queue.granted += 1
                 if permit is not None:
                     self._permits[permit] = None
@@ -80,43 +103,24 @@ class MemoryBackend(Backend):
                     self._emit_refusal(call, error)
             raise
         if self._subscribers:
-            self.emit("granted", queue, cost, None if call is None else call.start)
-
-    def _renew_ceiling(
-        self, queue: QueueState, cost: int, key: str, state: KeyState[WaitingCall] | None
-    ) -> KeyState[WaitingCall]:
-        """Return the key's state, under whose ceiling the cost fits if and only if the call need not wait.
-
-        A ceiling says nothing about shares and free slots, so calls that depend on those always come here.
-        """
-        if state is not None and not queue.holds_slots and state.log.total + cost <= state.log.ceiling:
-            share = state.share_log(queue.name, queue.share)
-            if share.total + cost <= share.ceiling:
-                return state
-        self._check_open(queue)
-        now = self._now()
-        state = self._pool.state(key, now)
-        most = cost * CEILING_CALLS
-        available = 0 if state.lines else state.available(now)
-        if queue.share:
-            share = state.share_log(queue.name, queue.share)
-            share.ceiling = share.total + min(share.available(now), most)
-            if share.total + cost > share.ceiling:
-                available = 0
-        state.log.ceiling = state.log.total + min(available, most) if cost <= available else 0
-        return state
+            shown = cost if units is None else {unit: units[unit] for unit in self.units}
+            self.emit("granted", queue, shown, None if call is None else call.start)
+        return now, total
 
     def _wait_for_turn(self, call: WaitingCall, state: KeyState[WaitingCall]) -> None:
-        state.join(call)
-        now = call.start
+        pool, now = self._pool, call.start
+        pool.join(state, call)
         while True:
+            if reason := pool.too_costly(state, call.queue, call.cost):  # at once, or when the limits have changed
+                self._leave_line(call)
+                raise ValueError(f"in {call.queue_state}, {reason}")
             first, at = self._wake_next(state, now)
             if first is call and at <= now:
                 break
             if call.must_leave(now):
-                if state.admits(call, now):  # the calls ahead fit too, and their threads have yet to wake
+                if pool.admits(state, call, now):  # the calls ahead fit too, and their threads have yet to wake
                     break
-                error = self._refusal(call, now, state.estimate(call, now))
+                error = self._refusal(call, now, pool.estimate(state, call, now))
                 self._leave_line(call)  # before the lock is released, so that the next call has its turn at this time
                 raise error
             call.set_waiting(True)
@@ -127,42 +131,79 @@ class MemoryBackend(Backend):
 
     def _wake_next(self, state: KeyState[WaitingCall], now: int) -> tuple[WaitingCall | None, int]:
         """Make sure that the call whose turn is next will be awake for it. Returns that call and its time."""
-        first, at = state.next_turn(now)
+        first, at = self._pool.next_turn(state, now)
         if first is not None and first.wakes_at > at:
             first.wake()
         return first, at
 
+    def _changed(self, key: KeyId) -> None:
+        if self._pool.waiting and (state := self._pool.keys.get(key)) is not None:
+            self._wake_next(state, self._now())
+
+    def _changed_everywhere(self) -> None:
+        now = self._now()
+        for state in list(self._pool.waiting)[: 1 if self._pool.takes_turns else None]:
+            self._wake_next(state, now)
+
     def _leave_line(self, call: WaitingCall) -> None:
         call.set_waiting(False)
         if (state := self._pool.keys.get(call.key)) is not None:
-            state.leave(call)
-            if state.lines:
-                self._wake_next(state, self._now())
+            self._pool.leave(state, call)
+        if self._pool.waiting:  # also if the key has been forgotten since Ctrl-C interrupted this
+            self._wake_next(state or self._pool.keyless, self._now())
 
     def release(self, permit: Permit) -> None:
         fork.notice()
         with self._lock:
-            if (state := self._pool.keys.get(permit.key)) is None:
-                return
             if permit in self._permits:
-                state.running -= 1
+                self._pool.keys[permit.key].running -= 1
                 del self._permits[permit]
-            if state.lines:
-                self._wake_next(state, self._now())
+            self._changed(permit.key)
 
-    def pause(self, key: str, duration: int | None) -> None:
+    def _refund(self, queue: QueueState, key: KeyId, receipt: Mark, units: Units) -> None:
+        now = self._now()
+        self._pool.refund(self._pool.state(key, now), queue.name, receipt, units, now)
+
+    def _add_debt(self, queue: QueueState, key: KeyId, units: Units) -> Mark:
+        now = self._now()
+        return self._pool.add_debt(self._pool.state(key, now), queue.name, units, now)
+
+    def age(self, receipt: Mark) -> int:
+        return self._now() - receipt[0]
+
+    def observe(self, key: KeyId, reports: Sequence[Report[Mark]]) -> None:
         fork.notice()
         with self._lock:
             now = self._now()
-            affected = self._pool.affected_by(key, now)
-            for each in affected:
+            account = self._pool.state(key, now).account
+            for report in reports:
+                account.observe(report.unit, report.remaining, now + report.duration, report.after, now)
+            self._changed(key)
+
+    def set_limits(self, key: KeyId, limits: Sequence[Limit] | None) -> None:
+        fork.notice()
+        with self._lock:
+            self._pool.set_limits(key, limits, self._now())
+            for state in self._pool.waiting:
+                for call in state.in_turn():
+                    if self._pool.too_costly(state, call.queue, call.cost):
+                        call.wake()
+            self._changed_everywhere()
+
+    def pause(self, key: KeyId, duration: int | None) -> None:
+        fork.notice()
+        with self._lock:
+            now = self._now()
+            for each in self._pool.affected_by(key, now):
                 each.log.ceiling = 0
             state = self._pool.state(key, now)
             state.paused_until = 0 if duration is None else max(state.paused_until, now + duration)
             if duration is None:
-                for each in affected:
-                    if each.lines:
-                        self._wake_next(each, now)
+                state.account.forget_observations()
+            if key == NO_KEY:
+                self._changed_everywhere()
+            else:
+                self._changed(key)
 
     def close(self) -> None:
         fork.notice()

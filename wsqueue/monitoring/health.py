@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from wsqueue.messaging.admin import OldTransaction
 from wsqueue.monitoring.snapshot import QueueSnapshot, Snapshot
@@ -55,6 +56,12 @@ def holdback(old: OldTransaction) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def limit_text(quota: Mapping[str, Any]) -> str:
+    """A limit of ``quotas()`` in the words that ``wsqueue limits set`` takes."""
+    time = f"per {duration(quota['per'])}" if quota["resets"] is None else f"resets {quota['resets']} in {quota['tz']}"
+    return " ".join(filter(None, (f"{quota['count']:,}", quota["unit"], time, "for all keys" * quota["all_keys"])))
 
 
 def duration(seconds: float | None) -> str:

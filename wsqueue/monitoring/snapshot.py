@@ -43,6 +43,12 @@ class QuotaSnapshot:
     left: int
     paused: float
     idle: float
+    unit: str | None
+    all_keys: bool
+    resets: str | None
+    tz: str
+    source: str
+    observed: int | None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from datetime import datetime, timezone
 
 from wsqueue.core import checks
 from wsqueue.limiter.clock import NEVER, SECOND, Clock, ClockCondition, nanoseconds
@@ -25,9 +26,15 @@ class _Timeline:
 
 
 class FakeClock(Clock):
-    """Starts at 0. Limits, pauses and timeouts all go by it, so a call that has to wait needs a thread of its own."""
+    """Starts at 0. Limits, pauses and timeouts all go by it, so a call that has to wait needs a thread of its own.
 
-    def __init__(self) -> None:
+    :param start: The moment that 0 stands for, which matters to limits with ``resets``.
+    """
+
+    def __init__(self, start: datetime = datetime(1970, 1, 1, tzinfo=timezone.utc)) -> None:
+        if checks.instance("start", start, datetime).utcoffset() is None:
+            raise ValueError("start is a naive datetime; give it a time zone")
+        self._start = round(start.timestamp() * 10**6) * 1000
         timeline = self._timeline = _Timeline()
         self.now = lambda: timeline.time
 
@@ -48,7 +55,7 @@ class FakeClock(Clock):
             if not self._timeline.changed.wait_for(lambda: self.waiting >= count, checks.seconds("timeout", timeout)):
                 raise TimeoutError(f"{self.waiting} calls are waiting after {timeout:g} s, not {count}")
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: checks.Duration) -> None:
         """Move the time on, stopping at each moment that a call waits for.
 
         When it returns, each call whose turn or timeout has come has been granted or refused, at its proper time.
@@ -71,6 +78,9 @@ class FakeClock(Clock):
                 with sleeper.lock:
                     sleeper.notify()
                 timeline.wait_until_awake(sleeper)
+
+    def unix_offset(self) -> int:
+        return self._start
 
     def condition(self, lock: threading.RLock) -> ClockCondition:
         return _FakeCondition(self._timeline, lock)

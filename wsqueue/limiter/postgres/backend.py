@@ -6,6 +6,7 @@ import atexit
 import logging
 import threading
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wsqueue.core import fork
@@ -14,11 +15,15 @@ from wsqueue.core.outage import Outage
 from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseError, DatabaseUnavailable, QueueFull, RateLimitTimeout, Throttled
 from wsqueue.events import Events
-from wsqueue.limiter.backend import Backend, Permit, QueueState
+from wsqueue.limiter.backend import Backend, Permit, QueueState, Report
 from wsqueue.limiter.clock import NEVER, SECOND, Clock, nanoseconds
-from wsqueue.limiter.postgres.store import LimiterStore, encode_limits
+from wsqueue.limiter.keys import KeyId, digest
+from wsqueue.limiter.postgres.admin import store_limits
+from wsqueue.limiter.postgres.outbox import Charge
+from wsqueue.limiter.postgres.store import LimiterStore
 from wsqueue.limiter.postgres.sync import SharedCall, Sync, SyncState
-from wsqueue.limiter.settings import RatePool
+from wsqueue.limiter.rules import PLAIN, Units
+from wsqueue.limiter.settings import Limit, RatePool
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +46,10 @@ def _finish_at_exit() -> None:
         backend.finish()
 
 
-class PostgresBackend(Backend):
-    def __init__(self, name: str, settings: RatePool, store: LimiterStore, events: Events):
-        super().__init__(name, settings, Clock(), events)
+class PostgresBackend(Backend[Charge]):
+    def __init__(self, name: str, settings: RatePool, shares: Mapping[str, float], store: LimiterStore, events: Events):
+        super().__init__(name, settings, shares, Clock(), events)
+        self.key_id = digest
         self._store = store
         self._after_fork()
         _backends.add(self)
@@ -51,7 +57,7 @@ class PostgresBackend(Backend):
     def _after_fork(self) -> None:
         """The child is a client of its own. The waiting and running calls are the parent's."""
         super()._after_fork()
-        self._state = SyncState(self.settings.max_concurrency)
+        self._state = SyncState(self.name, self.settings, self.shares, self.clock.unix_offset())
         self._permits: dict[Permit, SharedCall] = {}
         self._thread: threading.Thread | None = None
         self._reporter: threading.Thread | None = None  # the thread of the latest report about an outage
@@ -66,15 +72,17 @@ class PostgresBackend(Backend):
 
     # On the callers' threads.
 
-    def acquire(self, queue: QueueState, cost: int, key: str, max_wait: int | None, permit: Permit | None) -> None:
+    def acquire(
+        self, queue: QueueState, cost: int, units: Units | None, key: KeyId, max_wait: int | None, permit: Permit | None
+    ) -> Charge:
         fork.notice()
-        call = SharedCall(queue, cost, key, self._now(), max_wait)
+        call = SharedCall(queue, {PLAIN: cost, **(units or {})}, key, self._now(), max_wait)
         try:
             with self._lock:
                 self._check_open(queue)
                 if permit is not None:
                     self._permits[permit] = call
-                self._wait_for_grant(call)
+                grant = self._wait_for_grant(call)
         except BaseException as error:
             with self._lock:
                 self._withdraw(call)  # again, in case Ctrl-C interrupted the first time
@@ -84,29 +92,33 @@ class PostgresBackend(Backend):
                 self._emit_refusal(call, error)
             raise
         if self._subscribers:
-            self.emit("granted", queue, cost, call.start)
+            self.emit("granted", queue, units or cost, call.start)
+        return grant
 
-    def _wait_for_grant(self, call: SharedCall) -> None:
+    def _wait_for_grant(self, call: SharedCall) -> Charge:
         now = self._now()
         try:
             self._state.join(call, now)
             self._wake_thread()
-            while call.grant is None:
+            while (grant := call.grant) is None:
                 self._sleep(call, self._check_waiting(call, now))
                 now = self._now()
             call.set_waiting(False)
         except BaseException:
             self._withdraw(call)
             raise
-        if self._state.start(call, now):
+        if self._state.start(call, grant, now):
             self._wake_thread()
         call.started = True
         call.queue_state.granted += 1
         call.queue_state.waited += now - call.start
+        return grant
 
     def _check_waiting(self, call: SharedCall, now: int) -> int:
         """Raise if the call may not wait any longer. Else return when it has to check again."""
         self._check_open(call.queue_state)
+        if call.error:
+            raise ValueError(f"in {call.queue_state}, {call.error}")
         answer_by = min(call.start, self._unanswered_since) + ANSWER_TIME
         if not call.answered and now < answer_by:
             return answer_by
@@ -149,14 +161,41 @@ class PostgresBackend(Backend):
         if call.demand is not None and call.demand.due == 0:
             self._wake_thread()
 
-    def pause(self, key: str, duration: int | None) -> None:
+    def _refund(self, queue: QueueState, key: KeyId, receipt: Charge, units: Units) -> None:
+        self._state.outbox.refund(receipt, units)
+        self._state.retry_now(receipt.key)
+
+    def _add_debt(self, queue: QueueState, key: KeyId, units: Units) -> Charge:
+        return self._state.outbox.add_debt(str(key), queue.name, units, self._now())
+
+    def _changed(self, key: KeyId) -> None:
+        self._wake_thread()
+        self._wait_for_sync()
+
+    def age(self, receipt: Charge) -> int:
+        return self._now() - receipt.made
+
+    def observe(self, key: KeyId, reports: Sequence[Report[Charge]]) -> None:
         fork.notice()
         with self._lock:
-            self._state.pause(key, None if duration is None else self._now() + duration)
+            for report in reports:
+                self._state.outbox.observe(str(key), report, self._now())
+            self._changed(key)
+
+    def set_limits(self, key: KeyId, limits: Sequence[Limit] | None) -> None:
+        fork.notice()
+        store_limits(self._store.database, self.name, str(key), limits, self._state.limits.declared)
+        with self._lock:
+            self._state.retry_now()
+            self._sync_due.notify()
+
+    def pause(self, key: KeyId, duration: int | None) -> None:
+        fork.notice()
+        with self._lock:
+            self._state.outbox.pause(str(key), None if duration is None else self._now() + duration)
             if duration is None:
                 self._state.retry_now()
-            self._wake_thread()
-            self._wait_for_sync()
+            self._changed(key)
 
     def _wait_for_sync(self) -> None:
         """Wait, but not for a database that is away, until other processes can see what was just done."""
@@ -226,15 +265,15 @@ class PostgresBackend(Backend):
 
     def _sync_loop(self) -> None:
         listener = self._store.listener
-        limits = encode_limits(self.windows, {queue.name: queue.share for queue in self.queues})
         unsubscribe = None
         while sync := self._next_sync():
             try:
                 if self.settings.max_concurrency and unsubscribe is None:
                     # The listener reports slots that come free, and its advisory lock shows that this process lives.
                     unsubscribe = listener.subscribe(f"limiter:{self.name}", self._slot_freed)
-                presence = listener.presence if unsubscribe else None
-                answer = self._store.sync(self.name, {**sync.body, **limits, "presence": presence})
+                if (presence := listener.presence if unsubscribe else None) is not None:
+                    sync.body["presence"] = presence
+                answer = self._store.sync(self.name, sync.body)
                 self._answered(sync, answer, listening=presence is not None)
             except Exception as error:
                 self._failed(sync, error)
@@ -270,7 +309,9 @@ class PostgresBackend(Backend):
             for call in self._state.answered(sync, answer, self._now(), listening=listening):
                 call.wake()
             self._outage.succeeded()
-            self._synced, self._unanswered_since = self._state.begun, NEVER
+            self._unanswered_since = NEVER
+            if len(answer["keys"]) + len(answer.get("at_once", ())) == len(sync.requests):  # else another follows now
+                self._synced = self._state.begun
             self._sync_ended.notify_all()
 
     def _failed(self, sync: Sync, error: Exception) -> None:
