@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from wsqueue import Backoff
-from wsqueue.backoff import schedule
+from wsqueue.backoff import retry_delay
 
 SECONDS = st.floats(0, 1e9)
 
@@ -44,15 +44,15 @@ def test_a_bad_setting_is_named(argument, value):
         Backoff(**{argument: value})
 
 
-def test_a_schedule_is_seconds_or_a_callable():
-    assert schedule(0.5, Backoff())(9) == 0.5
-    assert schedule(lambda attempt: attempt * 3, Backoff())(2) == 6
+def test_a_backoff_is_seconds_or_a_callable():
+    assert retry_delay(0.5, Backoff())(9) == 0.5
+    assert retry_delay(lambda attempt: attempt * 3, Backoff())(2) == 6
     for mistake in ("1", Backoff):
         with pytest.raises(TypeError, match="backoff"):
-            schedule(mistake, Backoff())
+            retry_delay(mistake, Backoff())
 
 
 @pytest.mark.parametrize("broken", [lambda n: 1 / 0, lambda n: None, lambda n: -1, lambda n: math.nan])
 def test_a_broken_callable_is_logged_and_the_default_used(broken, caplog):
-    assert schedule(broken, Backoff(jitter=0))(3) == 4
+    assert retry_delay(broken, Backoff(jitter=0))(3) == 4
     assert "backoff failed for attempt 3" in caplog.text

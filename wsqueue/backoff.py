@@ -9,10 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 
 log = logging.getLogger(__name__)
 
-Schedule = Callable[[int], float]
+#: From the number of a failed attempt to the seconds to wait.
+RetryDelay = Callable[[int], float]
+#: What ``backoff=`` takes.
+BackoffArgument = Duration | Callable[[int], Duration]
 
 # Jitter must differ between processes, also forked ones, and must not use up the program's seeded numbers.
 _random = random.SystemRandom()
@@ -32,7 +36,7 @@ class Backoff:
     jitter: float
 
     def __init__(
-        self, initial: float | None = None, factor: float = 2, maximum: float | None = None, jitter: float = 0.1
+        self, initial: Duration | None = None, factor: float = 2, maximum: Duration | None = None, jitter: float = 0.1
     ):
         initial = checks.optional_seconds("initial", initial, zero=True)
         maximum = checks.optional_seconds("maximum", maximum, zero=True)
@@ -60,7 +64,7 @@ class Backoff:
         return _random.uniform(wait * (1 - self.jitter), min(wait * (1 + self.jitter), self.maximum))
 
 
-def schedule(backoff: float | Schedule, default: Backoff) -> Schedule:
+def retry_delay(backoff: BackoffArgument, default: Backoff) -> RetryDelay:
     """Turn a ``backoff=`` argument into a function that always gives a usable time."""
     if not callable(backoff):
         fixed = checks.seconds("backoff", backoff, zero=True)

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from typing import Any
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 
 
 class WSQueueError(Exception):
@@ -75,7 +77,7 @@ class Retry(WSQueueError):
     Without ``after``, the consumer's backoff gives the time. An ingest's callback that raises it is called again.
     """
 
-    def __init__(self, after: float | None = None):
+    def __init__(self, after: Duration | None = None):
         super().__init__(after)
         self.after = checks.optional_seconds("after", after, zero=True)
 
@@ -87,9 +89,9 @@ class Reject(WSQueueError):
 class Throttled(WSQueueError):
     """The limiter did not run the call. ``retry_after`` estimates the seconds until it could."""
 
-    def __init__(self, text: str, retry_after: float | None = None):
+    def __init__(self, text: str, retry_after: Duration | None = None):
         super().__init__(text)
-        self.retry_after = retry_after
+        self.retry_after = retry_after.total_seconds() if isinstance(retry_after, timedelta) else retry_after
 
 
 class RateLimitTimeout(Throttled):

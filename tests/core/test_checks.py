@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from wsqueue import Backoff, CallQueue, Limit
+from wsqueue import Backoff, CallQueue, Limit, Retry, Throttled
 from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
 from wsqueue.messaging.consumer.settings import ConsumerSettings
@@ -70,6 +70,8 @@ def test_what_is_left_of_a_deadline_is_a_timeout_that_locks_accept(timeout):
         lambda time: BrokerSettings(dedupe_window=time),
         lambda time: ConsumerSettings("q", print, handler_timeout=time, poll_interval=time, lease=time),
         lambda time: Limit(1, per=time),
+        lambda time: Retry(time).after,
+        lambda time: Throttled("full", time).retry_after,
         lambda time: CallQueue("api", timeout=time, total_timeout=time),
     ],
 )

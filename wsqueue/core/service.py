@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from wsqueue.core import checks, fork, frontend
+from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import UnfinishedWork
 from wsqueue.events import Events
@@ -177,14 +178,14 @@ class Service(frontend.Displayable, ABC):
                     raise
         return self
 
-    def stop(self, timeout: float | None = STOP_TIMEOUT) -> bool:
+    def stop(self, timeout: Duration | None = STOP_TIMEOUT) -> bool:
         """Finish the work in hand and stop. Returns False if that takes more than ``timeout`` seconds."""
         deadline = Deadline(checks.optional_seconds("timeout", timeout, zero=True))
         fork.notice()
         run = self.latest_run
         return run is None or stop_runs([run], deadline)
 
-    def wait(self, timeout: float | None = None) -> bool:
+    def wait(self, timeout: Duration | None = None) -> bool:
         """Block until the service ends, and raise its fatal error. Returns False after ``timeout`` seconds."""
         deadline = Deadline(checks.optional_seconds("timeout", timeout, zero=True))
         fork.notice()

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
@@ -19,10 +19,12 @@ from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
-from wsqueue.messaging.settings import BrokerSettings
+from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
 from wsqueue.messaging.transactions import LazyBegin
 from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 __all__ = ["WSQueue"]
 
 _ATOMIC_STATE = ("in_atomic_block", "atomic_blocks", "savepoint_ids", "needs_rollback", "run_on_commit")
@@ -35,10 +37,10 @@ class WSQueue(FrameworkIntegration):
     The settings are read at each use, so under Django's test runner it follows to the test database.
     """
 
-    def __init__(self, using: str = DEFAULT_DB_ALIAS, **options: Any):
+    def __init__(self, using: str = DEFAULT_DB_ALIAS, **options: Unpack[BrokerOptions]):
         super().__init__()
         self._using = checks.name("using", using)
-        self._options = {**options, "connection": lambda: connections[using]}
+        self._options: dict[str, Any] = {**options, "connection": lambda: connections[using]}
         if "dsn" in options or "connection" in options:
             raise TypeError("WSQueue takes no dsn= or connection=: the database is the one that using= names")
         BrokerSettings(**self._options)  # checks the options now

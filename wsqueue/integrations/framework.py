@@ -8,15 +8,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from wsqueue.core import checks
 from wsqueue.core.service import Service
 from wsqueue.messaging import Broker, Consumer, Message
-from wsqueue.messaging.consumer.settings import ConsumerSettings, Handler
+from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerSettings, Handler, HandlerOptions, MessageHandler
+from wsqueue.messaging.message import Key
+from wsqueue.messaging.publisher import Delay
 from wsqueue.messaging.transactions import Begin
 
-H = TypeVar("H", bound=Handler)
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+M = TypeVar("M", bound=MessageHandler)
+B = TypeVar("B", bound=BatchHandler)
 F = TypeVar("F", bound=Callable[[], Service])
 
 
@@ -46,22 +51,56 @@ class FrameworkIntegration(ABC):
         """The :class:`~wsqueue.Broker`. Ask for it where it is used, and not at import."""
         return self._deployment().broker
 
-    def publish(self, type: str, payload: Any, **options: Any) -> int | None:
+    def publish(
+        self,
+        type: str,
+        payload: Any,
+        *,
+        queue: str = "default",
+        conn: Any = None,
+        delay: Delay = None,
+        schema_version: int = 1,
+        metadata: dict[str, Any] | None = None,
+        key: Key | None = None,
+        priority: int = 0,
+        dedupe_id: Key | None = None,
+    ) -> int | None:
         """:meth:`Broker.publish <wsqueue.Broker.publish>`, in the framework's transaction."""
-        return self.broker.publish(type, payload, **options)
+        return self.broker.publish(
+            type,
+            payload,
+            queue=queue,
+            conn=conn,
+            delay=delay,
+            schema_version=schema_version,
+            metadata=metadata,
+            key=key,
+            priority=priority,
+            dedupe_id=dedupe_id,
+        )
 
-    def publish_many(self, messages: Iterable[Message], **options: Any) -> int:
+    def publish_many(
+        self, messages: Iterable[Message], *, queue: str = "default", conn: Any = None, delay: Delay = None
+    ) -> int:
         """:meth:`Broker.publish_many <wsqueue.Broker.publish_many>`, in the framework's transaction."""
-        return self.broker.publish_many(messages, **options)
+        return self.broker.publish_many(messages, queue=queue, conn=conn, delay=delay)
 
-    def handler(self, queue: str, **options: Any) -> Callable[[H], H]:
+    @overload
+    def handler(
+        self, queue: str, *, batch_size: None = None, **options: Unpack[HandlerOptions]
+    ) -> Callable[[M], M]: ...
+
+    @overload
+    def handler(self, queue: str, *, batch_size: int, **options: Unpack[HandlerOptions]) -> Callable[[B], B]: ...
+
+    def handler(self, queue: str, **options: Any) -> Callable[[Any], Any]:
         """A decorator that declares the queue's handler. The options are :class:`~wsqueue.Consumer`'s."""
         if callable(queue):
             raise TypeError('handler needs the name of a queue, as in handler("orders")')
         if "transaction" in options:
             raise TypeError("handler takes no transaction=: the framework's transaction is used")
 
-        def declare(handler: H) -> H:
+        def declare(handler: Handler) -> Handler:
             ConsumerSettings(queue, handler, **options)  # checks the arguments now
             if queue in self._handlers and _source(self._handlers[queue][0]) != _source(handler):
                 raise ValueError(f"the queue {queue!r} has a handler already; give it one Router that holds both")

@@ -5,25 +5,29 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wsqueue.core import checks, frontend
+from wsqueue.core.checks import Duration
 from wsqueue.events import Events
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
-from wsqueue.messaging.consumer.settings import ConsumerSettings, Handler
+from wsqueue.messaging.consumer.settings import ConsumerSettings, MessageHandler
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.maintenance import Maintenance
-from wsqueue.messaging.message import Message, StoredMessage
+from wsqueue.messaging.message import Key, Message, StoredMessage
 from wsqueue.messaging.publisher import Delay, Publisher
-from wsqueue.messaging.settings import BrokerSettings
+from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
 from wsqueue.messaging.transactions import Begin
 from wsqueue.messaging.transactions.block import block
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Broker(frontend.Displayable):
@@ -55,7 +59,7 @@ class Broker(frontend.Displayable):
         require_transaction: bool = False,
         dumps: Callable[[Any], str | bytes] | None = None,
         loads: Callable[[str], Any] | None = None,
-        dedupe_window: float = 3600,
+        dedupe_window: Duration = 3600,
     ):
         settings = BrokerSettings(
             schema=schema,
@@ -66,7 +70,7 @@ class Broker(frontend.Displayable):
             require_transaction=require_transaction,
             dumps=dumps,
             loads=loads,
-            dedupe_window=dedupe_window,
+            dedupe_window=checks.seconds("dedupe_window", dedupe_window),
         )
         self.events = Events()
         self.database = Database(
@@ -84,7 +88,7 @@ class Broker(frontend.Displayable):
         frontend.current.broker_created(self)
 
     @classmethod
-    def local(cls, folder: str | os.PathLike[str], **options: Any) -> Broker:
+    def local(cls, folder: str | os.PathLike[str], **options: Unpack[BrokerOptions]) -> Broker:
         """A broker on a private PostgreSQL that keeps its data in ``folder``. The options are the constructor's."""
         server = LocalServer(folder)
         try:
@@ -122,14 +126,34 @@ class Broker(frontend.Displayable):
     # Publishing
 
     def publish(
-        self, type: str, payload: Any, *, queue: str = "default", conn: Any = None, delay: Delay = None, **options: Any
+        self,
+        type: str,
+        payload: Any,
+        *,
+        queue: str = "default",
+        conn: Any = None,
+        delay: Delay = None,
+        schema_version: int = 1,
+        metadata: dict[str, Any] | None = None,
+        key: Key | None = None,
+        priority: int = 0,
+        dedupe_id: Key | None = None,
     ) -> int | None:
         """Store a message and return its id, or None if it is a duplicate. The options are :class:`Message`'s.
 
         It joins the transaction of ``conn``, else this thread's :meth:`transaction` or handler, else that of the
         broker's ``connection()``, and else commits by itself. ``delay`` is seconds, a timedelta or an aware datetime.
         """
-        return self.publisher.publish([Message(type, payload, **options)], queue, conn, delay)[1]
+        message = Message(
+            type,
+            payload,
+            schema_version=schema_version,
+            metadata=metadata,
+            key=key,
+            priority=priority,
+            dedupe_id=dedupe_id,
+        )
+        return self.publisher.publish([message], queue, conn, delay)[1]
 
     def publish_many(
         self, messages: Iterable[Message], *, queue: str = "default", conn: Any = None, delay: Delay = None
@@ -149,7 +173,7 @@ class Broker(frontend.Displayable):
 
     # Consuming
 
-    def process(self, queue: str, handler: Handler, *, limit: int = 1, transaction: Begin | None = None) -> int:
+    def process(self, queue: str, handler: MessageHandler, *, limit: int = 1, transaction: Begin | None = None) -> int:
         """Deliver up to ``limit`` messages that are due, in this thread, and return how many the handler finished.
 
         Failures are retried later, as by a :class:`Consumer` with default settings.

@@ -112,10 +112,28 @@ class Message:
             checks.integer("priority", priority, least=-_INT32, most=_INT32 - 1)
 
     @classmethod
-    def from_json(cls, type: str, text: str, **options: Any) -> Message:
+    def from_json(
+        cls,
+        type: str,
+        text: str,
+        *,
+        schema_version: int = 1,
+        metadata: dict[str, Any] | None = None,
+        key: Key | None = None,
+        priority: int = 0,
+        dedupe_id: Key | None = None,
+    ) -> Message:
         """A message whose payload is stored as exactly this JSON text. If you edit the payload, the edit is stored."""
         codec.check_json(checks.instance("text", text, str))
-        message = cls(type, _Unparsed, **options)
+        message = cls(
+            type,
+            _Unparsed,
+            schema_version=schema_version,
+            metadata=metadata,
+            key=key,
+            priority=priority,
+            dedupe_id=dedupe_id,
+        )
         message.json_text = text
         return message
 

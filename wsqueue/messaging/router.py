@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from wsqueue.core import checks
 from wsqueue.core.patterns import Pattern
 from wsqueue.errors import Unrouted
-from wsqueue.messaging.consumer.settings import Handler, check_handler
+from wsqueue.messaging.consumer.settings import BatchHandler, Handler, MessageHandler, check_handler
 from wsqueue.messaging.message import Delivery
 
-H = TypeVar("H", bound=Handler)
+H = TypeVar("H", bound=MessageHandler | BatchHandler)
 
 _REMEMBERED_TYPES = 1000
 

@@ -4,11 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 from wsqueue.postgres.database import check_schema
 from wsqueue.postgres.dsn import Dsn
+
+
+class BrokerOptions(TypedDict, total=False):
+    """The options of :class:`~wsqueue.Broker`, as a type for the functions that pass them on."""
+
+    schema: str
+    pool_size: int
+    migrate: bool
+    notify: bool
+    listen_dsn: Any
+    connection: Callable[[], Any] | None
+    require_transaction: bool
+    dumps: Callable[[Any], str | bytes] | None
+    loads: Callable[[str], Any] | None
+    dedupe_window: Duration
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,6 +6,7 @@ import threading
 from datetime import datetime, timezone
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 from wsqueue.limiter.clock import NEVER, SECOND, Clock, ClockCondition, nanoseconds
 
 _NOTIFIED = -1  # in place of a sleeper's time, so that it counts as due
@@ -48,7 +49,7 @@ class FakeClock(Clock):
         with self._timeline.changed:
             return sum(until > self._timeline.time for until in self._timeline.sleepers.values())
 
-    def wait_for_calls(self, count: int, timeout: float = 10) -> None:
+    def wait_for_calls(self, count: int, timeout: Duration = 10) -> None:
         """Block until at least that many calls are waiting. Raises ``TimeoutError`` after ``timeout`` real seconds."""
         checks.integer("count", count)
         with self._timeline.changed:

@@ -18,6 +18,7 @@ from urllib.parse import parse_qsl, urlsplit
 from websocket import ABNF, WebSocketException, frame_buffer
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 from wsqueue.core.service import Run, Service
 from wsqueue.errors import WSQueueError
 
@@ -96,7 +97,7 @@ class FeedConnection:
                 raise self._disconnected() from None
             self.sent += 1
 
-    def recv(self, timeout: float | None = 10) -> str | bytes:
+    def recv(self, timeout: Duration | None = 10) -> str | bytes:
         """The client's next message. Raises ``TimeoutError``, or :class:`Disconnected` when no more can come."""
         try:
             message = self._peer.received.get(timeout=checks.optional_seconds("timeout", timeout, zero=True))
@@ -107,7 +108,7 @@ class FeedConnection:
             raise self._disconnected()
         return message
 
-    def sleep(self, seconds: float) -> None:
+    def sleep(self, seconds: Duration) -> None:
         """Pause the script. Raises :class:`Disconnected` as soon as the connection ends."""
         if self._peer.ended.wait(checks.seconds("seconds", seconds, zero=True)):
             raise self._disconnected()

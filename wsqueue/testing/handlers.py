@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 from wsqueue.core import checks
 from wsqueue.core.service import Service
@@ -13,11 +13,43 @@ from wsqueue.messaging import Broker, Consumer, Delivery, Message
 from wsqueue.messaging.codec import Codec
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
-from wsqueue.messaging.consumer.settings import Handler, check_handler
+from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerOptions, MessageHandler, check_handler
 from wsqueue.messaging.encoder import Encoder
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 _ROUNDS = 100
 _ROUND_SIZE = 1000
+
+
+@overload
+def drain(*services: Service, limit: int | None = None) -> int: ...
+
+
+@overload
+def drain(
+    broker: Broker,
+    queue: str,
+    handler: MessageHandler,
+    /,
+    *,
+    limit: int | None = None,
+    batch_size: None = None,
+    **options: Unpack[ConsumerOptions],
+) -> int: ...
+
+
+@overload
+def drain(
+    broker: Broker,
+    queue: str,
+    handler: BatchHandler,
+    /,
+    *,
+    limit: int | None = None,
+    batch_size: int,
+    **options: Unpack[ConsumerOptions],
+) -> int: ...
 
 
 def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
@@ -87,7 +119,7 @@ def _check_empty(waiting: dict[Consumer, dict[str, Any]]) -> None:
 
 
 def deliver(
-    handler: Handler,
+    handler: MessageHandler | BatchHandler,
     *messages: Message,
     queue: str = "default",
     attempt: int = 1,
@@ -113,6 +145,7 @@ def deliver(
     deliveries = []
     for number, record in enumerate(map(Encoder(codec).record, messages), 1):
         deliveries.append(Delivery((*record, number, failed, 0), queue, codec.loads, _GivenConnection(conn), None))
+    given: Any
     for given in [deliveries] if batch else deliveries:
         checks.ran("handler", handler(given))
 

@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import WSQueueError
 from wsqueue.websocket import frames
@@ -30,7 +31,7 @@ class Connection:
     def __repr__(self) -> str:
         return f"<Connection {self.number}>"
 
-    def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
+    def send(self, data: object, timeout: Duration | None = SEND_TIMEOUT) -> None:
         """Send a str as text, bytes as binary, or any other value as JSON text. Any thread may.
 
         Returning means that the frame is queued. Raises :class:`ConnectError` if the connection has ended, or if
@@ -39,7 +40,7 @@ class Connection:
         deadline = Deadline(checks.optional_seconds("timeout", timeout, zero=True))
         self._driver.send(frames.encode_message(data), deadline)
 
-    def recv(self, timeout: float | None = None) -> str | bytes:
+    def recv(self, timeout: Duration | None = None) -> str | bytes:
         """Inside ``on_connect``, take the next message, which then never reaches ``on_frame``.
 
         Raises :class:`TimeoutError` after ``timeout``, which is the source's ``connect_timeout`` unless given.
@@ -71,10 +72,10 @@ class RedriveConnection(Connection):
         self.state = {}
         self.subprotocol = None
 
-    def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
+    def send(self, data: object, timeout: Duration | None = SEND_TIMEOUT) -> None:
         """A reply to an old message means nothing on another connection, so it is dropped."""
 
-    def recv(self, timeout: float | None = None) -> str | bytes:
+    def recv(self, timeout: Duration | None = None) -> str | bytes:
         raise WSQueueError("ws.recv() works only inside on_connect: later messages go to on_frame")
 
     def reconnect(self) -> None:

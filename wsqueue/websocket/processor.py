@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wsqueue.core import checks, fork
+from wsqueue.core.checks import Duration
 from wsqueue.core.service import STOP_TIMEOUT, Run, Service
 from wsqueue.errors import Fatal, SourceClosed
 from wsqueue.websocket.buffer import Chunk
@@ -47,7 +48,7 @@ class Processor(Service):
         *,
         concurrency: int = 1,
         batch_size: int | None = None,
-        batch_timeout: float = 1,
+        batch_timeout: Duration = 1,
         key: Callable[[Any], Hashable] | None = None,
         on_error: Callable[[Exception, Any], object] | None = None,
     ):
@@ -74,7 +75,7 @@ class Processor(Service):
     def __repr__(self) -> str:
         return f"<Processor of {self.source!r}>"
 
-    def stop(self, timeout: float | None = STOP_TIMEOUT) -> bool:
+    def stop(self, timeout: Duration | None = STOP_TIMEOUT) -> bool:
         """Stop the source, handle all that it has read, and stop.
 
         Returns False if items are left: no call begins after ``timeout``, and they wait for the next start.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from wsqueue.backoff import Schedule
+from wsqueue.backoff import RetryDelay
 from wsqueue.websocket.address import Address
 
 
@@ -24,7 +24,7 @@ class SourceSettings:
     ping_timeout: float | None
     idle_timeout: float | None
     connect_timeout: float
-    backoff: Schedule
+    backoff: RetryDelay
     max_retries: int | None
     max_message_size: int
     ssl_context: ssl.SSLContext | None

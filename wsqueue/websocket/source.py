@@ -9,8 +9,9 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Literal
 
-from wsqueue.backoff import Backoff, Schedule, schedule
+from wsqueue.backoff import Backoff, BackoffArgument, retry_delay
 from wsqueue.core import checks, fork, frontend
+from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import Service
 from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
@@ -63,12 +64,12 @@ class WebSocketSource(Service):
         on_connect: Callable[[Connection], object] | None = None,
         on_frame: Callable[[Any, Connection], list[Any] | Iterator[Any] | None] | None = None,
         heartbeat: object = None,
-        heartbeat_interval: float = 20,
-        ping_interval: float | None = 20,
-        ping_timeout: float | None = 20,
-        idle_timeout: float | None = None,
-        connect_timeout: float = 10,
-        backoff: float | Schedule = _BACKOFF,
+        heartbeat_interval: Duration = 20,
+        ping_interval: Duration | None = 20,
+        ping_timeout: Duration | None = 20,
+        idle_timeout: Duration | None = None,
+        connect_timeout: Duration = 10,
+        backoff: BackoffArgument = _BACKOFF,
         max_retries: int | None = None,
         buffer_size: int = 10_000,
         buffer_bytes: int = 64 * _MIB,
@@ -95,7 +96,7 @@ class WebSocketSource(Service):
             ping_timeout=checks.optional_seconds("ping_timeout", ping_timeout),
             idle_timeout=checks.optional_seconds("idle_timeout", idle_timeout),
             connect_timeout=checks.seconds("connect_timeout", connect_timeout),
-            backoff=schedule(backoff, _BACKOFF),
+            backoff=retry_delay(backoff, _BACKOFF),
             max_retries=checks.optional_integer("max_retries", max_retries, least=0),
             max_message_size=checks.integer("max_message_size", max_message_size),
             ssl_context=None if ssl_context is None else checks.instance("ssl_context", ssl_context, ssl.SSLContext),
@@ -132,7 +133,7 @@ class WebSocketSource(Service):
         except SourceClosed:
             return None
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: Duration | None = None) -> Any:
         """The next item.
 
         Raises :class:`queue.Empty` after ``timeout``. Once the source has ended and its buffer is empty, raises its
@@ -143,12 +144,12 @@ class WebSocketSource(Service):
             for item in self._buffer.next_items(deadline):
                 return item
 
-    def get_batch(self, limit: int, timeout: float | None = None) -> list[Any]:
+    def get_batch(self, limit: int, timeout: Duration | None = None) -> list[Any]:
         """Up to ``limit`` items, as soon as there is one. Raises as :meth:`get` does."""
         deadline = _deadline(timeout)
         return self._buffer.take(1, checks.integer("limit", limit), deadline, nullcontext())
 
-    def take(self, n: int, timeout: float | None = None) -> list[Any]:
+    def take(self, n: int, timeout: Duration | None = None) -> list[Any]:
         """The next ``n`` items, or fewer if the timeout or the end comes first. With none, raises as :meth:`get` does.
 
         They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to pause them.
@@ -166,7 +167,7 @@ class WebSocketSource(Service):
         fork.notice()
         return None if self.latest_run is None else self.latest_run.established
 
-    def send(self, data: object, timeout: float | None = SEND_TIMEOUT) -> None:
+    def send(self, data: object, timeout: Duration | None = SEND_TIMEOUT) -> None:
         """:meth:`Connection.send` on the connection that is up. Raises :class:`ConnectError` if there is none."""
         if (ws := self._established()) is None:
             raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
@@ -215,7 +216,7 @@ class WebSocketSource(Service):
             self.latest_run.ask_to_stop(deadline)
 
 
-def _deadline(timeout: float | None) -> Deadline:
+def _deadline(timeout: Duration | None) -> Deadline:
     fork.notice()
     return _NEVER if timeout is None else Deadline(checks.seconds("timeout", timeout, zero=True))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from wsqueue.core import checks, frontend
+from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import STOP_TIMEOUT, Run, Service, stop_runs
 from wsqueue.integrations.notebook import cells, display
@@ -59,6 +60,6 @@ def install() -> None:
     frontend.current = NotebookFrontend()
 
 
-def stop_all(timeout: float | None = STOP_TIMEOUT) -> bool:
+def stop_all(timeout: Duration | None = STOP_TIMEOUT) -> bool:
     """Stop every service that a cell has started, also those that no name refers to any more."""
     return stop_runs(_runs.all(), Deadline(checks.optional_seconds("timeout", timeout, zero=True)))

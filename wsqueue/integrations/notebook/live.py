@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 from wsqueue.core.service import Run, Service
 from wsqueue.errors import WSQueueError
 from wsqueue.ingest import Ingest
@@ -30,7 +31,7 @@ _POINTS = 60
 _WIDTH, _HEIGHT = 180, 28
 
 
-def watch(*things: Watched, interval: float = 1) -> Watch:
+def watch(*things: Watched, interval: Duration = 1) -> Watch:
     """Show the things' rates under this cell, and keep them current while other cells run. It consumes nothing."""
     return Watch(things, interval).start()
 
@@ -38,7 +39,7 @@ def watch(*things: Watched, interval: float = 1) -> Watch:
 class Watch(Service):
     """A live table. It ends with :meth:`stop`, or when its cell is run again."""
 
-    def __init__(self, things: Sequence[Watched], interval: float):
+    def __init__(self, things: Sequence[Watched], interval: Duration):
         super().__init__()
         if not things:
             raise TypeError("watch() needs something to watch")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
-from wsqueue.backoff import Schedule
+from wsqueue.backoff import BackoffArgument
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
 from wsqueue.core.service import Service
 from wsqueue.messaging.broker import Broker
 from wsqueue.messaging.consumer.executor import Executor
@@ -15,11 +16,17 @@ from wsqueue.messaging.consumer.settings import (
     LEASE,
     MAX_ATTEMPTS,
     MAX_CRASHES,
+    BatchHandler,
+    ConsumerOptions,
     ConsumerSettings,
     Handler,
+    MessageHandler,
 )
 from wsqueue.messaging.consumer.workers import ConsumerRun
 from wsqueue.messaging.transactions import Begin
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Consumer(Service):
@@ -41,6 +48,22 @@ class Consumer(Service):
 
     latest_run: ConsumerRun | None
 
+    @overload
+    def __init__(
+        self,
+        broker: Broker,
+        queue: str,
+        handler: MessageHandler,
+        *,
+        batch_size: None = None,
+        **options: Unpack[ConsumerOptions],
+    ): ...
+
+    @overload
+    def __init__(
+        self, broker: Broker, queue: str, handler: BatchHandler, *, batch_size: int, **options: Unpack[ConsumerOptions]
+    ): ...
+
     def __init__(
         self,
         broker: Broker,
@@ -50,14 +73,14 @@ class Consumer(Service):
         concurrency: int = 4,
         ordered: bool = False,
         batch_size: int | None = None,
-        backoff: float | Schedule = DEFAULT_BACKOFF,
+        backoff: BackoffArgument = DEFAULT_BACKOFF,
         max_attempts: int | None = MAX_ATTEMPTS,
         max_crashes: int = MAX_CRASHES,
         skip_dead: bool = False,
-        handler_timeout: float | None = None,
+        handler_timeout: Duration | None = None,
         transaction: Begin | None = None,
-        poll_interval: float = 1,
-        lease: float = LEASE,
+        poll_interval: Duration = 1,
+        lease: Duration = LEASE,
     ):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
@@ -73,10 +96,10 @@ class Consumer(Service):
             max_attempts=max_attempts,
             max_crashes=max_crashes,
             skip_dead=bool(skip_dead),
-            handler_timeout=handler_timeout,
+            handler_timeout=checks.optional_seconds("handler_timeout", handler_timeout),
             transaction=transaction,
-            poll_interval=poll_interval,
-            lease=lease,
+            poll_interval=checks.seconds("poll_interval", poll_interval),
+            lease=checks.seconds("lease", lease),
         )
 
     def _new_run(self) -> ConsumerRun:

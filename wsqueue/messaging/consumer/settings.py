@@ -6,12 +6,17 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
-from wsqueue.backoff import Backoff, Schedule, schedule
+from wsqueue.backoff import Backoff, BackoffArgument, RetryDelay, retry_delay
 from wsqueue.core import checks
+from wsqueue.core.checks import Duration
+from wsqueue.messaging.message import Delivery
 from wsqueue.messaging.transactions import Begin
 
+MessageHandler = Callable[[Delivery], object]
+BatchHandler = Callable[[list[Delivery]], object]
+#: Either kind, once ``batch_size`` has been checked against it.
 Handler = Callable[[Any], object]
 H = TypeVar("H", bound=Handler)
 
@@ -29,6 +34,24 @@ def check_handler(handler: H) -> H:
     return handler
 
 
+class HandlerOptions(TypedDict, total=False):
+    """The options of :class:`~wsqueue.Consumer` but ``batch_size`` and ``transaction``, as a type for overloads."""
+
+    concurrency: int
+    ordered: bool
+    backoff: BackoffArgument
+    max_attempts: int | None
+    max_crashes: int
+    skip_dead: bool
+    handler_timeout: Duration | None
+    poll_interval: Duration
+    lease: Duration
+
+
+class ConsumerOptions(HandlerOptions, total=False):
+    transaction: Begin | None
+
+
 @dataclass(frozen=True)
 class ConsumerSettings:
     """The arguments of :class:`~wsqueue.Consumer`, checked. The defaults are those of ``broker.process``."""
@@ -38,7 +61,7 @@ class ConsumerSettings:
     concurrency: int = 1
     ordered: bool | None = None  # None follows the queue's consumers
     batch_size: int | None = None
-    backoff: float | Schedule = DEFAULT_BACKOFF
+    backoff: BackoffArgument = DEFAULT_BACKOFF
     max_attempts: int | None = MAX_ATTEMPTS
     max_crashes: int = MAX_CRASHES
     skip_dead: bool = False
@@ -61,5 +84,5 @@ class ConsumerSettings:
         checks.store_seconds(self, "lease")
 
     @functools.cached_property
-    def retry_delay(self) -> Schedule:
-        return schedule(self.backoff, DEFAULT_BACKOFF)
+    def retry_delay(self) -> RetryDelay:
+        return retry_delay(self.backoff, DEFAULT_BACKOFF)
