@@ -28,6 +28,7 @@ test = [
     "nbclient",
     "pandas",
     "psycopg[binary]",
+    "pydantic>=2",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",

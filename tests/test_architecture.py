@@ -88,4 +88,13 @@ def test_importing_starts_nothing_and_loads_no_optional_package(spawn):
         print(*{name.split(".")[0] for name in sys.modules})
     """)
     assert child.line() == "True set()"
-    assert not set(child.line().split()) & {"click", "rich", "sqlalchemy", "django", "flask", "psycopg", "pytest"}
+    assert not set(child.line().split()) & {
+        "click",
+        "rich",
+        "sqlalchemy",
+        "django",
+        "flask",
+        "psycopg",
+        "pytest",
+        "pydantic",
+    }

@@ -22,6 +22,7 @@ from wsqueue.testing import deliver, drain
 
 def one(message: Delivery) -> None: ...
 def many(messages: list[Delivery]) -> int: return 0
+def parsed(message: Delivery) -> list[int]: return message.parse(list[int])
 def number(n: int) -> None: ...
 
 minute = timedelta(minutes=1)
@@ -58,6 +59,7 @@ Consumer(broker, "q", many)
 Consumer(broker, "q", one, batch_size=10)
 Consumer(broker, "q", one, concurency=2)
 Consumer(broker, "q", lambda message: message.paylod)
+broker.peek()[0].parse(Event).nam
 broker.process("q", number)
 router.on("a")(number)
 queues.handler("q")(number)

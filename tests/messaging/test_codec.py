@@ -1,7 +1,6 @@
 """The codec against the standard ``json`` module, which defines what is accepted and what it means."""
 
 import base64
-import dataclasses
 import enum
 import json
 import sys
@@ -42,7 +41,6 @@ class Side(str, enum.Enum):
     BUY = "buy"
 
 
-@dataclasses.dataclass(eq=False)
 class Agreeable:
     def __eq__(self, other):
         return True

@@ -19,9 +19,12 @@ import msgspec
 
 from wsqueue.core import checks
 from wsqueue.errors import SerializationError
+from wsqueue.messaging import models
 
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 256
+_PAYLOAD = "the payload"
+_USE_A_MODEL = "a payload with other types can be a dataclass, a msgspec.Struct or a pydantic model"
 _PLAIN_DEPTH = 32  # a walk takes more of the caller's stack than the parser does
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -38,7 +41,7 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _refuse_object(value: object) -> NoReturn:
-    raise TypeError(f"a {type(value).__name__} is not a JSON value; convert it, or give the broker dumps= and loads=")
+    raise TypeError(f"a {type(value).__name__} is not a JSON value")
 
 
 _standard_encode = json.JSONEncoder(
@@ -85,7 +88,7 @@ def _check_size(what: str, length: int) -> None:
         raise SerializationError(f"{what} is larger than {MAX_BYTES >> 20} MiB")
 
 
-def parse(text: str, what: str = "the payload") -> Any:
+def parse(text: str, what: str = _PAYLOAD) -> Any:
     """The value of JSON text that can be stored as it is."""
     length = len(text) if text.isascii() or len(text) > MAX_BYTES else size(text)
     if length is None:
@@ -114,7 +117,7 @@ def _surely_parses(text: str) -> bool:
     return True
 
 
-def check_json(text: str, what: str = "the payload") -> None:
+def check_json(text: str, what: str = _PAYLOAD) -> None:
     """Raise what ``parse`` would, without building the value."""
     if not _surely_parses(text):
         parse(text, what)
@@ -162,8 +165,8 @@ def _is_plain(value: object, levels: int) -> bool:
     return type(value) in _SCALARS
 
 
-def dumps(value: object, what: str = "the payload") -> str:
-    """JSON text from which an equal value comes back."""
+def dumps(value: object, what: str = _PAYLOAD) -> str:
+    """JSON text from which an equal value comes back. Only a payload may be a model."""
     try:
         if _is_plain(value, _PLAIN_DEPTH) and len(data := _encode(value)) <= MAX_BYTES:
             text = data.decode()
@@ -175,6 +178,10 @@ def dumps(value: object, what: str = "the payload") -> str:
 
 
 def _standard_dumps(value: object, what: str) -> str:
+    if what == _PAYLOAD and models.is_model(value):
+        check_json(text := models.dumps(value))
+        return text
+    advice = f"; {_USE_A_MODEL}" if what == _PAYLOAD else ""
     if isinstance(value, str):
         _check_size(what, len(value))
     try:
@@ -182,12 +189,12 @@ def _standard_dumps(value: object, what: str) -> str:
     except RecursionError:
         raise SerializationError(f"{what} is nested more than {MAX_DEPTH} levels deep") from None
     except (TypeError, ValueError) as error:
-        raise SerializationError(f"{what} cannot be stored: {error}") from None
+        raise SerializationError(f"{what} cannot be stored: {error}{advice}") from None
     if size(text) is None:
         text = text.encode(errors="backslashreplace").decode()  # Python escapes a surrogate as JSON does
     if parse(text, what) != value:
         raise SerializationError(
-            f"{what} would not come back equal: JSON has no tuples, only str keys, and joins surrogate pairs"
+            f"{what} would not come back equal: JSON has no tuples, only str keys, and joins surrogate pairs{advice}"
         )
     return text
 

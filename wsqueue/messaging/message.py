@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import traceback
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 from uuid import UUID
 
 import msgspec
 
 from wsqueue.core import checks
 from wsqueue.errors import SerializationError
-from wsqueue.messaging import codec
+from wsqueue.messaging import codec, models
 from wsqueue.messaging.row import (
     ATTEMPTS,
     DEDUPE_ID,
@@ -36,6 +37,7 @@ MAX_KEY = 512
 MAX_ERROR = 16_000
 _INT32, _INT64 = 2**31, 2**63
 
+T = TypeVar("T")
 Key = str | int | UUID
 
 _UNDECODED: Any = object()
@@ -77,7 +79,7 @@ class Message:
     """Something to publish.
 
     :param type: a dot-separated name, which routers match.
-    :param payload: any JSON value, or ``bytes``.
+    :param payload: any JSON value, ``bytes``, or a dataclass, ``msgspec.Struct`` or pydantic model.
     :param schema_version: the version of the payload's shape, for handlers to tell old from new.
     :param metadata: a dict of JSON values that travels beside the payload.
     :param key: messages with the same key are handled one at a time, in order. It is stored as text.
@@ -201,6 +203,15 @@ class BaseMessage(msgspec.Struct, eq=False):  # a Struct is made several times f
             row = self._row
             payload = self._payload = self.raw if row[IS_BYTES] else self._loads(row[PAYLOAD])
         return payload
+
+    def parse(self, kind: builtins.type[T]) -> T:
+        """The payload as a dataclass, ``msgspec.Struct`` or pydantic model, or a type such as ``list[Order]``.
+
+        Raises :class:`SerializationError` if it does not fit.
+        """
+        stored_as_json = self._loads is codec.loads or self._row[IS_BYTES]
+        parsed: T = models.parse(kind, self.raw) if stored_as_json else models.convert(kind, self.payload)
+        return parsed
 
     @property
     def metadata(self) -> dict[str, Any]:
