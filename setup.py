@@ -10,6 +10,7 @@ hosts = {
     "prometheus": ["prometheus-client>=0.17"],
     "requests": ["requests>=2.30"],
     "httpx": ["httpx>=0.25"],
+    "pandas": ["pandas>=1.5"],
     "notebook": ["ipykernel>=6.15"],
 }
 # The API reference imports every integration.
@@ -26,7 +27,6 @@ test = [
     "matplotlib",
     "mypy",
     "nbclient",
-    "pandas",
     "psycopg[binary]",
     "pydantic>=2",
     "pytest",

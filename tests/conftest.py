@@ -4,6 +4,7 @@ import secrets
 import threading
 import time
 
+import psycopg2.errors
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -63,7 +64,11 @@ def schema(server):
     """The name of a schema that does not exist yet, and is dropped afterwards."""
     name = f"test_{secrets.token_hex(6)}"
     yield name
-    server.sql(f"SET lock_timeout = '20s'; DROP SCHEMA IF EXISTS {name} CASCADE")
+    drop = f"SET lock_timeout = '20s'; DROP SCHEMA IF EXISTS {name} CASCADE"
+    try:
+        server.sql(drop)
+    except psycopg2.errors.DeadlockDetected:  # with the last statement of a service, which did not wait for its answer
+        server.sql(drop)
 
 
 @pytest.fixture
@@ -99,6 +104,7 @@ def spawn(request):
 def tiny_blocks(monkeypatch):
     """Two messages are packed already, and a block ends after five, so that every boundary is met often."""
     monkeypatch.setattr("wsqueue.messaging.batches.MIN_BLOCK", 2)
+    monkeypatch.setattr("wsqueue.messaging.batches.MIN_SHARED_BLOCK", 2)
     monkeypatch.setattr("wsqueue.messaging.batches.BLOCK_MESSAGES", 5)
 
 
@@ -107,6 +113,7 @@ def storage(request, monkeypatch):
     """Runs a test with each way of storing what this process publishes in bulk."""
     if request.param == "rows":
         monkeypatch.setattr("wsqueue.messaging.batches.MIN_BLOCK", 10**9)
+        monkeypatch.setattr("wsqueue.messaging.batches.MIN_SHARED_BLOCK", 10**9)
     elif request.param == "tiny blocks":
         request.getfixturevalue("tiny_blocks")
     return request.param

@@ -17,6 +17,7 @@ from wsqueue.errors import (
     Retry,
     SerializationError,
     SourceClosed,
+    StreamError,
     Throttled,
     TransactionError,
     UnfinishedWork,
@@ -27,7 +28,7 @@ from wsqueue.events import Event
 from wsqueue.ingest import Ingest
 from wsqueue.integrations.notebook import frontend as _notebook
 from wsqueue.limiter import CallQueue, Grant, Limit, RateLimiter, RatePool
-from wsqueue.messaging import BlockedLine, Broker, Consumer, Delivery, Message, Router, StoredMessage
+from wsqueue.messaging import BlockedLine, Broker, Consumer, Delivery, Message, Router, StoredMessage, Stream
 from wsqueue.websocket import Connection, Processor, WebSocketSource
 
 __all__ = [
@@ -62,6 +63,8 @@ __all__ = [
     "SerializationError",
     "SourceClosed",
     "StoredMessage",
+    "Stream",
+    "StreamError",
     "Throttled",
     "TransactionError",
     "UnfinishedWork",

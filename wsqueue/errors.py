@@ -63,6 +63,10 @@ class SerializationError(WSQueueError, ValueError):
     """A value cannot be stored so that it comes back equal. Like any bad argument, it is also a ``ValueError``."""
 
 
+class StreamError(WSQueueError, ValueError):
+    """A stream does not exist, or cannot be rewound or deleted as asked. Nothing has been changed."""
+
+
 class OrderConflict(WSQueueError):
     """A living consumer of the queue has the other ``ordered`` setting."""
 

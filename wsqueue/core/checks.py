@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import AsyncGenerator, Collection, Coroutine, Generator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -38,6 +38,17 @@ def store_seconds(settings: object, field: str, *, zero: bool = False, optional:
     """Check a duration in a frozen dataclass, and leave it there as seconds."""
     check = optional_seconds if optional else seconds
     object.__setattr__(settings, field, check(field, getattr(settings, field), zero=zero))
+
+
+def optional_moment(argument: str, value: object) -> datetime | None:
+    """Accept an aware datetime."""
+    if value is None:
+        return None
+    if not isinstance(value, datetime):
+        raise TypeError(f"{argument} must be a datetime, not {type(value).__name__}")
+    if value.utcoffset() is None:
+        raise ValueError(f"{argument} is a naive datetime; give it a time zone, as in datetime.now(timezone.utc)")
+    return value
 
 
 def integer(argument: str, value: object, *, least: int = 1, most: int | None = None) -> int:

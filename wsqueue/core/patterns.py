@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+
 from wsqueue.core import checks
 
 
@@ -25,3 +28,16 @@ class Pattern:
             if not used:
                 return False
         return len(words) in used
+
+
+def to_regex(patterns: Iterable[Pattern]) -> str:
+    """A regular expression that matches a dot and a name, if any of the patterns matches that name.
+
+    It is for PostgreSQL, whose engine does not backtrack.
+    """
+    wildcards = {"*": r"\.[^.]*", "#": r"(?:\..*)?"}
+    choices = (
+        "".join(wildcards.get(word) or re.escape(f".{word}") for word in pattern.text.split("."))
+        for pattern in patterns
+    )
+    return f"^(?:{'|'.join(choices)})$"

@@ -28,7 +28,7 @@ _RESIGN = "SELECT wsqueue.resign(%(feed)s, %(me)s)"
 _BATCH = """
 SELECT * FROM wsqueue.ingest_batch(
     %(feed)s, %(me)s, %(number)s, %(resumes)s, %(replays)s, %(only_repeats)s,
-    %(moves)s, %(new_checkpoint)s, %(shared)s, %(tail)s::text[], {}
+    %(moves)s, %(new_checkpoint)s, %(shared)s, %(tail)s::text[], %(to_stream)s, {}
 )
 """
 
@@ -124,9 +124,12 @@ class Election:
         """The next batch, ready for :meth:`stage`. The one before may still be under way."""
         settings = self._settings
         self._prepared += 1
-        arguments, values = settings.broker.publisher.arguments(settings.queue, records, brief=True)
+        to_stream = settings.stream is not None
+        arguments, values = settings.broker.publisher.arguments(
+            settings.queue, records, brief=True, to_stream=to_stream
+        )
         values.update(update._asdict(), tail=list(update.tail), number=self._prepared, only_repeats=only_repeats)
-        values.update(self._identity, resumes=settings.resumes, replays=settings.replays)
+        values.update(self._identity, resumes=settings.resumes, replays=settings.replays, to_stream=to_stream)
         return self._connection.bind(self._database.sql(_BATCH.format(arguments)), values)
 
     def stage(self, batch: Statement) -> None:

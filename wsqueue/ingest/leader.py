@@ -114,7 +114,8 @@ class Leader:
 
     def _known_ids(self, ids: list[str]) -> Collection[str]:
         """Those of the dedupe ids that the queue will have seen once the batch under way has committed."""
-        [(known,)] = self._query("SELECT wsqueue.known_ids(%s, %s)", self._settings.queue, ids)
+        scope = (self._settings.queue, self._settings.stream is not None)
+        [(known,)] = self._query("SELECT wsqueue.known_ids(wsqueue.dedupe_scope(%s, %s), %s)", *scope, ids)
         return (
             {*known, *{record[DEDUPE_ID] for record in self._sent.records}.intersection(ids)}
             if self._sent

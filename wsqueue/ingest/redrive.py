@@ -69,7 +69,8 @@ class Redriver:
             self._database.query(_FAIL, [queue, id, describe(error)])
             return RedriveResult(dead=1)
         arguments, values = self._settings.broker.publisher.arguments(queue, records, brief=True, may_pack=False)
-        [(stored,)] = self._database.query(f"SELECT wsqueue.replace_letter({id}, {arguments})", values)
+        to_stream = self._settings.stream is not None and queue == self._settings.queue
+        [(stored,)] = self._database.query(f"SELECT wsqueue.replace_letter({id}, {to_stream}, {arguments})", values)
         return RedriveResult() if stored is None else RedriveResult(stored, len(records) - stored)
 
     def _convert(self, letter: OpenedLetter) -> list[Record]:

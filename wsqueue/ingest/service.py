@@ -1,4 +1,4 @@
-"""Ingest: the service that stores a feed in a queue."""
+"""Ingest: the service that stores a feed in a queue or a stream."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from wsqueue.ingest.settings import IngestSettings
 from wsqueue.ingest.writer import Writer
 from wsqueue.messaging.broker import Broker
 from wsqueue.messaging.message import Key
+from wsqueue.messaging.stream import Stream
 from wsqueue.websocket.source import WebSocketSource
 
 
 class Ingest(Service):
-    """Writes the items of ``source`` to ``queue``, in order. It starts and stops the source.
+    """Writes the items of ``source`` to a queue or a :class:`Stream`, in order. It starts and stops the source.
 
     :param name: names the feed's checkpoint. Of all ingests with one name one writes, and the others stand by.
     :param transform: turns an item into a :class:`Message`, a list of them, or None.
@@ -34,7 +35,7 @@ class Ingest(Service):
         self,
         broker: Broker,
         source: WebSocketSource,
-        queue: str,
+        queue: str | Stream,
         *,
         name: str,
         transform: Transform | None = None,
@@ -45,17 +46,22 @@ class Ingest(Service):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
         self.source = checks.instance("source", source, WebSocketSource)
-        self.queue = checks.name("queue", queue)
+        self.stream = queue if isinstance(queue, Stream) else None
+        self.queue = queue.name if isinstance(queue, Stream) else checks.name("queue", queue)
+        if self.stream is not None and self.stream.database is not broker.database:
+            raise ValueError("the stream comes from another broker; make it with this one's stream()")
         self.name = checks.name("name", name)
         if position is not None and source.overflow != "block":
             raise ValueError("with position, the source needs overflow='block', or the checkpoint would pass its drops")
         converter = Converter(broker.publisher, transform, key)
         position = checks.optional_function("position", position)
         on_stored = checks.optional_function("on_stored", on_stored)
-        self._settings = IngestSettings(broker, source, queue, name, converter, position, on_stored)
+        self._settings = IngestSettings(broker, source, self.queue, name, converter, position, on_stored, self.stream)
         self._counts = Counter(stored=0, duplicates=0, dead=0, batches=0)
 
     def _new_run(self) -> Writer:
+        if self.stream is not None:
+            self.stream.declare()
         return Writer(self._settings, IngestReporter(self._settings, self._counts, self.events))
 
     def stats(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from wsqueue.ingest.converter import Converter
 from wsqueue.messaging.broker import Broker
+from wsqueue.messaging.stream import Stream
 from wsqueue.websocket.source import WebSocketSource
 
 
@@ -20,6 +21,7 @@ class IngestSettings:
     converter: Converter
     position: Callable[[Any], Any] | None
     on_stored: Callable[[Any], object] | None
+    stream: Stream | None = None  # then ``queue`` is its name, and that queue gets the dead letters
 
     @property
     def resumes(self) -> bool:

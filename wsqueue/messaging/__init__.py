@@ -5,5 +5,6 @@ from wsqueue.messaging.broker import Broker
 from wsqueue.messaging.consumer.consumer import Consumer
 from wsqueue.messaging.message import Delivery, Message, StoredMessage
 from wsqueue.messaging.router import Router
+from wsqueue.messaging.stream import Stream
 
-__all__ = ["BlockedLine", "Broker", "Consumer", "Delivery", "Message", "Router", "StoredMessage"]
+__all__ = ["BlockedLine", "Broker", "Consumer", "Delivery", "Message", "Router", "StoredMessage", "Stream"]

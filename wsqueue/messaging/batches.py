@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, repeat
-from operator import itemgetter
+from operator import itemgetter, truediv
 from typing import Any
 
 from wsqueue.messaging import codec
-from wsqueue.messaging.row import DEDUPE_ID, ERROR, KEY, METADATA, PAYLOAD, PRIORITY, RECORD_COLUMNS, Record
+from wsqueue.messaging.row import DEDUPE_ID, ERROR, ID, KEY, METADATA, PAYLOAD, PRIORITY, RECORD_COLUMNS, TENANT, Record
+from wsqueue.postgres.connections import Row
 
 #: Fewer messages than this are cheaper as rows.
 MIN_BLOCK = 16
+#: The same for a stream, whose upkeep can merge a small block only if no queue has an entry for it.
+MIN_SHARED_BLOCK = 64
 #: A block has at most this many messages, and about this many bytes.
 BLOCK_MESSAGES = 500
 BLOCK_BYTES = 2**20
@@ -21,7 +24,7 @@ _SEPARATOR = "\x1e"
 _JOINED = (PAYLOAD, METADATA)  # long and full of quotes, so JSON arrays of them would be slow on both sides
 
 
-def to_sql(records: list[Record], *, may_pack: bool) -> tuple[str, dict[str, Any]]:
+def to_sql(records: list[Record], *, may_pack: bool, shared: bool = False) -> tuple[str, dict[str, Any]]:
     """An expression of the type ``wsqueue.batch[]``, and the values for its named placeholders."""
     if any(map(itemgetter(DEDUPE_ID), records)):
         records = _first_of_each_id(records)
@@ -34,23 +37,33 @@ def to_sql(records: list[Record], *, may_pack: bool) -> tuple[str, dict[str, Any
         return f"%({name})s"
 
     rows = [
-        f"ROW({len(run)}, {pack}, NULL, {', '.join(map(placeholder, _fields(run, pack)))})::wsqueue.batch"
-        for run, pack in (_split(records) if may_pack else [(records, False)])
+        f"ROW({len(run)}, {pack}, NULL, NULL, {', '.join(map(placeholder, _fields(run, pack)))})::wsqueue.batch"
+        for run, pack in (
+            _split(records, MIN_SHARED_BLOCK if shared else MIN_BLOCK) if may_pack else [(records, False)]
+        )
         if run
     ]
     return f"ARRAY[{', '.join(rows)}]::wsqueue.batch[]", values
 
 
-def from_block(count: int, common: str, columns: Sequence[str | None]) -> list[Iterable[Any]]:
-    """The columns of a block's records, from its stored ones in the order of ``RECORD_COLUMNS``."""
+def from_block(block: Row, *more: object) -> tuple[Iterable[Row], Sequence[int]]:
+    """The rows of a ``wsqueue.client_block``, each with ``more`` at its end, and their ids."""
+    first_id, _, positions, count, id_list, published_at, times, common, *columns = block
     shared = codec.loads(common)
     values: list[Iterable[Any]] = []
     for index, (name, text) in enumerate(zip(RECORD_COLUMNS, columns, strict=True)):
         if text is None:
-            values.append(repeat(shared.get(name), count))
+            values.append(repeat(shared.get(name)))
         else:
             values.append(text.split(_SEPARATOR) if index in _JOINED else codec.loads(text))
-    return values
+    ids = range(first_id, first_id + count) if id_list is None else codec.loads(id_list)
+    moments = repeat(published_at) if times is None else map(truediv, codec.loads(times), repeat(1e6))
+    rows = zip(*values, ids, repeat(0), repeat(0), moments, *map(repeat, more), strict=False)
+    if positions is None:
+        return rows, ids
+    whole = list(rows)
+    wanted = [whole[position - 1] for position in codec.loads(positions)]
+    return wanted, [row[ID] for row in wanted]
 
 
 def _first_of_each_id(records: list[Record]) -> list[Record]:
@@ -60,12 +73,12 @@ def _first_of_each_id(records: list[Record]) -> list[Record]:
     return list(firsts.values())
 
 
-def _split(records: list[Record]) -> Iterator[tuple[list[Record], bool]]:
-    """Runs of the records, in order, and for each whether to pack it. A block has one priority and no dead letter."""
+def _split(records: list[Record], least: int) -> Iterator[tuple[list[Record], bool]]:
+    """Runs of the records, and whether to pack each. A block has one priority, no error and no tenant."""
     loose: list[Record] = []
-    for (_, error), group in groupby(records, itemgetter(PRIORITY, ERROR)):
+    for (_, error, tenant), group in groupby(records, itemgetter(PRIORITY, ERROR, TENANT)):
         run = list(group)
-        if error is not None or len(run) < MIN_BLOCK:
+        if error is not None or tenant is not None or len(run) < least:
             loose += run
             continue
         yield loose, False

@@ -17,9 +17,10 @@ from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.settings import ConsumerSettings, MessageHandler
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.maintenance import Maintenance
-from wsqueue.messaging.message import Key, Message, StoredMessage
+from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage
 from wsqueue.messaging.publisher import Delay, Publisher
 from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
+from wsqueue.messaging.stream import Stream
 from wsqueue.messaging.transactions import Begin
 from wsqueue.messaging.transactions.block import block
 from wsqueue.postgres.database import Database
@@ -138,6 +139,7 @@ class Broker(frontend.Displayable):
         key: Key | None = None,
         priority: int = 0,
         dedupe_id: Key | None = None,
+        tenant: Key | None = None,
     ) -> int | None:
         """Store a message and return its id, or None if it is a duplicate. The options are :class:`Message`'s.
 
@@ -152,11 +154,12 @@ class Broker(frontend.Displayable):
             key=key,
             priority=priority,
             dedupe_id=dedupe_id,
+            tenant=tenant,
         )
         return self.publisher.publish([message], queue, conn, delay)[1]
 
     def publish_many(
-        self, messages: Iterable[Message], *, queue: str = "default", conn: Any = None, delay: Delay = None
+        self, messages: Iterable[Publishable], *, queue: str = "default", conn: Any = None, delay: Delay = None
     ) -> int:
         """Store all the messages, in order, or none. Returns how many were no duplicates. An iterator is streamed."""
         return self.publisher.publish(messages, queue, conn, delay)[0]
@@ -170,6 +173,20 @@ class Broker(frontend.Displayable):
         """
         checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
         return block(self.database, self.publisher.orphans, isolation)
+
+    # Streams
+
+    def stream(self, name: str, *, retain: checks.Duration | None = None, max_bytes: float | None = None) -> Stream:
+        """The stream of this name. Its first use creates it or changes the settings that are given.
+
+        :param retain: for how long it keeps a message. 0 keeps nothing. Without it, the stream must exist.
+        :param max_bytes: about the most that it keeps on disk. ``math.inf`` removes that bound.
+        """
+        return Stream(self.database, self.publisher, self.codec.loads, name, retain, max_bytes)
+
+    def streams(self) -> list[str]:
+        """The names of the streams."""
+        return self.admin.streams()
 
     # Consuming
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from wsqueue.messaging import codec
-from wsqueue.messaging.message import Message
+from wsqueue.messaging.message import BaseMessage, Message, Publishable
 from wsqueue.messaging.row import Record, make_record, size_of
 
 _BYTES = (bytes, bytearray)
@@ -22,8 +22,10 @@ class Encoder:
             return codec.from_bytes(payload), True
         return self._dumps(payload), False
 
-    def record(self, message: Message, key: str | None = None, metadata: str | None = None) -> Record:
+    def record(self, message: Publishable, key: str | None = None, metadata: str | None = None) -> Record:
         """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace the message's."""
+        if isinstance(message, BaseMessage):
+            return message.as_record()
         if not isinstance(message, Message):
             raise TypeError(f"expected a Message, not {type(message).__name__}")
         if metadata is None and message.metadata:
@@ -32,10 +34,10 @@ class Encoder:
         payload, is_bytes = self.encode(message.payload) if text is None else (text, False)
         return make_record(
             payload, is_bytes, message.type, key or message.key, metadata,
-            message.dedupe_id, message.priority, message.schema_version,
+            message.dedupe_id, message.priority, message.schema_version, None, message.tenant,
         )  # fmt: skip
 
-    def records(self, messages: Iterator[Message], max_count: int, max_bytes: int) -> list[Record]:
+    def records(self, messages: Iterator[Publishable], max_count: int, max_bytes: int) -> list[Record]:
         """The records of the next messages, up to the one that reaches a limit. Empty when the iterator has ended.
 
         Each message is encoded before the next is asked for, because an iterator may reuse one payload for all.
@@ -54,7 +56,7 @@ class Encoder:
                 max_bytes -= len(text)
                 record: Record = (
                     text, False, message.type, message.key, None,
-                    message.dedupe_id, message.priority, message.schema_version, None,
+                    message.dedupe_id, message.priority, message.schema_version, None, message.tenant,
                 )  # fmt: skip
             else:
                 record = self.record(message)

@@ -91,6 +91,8 @@ class Maintenance:
         if self._next_full_pass.passed:
             self._expired_up_to, self._next_full_pass = None, Deadline(FULL_PASS_INTERVAL)
         [(self._expired_up_to, more)] = self._database.query(
-            "SELECT * FROM wsqueue.expire_dedupe_ids(%s)", (self._expired_up_to,), via=connection
+            "SELECT reached, wsqueue.keep_streams() OR more FROM wsqueue.expire_dedupe_ids(%s)",
+            (self._expired_up_to,),
+            via=connection,
         )
         return bool(more)

@@ -6,7 +6,7 @@ import builtins
 import functools
 import traceback
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timezone
 from typing import Any, ClassVar, TypeVar
 from uuid import UUID
 
@@ -26,10 +26,13 @@ from wsqueue.messaging.row import (
     METADATA,
     PAYLOAD,
     PRIORITY,
+    PUBLISHED_AT,
     QUEUED_AT,
     SCHEMA_VERSION,
     STATE,
+    TENANT,
     TYPE,
+    Record,
 )
 from wsqueue.postgres.connections import Row
 
@@ -85,9 +88,20 @@ class Message:
     :param key: messages with the same key are handled one at a time, in order. It is stored as text.
     :param priority: a lower number goes first.
     :param dedupe_id: a message is not stored if its queue has lately seen this id. It is stored as text.
+    :param tenant: within a priority, the tenants of a queue take turns. It is stored as text.
     """
 
-    __slots__ = ("_payload", "dedupe_id", "json_text", "key", "metadata", "priority", "schema_version", "type")
+    __slots__ = (
+        "_payload",
+        "dedupe_id",
+        "json_text",
+        "key",
+        "metadata",
+        "priority",
+        "schema_version",
+        "tenant",
+        "type",
+    )
 
     def __init__(
         self,
@@ -99,6 +113,7 @@ class Message:
         key: Key | None = None,
         priority: int = 0,
         dedupe_id: Key | None = None,
+        tenant: Key | None = None,
     ):
         # A million of these are made at a time, so what is known to pass is not checked again.
         self.type = _check_type(type) if isinstance(type, str) else checks.name("type", type)
@@ -108,6 +123,7 @@ class Message:
         self.key = None if key is None else check_key("key", key)
         self.priority = priority
         self.dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
+        self.tenant = None if tenant is None else check_key("tenant", tenant)
         self.json_text: str | None = None
         if schema_version is not _FIRST_VERSION or priority is not _NORMAL_PRIORITY:
             checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
@@ -189,6 +205,12 @@ class BaseMessage(msgspec.Struct, eq=False):  # a Struct is made several times f
     priority: ClassVar[int] = _column(PRIORITY, "A lower number goes first.")
     schema_version: ClassVar[int] = _column(SCHEMA_VERSION, "The version of the payload's shape.")
     dedupe_id: ClassVar[str | None] = _column(DEDUPE_ID, "The dedupe id, as text.")
+    tenant: ClassVar[str | None] = _column(TENANT, "The tenant, as text.")
+
+    @property
+    def published_at(self) -> datetime:
+        """When it was published, by the database's clock. A retry or a rewind does not change that."""
+        return datetime.fromtimestamp(self._row[PUBLISHED_AT], timezone.utc)
 
     @property
     def raw(self) -> str | bytes:
@@ -219,6 +241,14 @@ class BaseMessage(msgspec.Struct, eq=False):  # a Struct is made several times f
         metadata: dict[str, Any] = codec.loads(self._row[METADATA] or "{}")
         return metadata
 
+    def as_record(self) -> Record:
+        """For publishing it again.
+
+        :meta private:
+        """
+        row = self._row
+        return (*row[:METADATA], row[METADATA] or None, *row[DEDUPE_ID:ERROR], None, row[TENANT])
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.type} in {self.queue}>"
 
@@ -239,10 +269,27 @@ class Delivery(BaseMessage):
 
 
 class StoredMessage(BaseMessage):
-    """A message as an operator sees it."""
+    """A message at rest, in a queue or a stream. For one of a stream, ``queue`` is the stream's name."""
 
     attempts: ClassVar[int] = _column(ATTEMPTS, "How many attempts have failed.")
-    state: ClassVar[str] = _column(STATE, "``ready``, ``running``, ``delayed``, ``retry`` or ``dead``.")
+    state: ClassVar[str] = _column(
+        STATE, "``ready``, ``running``, ``delayed``, ``retry``, ``dead``, or in a stream ``kept``."
+    )
     error: ClassVar[str | None] = _column(ERROR, "The latest failure: a one-line summary, and then the traceback.")
-    queued_at: ClassVar[datetime] = _column(QUEUED_AT, "When it joined its line.")
     due: ClassVar[datetime | None] = _column(DUE, "When it is due if it is delayed or to be retried, or when it died.")
+
+    @property
+    def queued_at(self) -> datetime:
+        """When it joined its line."""
+        queued_at: datetime | None = self._row[QUEUED_AT]
+        return queued_at or self.published_at
+
+
+class Preview(StoredMessage):
+    """A stored message whose payload may be cut short."""
+
+    def as_record(self) -> Record:
+        raise ValueError("a message that was read with preview= cannot be published: its payload may be cut short")
+
+
+Publishable = Message | BaseMessage

@@ -15,7 +15,7 @@ from wsqueue.errors import TransactionError
 from wsqueue.events import Events
 from wsqueue.messaging import batches, drivers
 from wsqueue.messaging.encoder import Encoder
-from wsqueue.messaging.message import Message
+from wsqueue.messaging.message import Publishable
 from wsqueue.messaging.row import Record
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
@@ -38,8 +38,7 @@ def _due(delay: Delay) -> Sql:
     if delay is None:
         return "NULL", {}
     if isinstance(delay, datetime):
-        if delay.utcoffset() is None:
-            raise ValueError("delay is a naive datetime; give it a time zone, as in datetime.now(timezone.utc)")
+        checks.optional_moment("delay", delay)
         if (ahead := delay.timestamp() - time.time()) > 0:
             checks.seconds("delay", ahead)
         return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
@@ -49,7 +48,7 @@ def _due(delay: Delay) -> Sql:
     return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
 
 
-def _chunks(encoder: Encoder, messages: Iterable[Message]) -> Iterator[list[Record]]:
+def _chunks(encoder: Encoder, messages: Iterable[Publishable]) -> Iterator[list[Record]]:
     remaining = chain(messages)  # never asks an iterator again once it has ended
     while chunk := encoder.records(remaining, CHUNK_MESSAGES, CHUNK_BYTES):
         yield chunk
@@ -73,24 +72,40 @@ class Publisher:
         self.encode = encoder.encode
         self.record = encoder.record
 
-    def arguments(self, queue: str, records: list[Record], *, brief: bool, may_pack: bool = True) -> Sql:
-        """The named arguments of ``wsqueue.store`` for these records. ``brief`` says that it commits at once."""
-        expression, fields = batches.to_sql(records, may_pack=may_pack)
-        values = {"into_queue": queue, "brief": brief, **self._settings}
-        return ", ".join([*(f"{name} => %({name})s" for name in values), f"batches => {expression}"]), values | fields
+    def arguments(
+        self, name: str, records: list[Record], *, brief: bool, may_pack: bool = True, to_stream: bool = False
+    ) -> Sql:
+        """Five arguments for ``wsqueue.store`` or ``wsqueue.append``. ``brief`` says that it commits at once."""
+        expression, fields = batches.to_sql(records, may_pack=may_pack, shared=to_stream)
+        values = {"destination": name, "brief": brief, **self._settings, **fields}
+        return f"%(destination)s, {expression}, %(dedupe_window)s, %(notify)s, %(brief)s", values
 
-    def publish(self, messages: Iterable[Message], queue: str, conn: Any, delay: Delay) -> tuple[int, int | None]:
-        """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those."""
+    def publish(
+        self, messages: Iterable[Publishable], queue: str, conn: Any, delay: Delay, declared_in: str | None = None
+    ) -> tuple[int, int | None]:
+        """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those.
+
+        With ``declared_in``, which is what ``wsqueue.declare_stream`` returned, ``queue`` names a stream.
+        """
         checks.name("queue", queue)
         due, due_values = _due(delay)
         chunks, several = _look_ahead(_chunks(self._encoder, messages))
         self.orphans.end()
-        raw = self._joined(conn)
+        raw = self.joined(conn)
+        if self._require_transaction and (raw is None or not drivers.in_transaction(raw)):
+            raise TransactionError(
+                "this publish would commit by itself, and require_transaction=True;"
+                " pass conn= with an open transaction, or use broker.transaction()"
+            )
         brief = not several and (raw is None or not drivers.in_transaction(raw))
 
         def statement(chunk: list[Record]) -> Sql:
-            arguments, values = self.arguments(queue, chunk, brief=brief, may_pack=not due_values)
-            return f"SELECT * FROM wsqueue.store({arguments}, due_at => {due})", values | due_values
+            arguments, values = self.arguments(
+                queue, chunk, brief=brief, may_pack=not due_values, to_stream=bool(declared_in)
+            )
+            if declared_in:
+                return f"SELECT * FROM wsqueue.append({arguments}, '{declared_in}')", values
+            return f"SELECT * FROM wsqueue.store({arguments}, {due})", values | due_values
 
         statements = map(statement, chunks)
         if raw is not None:
@@ -103,7 +118,13 @@ class Publisher:
         self._events.emit("message.published", queue=queue, count=stored)
         return stored, results[-1][1] if results else None
 
-    def _joined(self, conn: Any) -> Any:
+    def execute(self, conn: Any, select: str, values: dict[str, Any]) -> Any:
+        """Run one SELECT, for however long it takes, in the transaction that a publish would join. Returns its row."""
+        if (raw := self.joined(conn)) is None:
+            return self._database.query(select, values, timeout=None)[0]
+        return self._in_their_transaction(raw, [(select, values)], several=False)[0]
+
+    def joined(self, conn: Any) -> Any:
         """The connection whose transaction a publish joins, or None."""
         if conn is None and (joined := scope_of(self._database)) is not None:
             conn = joined.conn
@@ -111,13 +132,7 @@ class Publisher:
             # On a limiter's helper thread, the function cannot find the caller's transaction: `conn` then raises.
             inside = scope.innermost()
             conn = inside.conn if inside is not None and inside.detached else self._connection()
-        raw = None if conn is None else drivers.unwrap(conn)
-        if self._require_transaction and (raw is None or not drivers.in_transaction(raw)):
-            raise TransactionError(
-                "this publish would commit by itself, and require_transaction=True;"
-                " pass conn= with an open transaction, or use broker.transaction()"
-            )
-        return raw
+        return None if conn is None else drivers.unwrap(conn)
 
     def _in_their_transaction(self, raw: Any, statements: Iterable[Sql], several: bool) -> list[Any]:
         self._database.prepare()

@@ -11,16 +11,21 @@ from typing import Any
 Record = tuple[Any, ...]
 
 #: The columns of ``wsqueue.message`` that a record fills.
-RECORD_COLUMNS = ("payload", "is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schema_version", "error")
-#: The columns of a row. The last three are read only for operators.
-COLUMNS = (*RECORD_COLUMNS, "id", "attempts", "deferrals", "state", "queued_at", "due")
+RECORD_COLUMNS = (
+    "payload", "is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schema_version", "error", "tenant"
+)  # fmt: skip
+#: The columns of a row. ``published_at`` is a Unix time. The last three are read only for operators.
+COLUMNS = (*RECORD_COLUMNS, "id", "attempts", "deferrals", "published_at", "state", "queued_at", "due")
 
-PAYLOAD, IS_BYTES, TYPE, KEY, METADATA, DEDUPE_ID, PRIORITY, SCHEMA_VERSION, ERROR = range(len(RECORD_COLUMNS))
-ID, ATTEMPTS, DEFERRALS, STATE, QUEUED_AT, DUE = range(len(RECORD_COLUMNS), len(COLUMNS))
+PAYLOAD, IS_BYTES, TYPE, KEY, METADATA, DEDUPE_ID, PRIORITY, SCHEMA_VERSION, ERROR, TENANT = range(len(RECORD_COLUMNS))
+ID, ATTEMPTS, DEFERRALS, PUBLISHED_AT, STATE, QUEUED_AT, DUE = range(len(RECORD_COLUMNS), len(COLUMNS))
+
+_DEFAULT_EXPRESSIONS = {"published_at": "date_part('epoch', coalesce(published_at, queued_at))"}
 
 
 def select_list(last: int, **expressions: str) -> str:
     """SQL that reads a row up to the column ``last``, with these expressions in place of the columns they name."""
+    expressions = _DEFAULT_EXPRESSIONS | expressions
     return ", ".join(expressions.get(column, column) for column in COLUMNS[: last + 1])
 
 
@@ -34,9 +39,10 @@ def make_record(
     priority: int = 0,
     schema_version: int = 1,
     error: str | None = None,
+    tenant: str | None = None,
 ) -> Record:
     """A record with an ``error`` is stored as a dead letter."""
-    return payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
+    return payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error, tenant
 
 
 def size_of(record: Record) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING, Any, overload
 from wsqueue.core import checks
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError, WSQueueError
-from wsqueue.messaging import Broker, Consumer, Delivery, Message
+from wsqueue.messaging import Broker, Consumer, Delivery
 from wsqueue.messaging.codec import Codec
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerOptions, MessageHandler, check_handler
 from wsqueue.messaging.encoder import Encoder
+from wsqueue.messaging.message import Publishable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -120,7 +122,7 @@ def _check_empty(waiting: dict[Consumer, dict[str, Any]]) -> None:
 
 def deliver(
     handler: MessageHandler | BatchHandler,
-    *messages: Message,
+    *messages: Publishable,
     queue: str = "default",
     attempt: int = 1,
     batch: bool = False,
@@ -144,7 +146,8 @@ def deliver(
     codec = Codec(dumps, loads)
     deliveries = []
     for number, record in enumerate(map(Encoder(codec).record, messages), 1):
-        deliveries.append(Delivery((*record, number, failed, 0), queue, codec.loads, _GivenConnection(conn), None))
+        row = (*record, number, failed, 0, time.time())
+        deliveries.append(Delivery(row, queue, codec.loads, _GivenConnection(conn), None))
     given: Any
     for given in [deliveries] if batch else deliveries:
         checks.ran("handler", handler(given))

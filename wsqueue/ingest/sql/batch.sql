@@ -53,7 +53,7 @@ $$;
 -- stored, also when it is repeated, or null if it is refused.
 CREATE OR REPLACE FUNCTION wsqueue.ingest_batch(
     feed text, me bigint, number bigint, resumes boolean, replays boolean, only_repeats boolean,
-    moves boolean, new_checkpoint text, shared boolean, tail text[],
+    moves boolean, new_checkpoint text, shared boolean, tail text[], is_stream boolean,
     into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
     OUT added bigint, OUT last_batch bigint
 ) LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
@@ -78,14 +78,19 @@ BEGIN
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 100);
     END IF;
-    SELECT s.stored INTO added FROM wsqueue.store(into_queue, batches, kept_for, notify, brief) s;
+    IF is_stream THEN
+        SELECT s.stored INTO added FROM wsqueue.append(into_queue, batches, kept_for, notify, brief) s;
+    ELSE
+        SELECT s.stored INTO added FROM wsqueue.store(into_queue, batches, kept_for, notify, brief) s;
+    END IF;
     IF keeps_ids AND added > 0 THEN
         -- An outage or a silence of the feed counts for at most a tenth of the window.
         feed_row.dedupe_clock := feed_row.dedupe_clock
             + least(greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0), dedupe_window / 10);
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.track_ingest_ids(
-            feed, into_queue, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001)
+            feed, wsqueue.dedupe_scope(into_queue, is_stream), feed_row.dedupe_clock,
+            moment + make_interval(secs => kept_for - 0.001)
         );
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 10);
     END IF;
@@ -98,7 +103,7 @@ BEGIN
         INSERT INTO wsqueue.ingest_tail VALUES (feed, feed_row.checkpoint, tail);
     END IF;
     UPDATE wsqueue.ingest
-    SET batch = number, batch_stored = added, stored = stored + added, beat = clock_timestamp(),
+    SET batch = number, batch_stored = added, stored = stored + added, beat = clock_timestamp(), to_stream = is_stream,
         checkpoint = feed_row.checkpoint, shares_positions = shares_positions OR shared,
         dedupe_clock = feed_row.dedupe_clock, dedupe_clock_at = feed_row.dedupe_clock_at,
         last_item_at = CASE WHEN added = 0 AND (cardinality(batches) > 0 OR only_repeats) THEN last_item_at

@@ -47,10 +47,8 @@ BEGIN
             moving := ARRAY(SELECT id FROM wsqueue.placed_between(of_queue, old_place, ids[1]));
         END IF;
         UPDATE wsqueue.message SET seq = seq + CASE WHEN first_place < old_place THEN -extra ELSE extra END
-        WHERE id = ANY (moving) AND (cardinality(moving) <= 100000 OR key = ANY (keys) OR keyed) IS TRUE;
-        UPDATE wsqueue.message SET searched_to = NULL
-        WHERE id = ANY (ARRAY(SELECT id FROM wsqueue.placed_between(of_queue, 0, ids[1]))) AND searched_to IS NOT NULL;
-        PERFORM wsqueue.lower_floors(of_queue, lowest);
+        WHERE id = ANY (moving) AND queue = of_queue AND (cardinality(moving) <= 100000 OR key = ANY (keys) OR keyed) IS TRUE;
+        PERFORM wsqueue.make_way(of_queue, lowest, keyed_entries => true);
     END IF;
     FOR n IN 0..extra LOOP
         UPDATE wsqueue.message SET seq = first_place + n WHERE id = ids[n + 1];
@@ -96,7 +94,8 @@ $$;
 -- Replaces a redriven letter by its messages, of which there may be none. The arguments from `into_queue` on are those
 -- of wsqueue.store, with nothing to pack. Returns how many were no duplicates, or null if the letter is gone.
 CREATE OR REPLACE FUNCTION wsqueue.replace_letter(
-    letter bigint, into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean
+    letter bigint, is_stream boolean,
+    into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean
 ) RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 DECLARE
     old_place bigint := wsqueue.end_redrive(into_queue, letter);
@@ -107,8 +106,12 @@ BEGIN
         RETURN NULL;
     END IF;
     before_id := nextval('wsqueue.message_seq');
-    SELECT * INTO made FROM wsqueue.store(into_queue, batches, dedupe_window, notify, brief);
-    IF made.stored > 0 THEN
+    IF is_stream THEN  -- a stream is a record, so they go at its end
+        SELECT * INTO made FROM wsqueue.append(into_queue, batches, dedupe_window, notify, brief);
+    ELSE
+        SELECT * INTO made FROM wsqueue.store(into_queue, batches, dedupe_window, notify, brief);
+    END IF;
+    IF made.stored > 0 AND NOT is_stream THEN
         PERFORM wsqueue.take_place(into_queue, ARRAY(
             SELECT id FROM wsqueue.message
             WHERE id > before_id AND id <= made.last_id AND xmin = pg_current_xact_id()::xid ORDER BY id

@@ -9,7 +9,7 @@ from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
 _SKIP_AHEAD = f"""
 WITH waiting AS (SELECT id, due FROM wsqueue.message WHERE {SET_ASIDE} AND state IN ('delayed', 'retry'))
 UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waiting) - now(), '0')
-WHERE id IN (SELECT id FROM waiting) AND state IN ('delayed', 'retry')
+WHERE id IN (SELECT id FROM waiting) AND queue = %(queue)s AND state IN ('delayed', 'retry')
 """
 
 

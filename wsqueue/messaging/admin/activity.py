@@ -23,6 +23,7 @@ class IngestSnapshot:
     leader: str | None
     stored: int
     last_item_age: float | None
+    to_stream: bool = False  # whether ``queue`` names a stream
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ class OldTransaction:
 
 
 _CONSUMERS = """
-SELECT queue, name, concurrency, wsqueue.count_unfinished(ids),
+SELECT queue, name, concurrency, wsqueue.count_unfinished(queue, ids),
        extract(epoch FROM clock_timestamp() - started_at)::float8
 FROM wsqueue.consumer WHERE NOT wsqueue.lapsed(beat, lease, presence) ORDER BY queue, name, started_at
 """
 
 _INGESTS = """
 SELECT name, queue, CASE WHEN leader IS NOT NULL AND NOT wsqueue.lapsed(beat, lease, presence) THEN leader_name END,
-       stored, extract(epoch FROM clock_timestamp() - last_item_at)::float8
+       stored, extract(epoch FROM clock_timestamp() - last_item_at)::float8, to_stream
 FROM wsqueue.ingest WHERE queue IS NOT NULL ORDER BY name
 """
 

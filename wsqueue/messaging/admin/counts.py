@@ -35,7 +35,7 @@ SELECT name FROM used WHERE name <> '' UNION SELECT name FROM wsqueue.queue ORDE
 _STAT_EXPRESSIONS = {
     "ready": "scanned.ready + aside.ready",
     "delayed": "aside.delayed",
-    "running": f"wsqueue.count_unfinished(ARRAY({RUNNING_IDS}))",
+    "running": f"wsqueue.count_unfinished(%(queue)s, ARRAY({RUNNING_IDS}))",
     "dead": "aside.dead",
     "oldest_age": "extract(epoch FROM clock_timestamp() - least(scanned.since, aside.since))::float8",
     "next_due": "extract(epoch FROM aside.next_due - now())::float8",
@@ -49,7 +49,10 @@ SET LOCAL jit = off;
 SELECT {", ".join(_STAT_EXPRESSIONS.values())}
 FROM (
     SELECT coalesce(sum({MESSAGES}), 0) AS ready, min(queued_at) AS since
-    FROM wsqueue.message WHERE {IN_SCAN} AND id NOT IN ({RUNNING_IDS})
+    FROM (
+        SELECT packed, queued_at FROM wsqueue.message WHERE {IN_SCAN} AND id NOT IN ({RUNNING_IDS})
+        UNION ALL SELECT packed, queued_at FROM wsqueue.owed_entries(%(queue)s)
+    ) m
 ) scanned, (
     SELECT count(*) FILTER (WHERE {IS_READY}) AS ready,
            min(CASE state WHEN 'delayed' THEN due ELSE queued_at END) FILTER (WHERE {IS_READY}) AS since,
@@ -73,6 +76,9 @@ SELECT CASE WHEN {ORDERED} THEN EXISTS (SELECT FROM wsqueue.message WHERE {SET_A
 class Counts(AdminBase):
     def queues(self, timeout: float = TIMEOUT) -> list[str]:
         return [name for (name,) in self._database.query(_QUEUES, timeout=timeout)]
+
+    def streams(self, timeout: float = TIMEOUT) -> list[str]:
+        return [name for (name,) in self._database.query("SELECT name FROM wsqueue.stream ORDER BY 1", timeout=timeout)]
 
     def stats(self, queue: str, timeout: float = TIMEOUT) -> dict[str, Any]:
         [row] = self._database.query(_STATS, {"queue": queue}, timeout=timeout)

@@ -49,7 +49,8 @@ SELECT summary, n, ids, due, type, key, error, substr(payload, 1, 1000) FROM (
         ORDER BY due DESC, seq DESC LIMIT %(among)s
     ) latest
     GROUP BY summary ORDER BY n DESC, summary LIMIT %(limit)s
-) groups, LATERAL (SELECT * FROM wsqueue.message WHERE id = ids[1] OFFSET 0) newest ORDER BY n DESC, summary
+) groups, LATERAL (SELECT * FROM wsqueue.message WHERE id = ids[1] AND queue = %(queue)s OFFSET 0) newest
+ORDER BY n DESC, summary
 """
 
 _SELECTION = "%(queue)s, %(error)s, %(ids)s::bigint[], %(died_by)s"

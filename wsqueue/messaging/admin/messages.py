@@ -14,7 +14,7 @@ from wsqueue.messaging.admin.base import (
     SET_ASIDE,
     AdminBase,
 )
-from wsqueue.messaging.message import StoredMessage
+from wsqueue.messaging.message import Preview, StoredMessage
 from wsqueue.messaging.row import COLUMNS, DUE, select_list
 from wsqueue.postgres.connections import Row
 
@@ -40,17 +40,19 @@ _PEEK = f"""
 SET LOCAL jit = off;
 WITH front AS (
     SELECT *, sum({MESSAGES}) OVER (ORDER BY priority, seq) - {MESSAGES} AS before
-    FROM (SELECT m AS whole, * FROM wsqueue.message m WHERE {IN_SCAN} ORDER BY priority, seq LIMIT %(limit)s) scan
+    FROM (
+        (SELECT * FROM wsqueue.message WHERE {IN_SCAN} ORDER BY priority, seq LIMIT %(limit)s)
+        UNION ALL SELECT * FROM wsqueue.owed_entries(%(queue)s)
+    ) scan
 )
 SELECT {", ".join(COLUMNS)} FROM (
     SELECT {_STORED}, seq FROM front WHERE packed IS NULL
     UNION ALL
     SELECT {select_list(DUE, payload=_PREVIEW, state=_STATE.format(row="entry"))}, seq FROM (
-        SELECT m.*, e.id AS entry, e.seq + m.id + e.id AS seq, e.priority, e.error, e.attempts, e.deferrals, e.state,
-               e.queued_at, e.due
+        SELECT m.*, e.id AS entry, e.seq + m.id + e.id AS seq, e.attempts, e.deferrals, e.state, e.queued_at, e.due
         FROM (SELECT * FROM front WHERE packed IS NOT NULL AND before < %(limit)s OFFSET 0) e,
-            wsqueue.entry_messages(e.whole, e.positions) m
-        WHERE m.id NOT IN (SELECT unnest(ids) FROM wsqueue.receipt)
+            LATERAL (SELECT * FROM wsqueue.block WHERE id = -e.id OFFSET 0) k, wsqueue.block_messages(k, e.positions) m
+        WHERE m.id NOT IN (SELECT unnest(ids) FROM wsqueue.receipt WHERE queue = %(queue)s)
     ) packed
     UNION ALL
     SELECT {_STORED}, seq FROM unnest('{{parked,retry,delayed}}'::wsqueue.state[]) wanted, LATERAL (
@@ -87,13 +89,15 @@ WITH holder AS (
     FROM holder ORDER BY waiting DESC, place LIMIT %(limit)s
 )
 SELECT {_STORED}, line, waiting
-FROM counted, LATERAL (SELECT * FROM wsqueue.message WHERE id = first OFFSET 0) m ORDER BY waiting DESC, place
+FROM counted, LATERAL (SELECT * FROM wsqueue.message WHERE id = first AND queue = %(queue)s OFFSET 0) m
+ORDER BY waiting DESC, place
 """
 
 
 class Messages(AdminBase):
     def peek(self, queue: str, limit: int, preview: int | None) -> list[StoredMessage]:
-        return [StoredMessage(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit, preview)]
+        kind = Preview if preview else StoredMessage
+        return [kind(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit, preview)]
 
     def dead_letters(self, queue: str, limit: int) -> list[StoredMessage]:
         return [StoredMessage(row, queue, self._loads) for row in self._rows(_DEAD_LETTERS, queue, limit)]
@@ -101,7 +105,7 @@ class Messages(AdminBase):
     def blocked(self, queue: str, limit: int, preview: int | None) -> list[BlockedLine]:
         lines = []
         for row in self._rows(_BLOCKED, queue, limit, preview):
-            first = StoredMessage(row, queue, self._loads)
+            first = (Preview if preview else StoredMessage)(row, queue, self._loads)
             lines.append(BlockedLine(key=row[-2], message=first, reason=first.state, waiting=row[-1]))
         return lines
 

@@ -96,7 +96,9 @@ class Attempt:
             self.transaction = None
         elif (
             transaction.may_skip_commit
-            and self.database.query(f"SELECT wsqueue.is_unfinished({self._locate(self.rows[0])})")[0][0]
+            and self.database.query(
+                f"SELECT wsqueue.is_unfinished(%s, {self._locate(self.rows[0])})", [self._claims.queue]
+            )[0][0]
         ):
             raise TransactionError("transaction= ended without committing; Session.begin commits, for example")
 

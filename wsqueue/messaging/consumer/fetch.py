@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import repeat
 
 from wsqueue.messaging import batches
 from wsqueue.messaging.consumer.reports import OpenClaim
-from wsqueue.messaging.row import DEFERRALS, ID, select_list, size_of
+from wsqueue.messaging.row import ID, PUBLISHED_AT, select_list, size_of
 from wsqueue.postgres.connections import Row
 
 # The test of the turn fails after a failover that lost the claim, when the ids may belong to other messages.
 # The subquery keeps the planner from weighing each id.
 _CLAIMED = """
-m.id = ANY ((SELECT %(ids)s::int8[])::int8[])
+m.id = ANY ((SELECT %(ids)s::int8[])::int8[]) AND m.queue = %(queue)s
 AND EXISTS (SELECT FROM wsqueue.consumers(%(queue)s) WHERE id = %(me)s AND turn = %(turn)s)
 """
 _ROWS = f"""
-SET LOCAL enable_seqscan = off; SELECT {select_list(DEFERRALS, error="NULL")} FROM wsqueue.message m WHERE {_CLAIMED}
+SET LOCAL enable_seqscan = off; SELECT {select_list(PUBLISHED_AT, error="NULL")} FROM wsqueue.message m WHERE {_CLAIMED}
 """
 _BLOCKS = "SELECT * FROM wsqueue.read_entries(%(me)s, %(queue)s, %(turn)s, %(ids)s)"
 
@@ -27,7 +26,7 @@ def fetch(query: Callable[[str, list[int]], list[Row]], taken: list[int]) -> Ope
     """The claim's messages in its order, or None if any is missing, which means that the claim is lost."""
     single_ids, entry_ids = [each for each in taken if each > 0], [each for each in taken if each < 0]
     singles = {row[ID]: row for row in query(_ROWS, single_ids)} if single_ids else {}
-    blocks = {block[0]: block for block in query(_BLOCKS, entry_ids)} if entry_ids else {}
+    blocks = {-block[0]: block for block in query(_BLOCKS, entry_ids)} if entry_ids else {}
     if len(singles) + len(blocks) < len(taken):
         return None
     rows: list[Row] = []
@@ -37,15 +36,7 @@ def fetch(query: Callable[[str, list[int]], list[Row]], taken: list[int]) -> Ope
         if each > 0:
             rows.append(singles[each])
             continue
-        _, entry_size, positions, count, ids, common, *columns = blocks[each]
-        ids = ids or range(-each, count - each)
-        block = zip(*batches.from_block(count, common, columns), ids, repeat(0), repeat(0), strict=False)
-        if positions is None:
-            rows += block
-        else:
-            whole = list(block)
-            rows += [whole[position - 1] for position in positions]
-            ids = [ids[position - 1] for position in positions]
-        entries[each] = ids
-        size += entry_size
+        packed, entries[each] = batches.from_block(blocks[each])
+        rows += packed
+        size += blocks[each][1]
     return OpenClaim(rows, entries, size, time.monotonic())

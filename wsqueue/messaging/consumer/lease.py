@@ -25,6 +25,17 @@ def array(ids: Iterable[int]) -> str:
     return "{" + ",".join(map(str, ids)) + "}"
 
 
+def evict_lapsed(database: Database, queue: str, me: int = 0) -> None:
+    """Watch the queue's other consumers that look dead, until each has either renewed its lease or been evicted."""
+    detector = FailureDetector()
+    with closing(database.connection()) as connection:
+        while beats := database.query(
+            "SELECT wsqueue.watch_lapsed(%s, %s, %s)", (queue, me, detector.suspects()), via=connection
+        )[0][0]:
+            detector.observe(beats, time.monotonic())
+            time.sleep(_WATCH_INTERVAL)
+
+
 class Lease:
     """One registration of a consumer. Once it is lost, the consumer needs a new one.
 
@@ -54,7 +65,7 @@ class Lease:
                 self._database.query("SELECT 1", via=self._heartbeat.connection)
             registered, peers_lapsed = self._insert_row()
             if peers_lapsed and not registered:
-                self._evict_lapsed_peers()
+                evict_lapsed(self._database, self._settings.queue, self.id)
                 registered, peers_lapsed = self._insert_row()
             if not registered:
                 queue, ordered = self._settings.queue, self._settings.ordered
@@ -63,7 +74,7 @@ class Lease:
                 )
             self._heartbeat.start()
             if peers_lapsed and not long_lived:  # it would end before its heartbeat had watched them for long enough
-                self._evict_lapsed_peers()
+                evict_lapsed(self._database, self._settings.queue, self.id)
         except BaseException:
             self.close()
             raise
@@ -80,18 +91,6 @@ class Lease:
         )
         self.valid_until = sent + heartbeat.certain_for(s.lease)
         return registered, peers_lapsed
-
-    def _evict_lapsed_peers(self) -> None:
-        """Watch the queue's consumers that look dead, until each has either renewed its lease or been evicted."""
-        detector = FailureDetector()
-        with closing(self._database.connection()) as connection:
-            while beats := self._database.query(
-                "SELECT wsqueue.watch_lapsed(%s, %s, %s)",
-                (self._settings.queue, self.id, detector.suspects()),
-                via=connection,
-            )[0][0]:
-                detector.observe(beats, time.monotonic())
-                time.sleep(_WATCH_INTERVAL)
 
     def suspects(self) -> str | None:
         """The queue's other consumers that have gone silent, for ``wsqueue.evict_dead``."""

@@ -10,7 +10,8 @@ DECLARE
     remaining integer := 0;
 BEGIN
     IF ids <> '{}' THEN
-        SELECT min(seq) FILTER (WHERE due IS NULL), count(*) INTO lowest, remaining FROM wsqueue.message WHERE id = ANY (ids);
+        SELECT min(seq) FILTER (WHERE due IS NULL), count(*) INTO lowest, remaining
+        FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue;
         PERFORM wsqueue.lower_floors(of_queue, lowest), wsqueue.notify('queue:' || of_queue);
     END IF;
     IF keys <> '{}' AND wsqueue.any_parked(of_queue) THEN
@@ -32,12 +33,12 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.commit_is_lost(c wsqueue.consumer, committed bigint[], settled json) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF committed <> '{}' AND EXISTS (SELECT FROM wsqueue.message WHERE id = ANY (committed)) THEN
+    IF committed <> '{}' AND EXISTS (SELECT FROM wsqueue.message WHERE id = ANY (committed) AND queue = c.queue) THEN
         RETURN true;
     END IF;
     RETURN settled IS NOT NULL AND EXISTS (
         SELECT FROM wsqueue.settlements(c, settled) s WHERE s.committed <> '{}' AND EXISTS (
-            SELECT unnest(s.committed) EXCEPT SELECT unnest(r.ids) FROM wsqueue.receipt r WHERE r.entry = s.entry
+            SELECT unnest(s.committed) EXCEPT SELECT unnest(r.ids) FROM wsqueue.receipt r WHERE r.entry = s.entry AND r.queue = c.queue
         )
     );
 END
@@ -48,7 +49,7 @@ CREATE OR REPLACE FUNCTION wsqueue.settle(c wsqueue.consumer, entry bigint, unfi
 LANGUAGE plpgsql AS $$
 DECLARE
     place integer := array_position(c.ids, entry);
-    rest record := wsqueue.settle_entry(entry, unfinished);
+    rest record := wsqueue.settle_entry(c.queue, entry, unfinished);
 BEGIN
     c.ids := c.ids[:place - 1] || c.ids[place + 1:] || rest.ids;
     c.keys := c.keys[:place - 1] || c.keys[place + 1:] || rest.keys;
@@ -69,7 +70,7 @@ DECLARE
     report record;
 BEGIN
     IF 0 > ANY (c.ids) AND wsqueue.any_parked(c.queue) THEN
-        freed_in_entries := wsqueue.keys_in_entries(ARRAY(SELECT unnest(c.ids) EXCEPT SELECT unnest(keep)));
+        freed_in_entries := wsqueue.keys_in_entries(c.queue, ARRAY(SELECT unnest(c.ids) EXCEPT SELECT unnest(keep)));
     END IF;
     IF settled IS NOT NULL THEN
         FOR report IN SELECT * FROM wsqueue.settlements(c, settled) LOOP
@@ -85,7 +86,7 @@ BEGIN
     FROM (SELECT id, key, id IN (SELECT unnest(keep)) AS kept FROM unnest(c.ids, c.keys) held (id, key) OFFSET 0) held;
 
     IF had > cardinality(c.ids) + coalesce(cardinality(unfinished), 0) THEN
-        DELETE FROM wsqueue.message WHERE id = ANY (done);
+        DELETE FROM wsqueue.message WHERE id = ANY (done) AND queue = c.queue;
         c.handled := c.handled + had - cardinality(c.ids) - coalesce(cardinality(unfinished), 0);
     END IF;
     IF failures IS NOT NULL THEN
@@ -98,7 +99,7 @@ BEGIN
             SET state = CASE WHEN report.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,
                 due = clock_timestamp() + make_interval(secs => coalesce(report.delay, 0)),
                 attempts = report.attempts, deferrals = report.deferrals, crashes = 0, error = report.error
-            WHERE id = report.id;
+            WHERE id = report.id AND queue = c.queue;
         END LOOP;
     END IF;
     IF freed IS NOT NULL AND c.ids <> '{}' THEN

@@ -59,7 +59,7 @@ DECLARE
     dead bigint[] := wsqueue.select_idle(of_queue, ids, '{dead}');
 BEGIN
     ids := wsqueue.redrive_to_ingests(dead);
-    UPDATE wsqueue.message SET attempts = 0, deferrals = 0, crashes = 0, error = NULL WHERE id = ANY (ids);
+    UPDATE wsqueue.message SET attempts = 0, deferrals = 0, crashes = 0, error = NULL WHERE id = ANY (ids) AND queue = of_queue;
     PERFORM wsqueue.restore(of_queue, ids);
     RETURN cardinality(dead);
 END
@@ -72,12 +72,12 @@ DECLARE
 BEGIN
     ids := wsqueue.select_idle(of_queue, ids, '{retry,delayed}');
     moment := clock_timestamp();
-    UPDATE wsqueue.message SET due = least(due, moment) WHERE id = ANY (ids);
+    UPDATE wsqueue.message SET due = least(due, moment) WHERE id = ANY (ids) AND queue = of_queue;
     RETURN cardinality(ids);
 END
 $$;
 
--- Locks the queue, and turns those of these messages that are in unclaimed entries into rows.
+-- Turns those of these messages that are in unclaimed entries into rows. Needs the queue's lock.
 CREATE OR REPLACE FUNCTION wsqueue.unpack_ids(of_queue text, wanted bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -85,11 +85,11 @@ DECLARE
     e wsqueue.message;
     within bigint[];
 BEGIN
-    PERFORM wsqueue.lock_queue(of_queue);
     FOR e IN
-        SELECT * FROM wsqueue.message m WHERE queue = of_queue AND packed IS NOT NULL
-          AND id NOT IN (SELECT unnest(c.ids) FROM wsqueue.consumers(of_queue) c)
-          AND width_bucket(-id - 1, sorted) < (SELECT width_bucket(last_id, sorted) FROM wsqueue.block b WHERE b.id = -m.id)
+        SELECT m.* FROM wsqueue.blocks_around(sorted[1], sorted[cardinality(sorted)]) k,
+            LATERAL (SELECT * FROM wsqueue.message WHERE id = -k.id AND queue = of_queue OFFSET 0) m
+        WHERE width_bucket(k.id - 1, sorted) < width_bucket(k.last_id, sorted)
+          AND m.id NOT IN (SELECT unnest(c.ids) FROM wsqueue.consumers(of_queue) c)
     LOOP
         SELECT sorted[width_bucket(id - 1, sorted) + 1:width_bucket(last_id, sorted)] INTO within
         FROM wsqueue.block WHERE id = -e.id;
@@ -98,31 +98,40 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION wsqueue.discard(of_queue text, ids bigint[]) RETURNS integer
+-- Deletes rows that no consumer has, and returns how many messages they stood for. Needs the queue's lock.
+CREATE OR REPLACE FUNCTION wsqueue.delete_rows(of_queue text, row_ids bigint[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE
     lines text[];
     count integer;
 BEGIN
-    IF ids IS NOT NULL THEN
-        PERFORM wsqueue.unpack_ids(of_queue, ids);
-    END IF;
-    ids := wsqueue.select_idle(of_queue, ids, enum_range(NULL::wsqueue.state));
-    WITH discarded AS (DELETE FROM wsqueue.message WHERE id = ANY (ids) RETURNING key, packed)
-    SELECT (SELECT coalesce(sum(coalesce(packed, 1)), 0) FROM discarded), ARRAY(
-        SELECT key FROM discarded WHERE key IS NOT NULL EXCEPT SELECT unnest(keys) FROM wsqueue.consumers(of_queue)
+    WITH deleted AS (DELETE FROM wsqueue.message WHERE id = ANY (row_ids) AND queue = of_queue RETURNING key, packed)
+    SELECT (SELECT coalesce(sum(coalesce(packed, 1)), 0) FROM deleted), ARRAY(
+        SELECT key FROM deleted WHERE key IS NOT NULL EXCEPT SELECT unnest(keys) FROM wsqueue.consumers(of_queue)
     ) INTO count, lines;
-    DELETE FROM wsqueue.block WHERE id = ANY (ARRAY(SELECT -entry FROM unnest(discard.ids) entry WHERE entry < 0));
+    PERFORM wsqueue.release_blocks(ARRAY(SELECT -entry FROM unnest(row_ids) entry WHERE entry < 0));
     PERFORM wsqueue.release(of_queue, NULL, lines);
     RETURN count;
 END
 $$;
 
+CREATE OR REPLACE FUNCTION wsqueue.discard(of_queue text, ids bigint[]) RETURNS integer
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM wsqueue.lock_queue(of_queue);
+    PERFORM wsqueue.catch_up(of_queue);
+    IF ids <> '{}' THEN
+        PERFORM wsqueue.unpack_ids(of_queue, ids);
+    END IF;
+    RETURN wsqueue.delete_rows(of_queue, wsqueue.select_idle(of_queue, ids, enum_range(NULL::wsqueue.state)));
+END
+$$;
+
 -- How many messages these rows stand for, less those that a handler's transaction has finished.
-CREATE OR REPLACE FUNCTION wsqueue.count_unfinished(row_ids bigint[]) RETURNS bigint
+CREATE OR REPLACE FUNCTION wsqueue.count_unfinished(of_queue text, row_ids bigint[]) RETURNS bigint
 LANGUAGE sql STABLE SET enable_seqscan = off SET jit = off AS $$
-    SELECT (SELECT coalesce(sum(coalesce(packed, 1)), 0) FROM wsqueue.message WHERE id = ANY (row_ids))
-         - (SELECT count(DISTINCT id) FROM wsqueue.receipt r, unnest(r.ids) id WHERE r.entry = ANY (row_ids))
+    SELECT (SELECT coalesce(sum(coalesce(packed, 1)), 0) FROM wsqueue.message WHERE id = ANY (row_ids) AND queue = of_queue)
+         - (SELECT count(DISTINCT id) FROM wsqueue.receipt r, unnest(r.ids) id WHERE r.entry = ANY (row_ids) AND r.queue = of_queue)
 $$;
 
 CREATE OR REPLACE FUNCTION wsqueue.set_paused(of_queue text, pause boolean) RETURNS void

@@ -9,48 +9,71 @@
 -- blame therefore know only ordinary rows.
 --
 -- A claimed entry never changes. A handler's transaction that finishes some of its messages writes a *receipt*.
+--
+-- The block of a stream is *shared*: several queues may have an entry for it, and it outlives them (streams.sql).
 
--- Messages as a client sends them. A field that is the same in all of them is in `common`, and each other one is a JSON
--- array. `payloads` and `metadata` are joined by U+001E instead. `pack` asks for a block. `ids` is for stored ones.
-CREATE TYPE wsqueue.batch AS (
-    count integer, pack boolean, ids bigint[], common json, payloads text, is_bytes json, type json, key json,
-    metadata text, dedupe_id json, priority json, schema_version json, error json
-);
-
--- The batch's messages, in order. This function and the next three are inlined into their callers.
-CREATE OR REPLACE FUNCTION wsqueue.expand(b wsqueue.batch) RETURNS TABLE (
-    pos integer, id bigint, payload text, is_bytes boolean, type text, key text, metadata text, dedupe_id text,
-    priority integer, schema_version integer, error text
-) LANGUAGE sql STABLE AS $$
-    SELECT m.pos, m.id, coalesce(m.payload, ''), coalesce(m.is_bytes::boolean, same.is_bytes),
-           coalesce(m.type, same.type), coalesce(m.key, same.key), coalesce(m.metadata, same.metadata),
-           coalesce(m.dedupe_id, same.dedupe_id), coalesce(m.priority::integer, same.priority),
-           coalesce(m.schema_version::integer, same.schema_version), coalesce(m.error, same.error)
-    FROM json_to_record(b.common) same (
-        is_bytes boolean, type text, key text, metadata text, dedupe_id text, priority integer, schema_version integer,
-        error text
-    ), ROWS FROM (
-        generate_series(1, b.count), unnest(b.ids), string_to_table(b.payloads COLLATE "C", chr(30)),
-        json_array_elements_text(b.is_bytes), json_array_elements_text(b.type), json_array_elements_text(b.key),
-        string_to_table(b.metadata COLLATE "C", chr(30), ''), json_array_elements_text(b.dedupe_id),
-        json_array_elements_text(b.priority), json_array_elements_text(b.schema_version),
-        json_array_elements_text(b.error)
-    ) m (pos, id, payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error)
+-- Stores a batch as a block, and returns that. Unless its messages have ids and times, it gives them some.
+CREATE OR REPLACE FUNCTION wsqueue.insert_block(
+    b wsqueue.batch, of_stream text DEFAULT NULL, seen_version bigint DEFAULT NULL, queues text[] DEFAULT NULL
+) RETURNS wsqueue.block LANGUAGE plpgsql AS $$
+DECLARE
+    drawn bigint[] := coalesce(b.ids, ARRAY(SELECT nextval('wsqueue.message_seq') FROM generate_series(1, b.count)));
+    earliest timestamptz := clock_timestamp();
+    latest timestamptz := earliest;
+    k wsqueue.block;
+BEGIN
+    IF b.times IS NOT NULL THEN
+        SELECT min(moment), max(moment) INTO earliest, latest FROM unnest(b.times) moment;
+    END IF;
+    k := ROW(
+        drawn[1], drawn[b.count], earliest, latest, b.count,
+        octet_length(b.payloads) + coalesce(octet_length(b.metadata), 0), b.pack,
+        CASE WHEN drawn[b.count] - drawn[1] >= b.count THEN drawn END, CASE WHEN latest > earliest THEN b.times END,
+        b.common, b.type, b.key, b.dedupe_id, b.priority, b.schema_version, b.is_bytes, b.tenant, b.metadata, b.payloads,
+        of_stream IS NOT NULL, of_stream, seen_version, queues, NULL
+    );
+    INSERT INTO wsqueue.block VALUES (k.*);
+    RETURN k;
+END
 $$;
 
--- These messages of the entry's block, as the rows that unpacking makes of them.
-CREATE OR REPLACE FUNCTION wsqueue.entry_messages(e wsqueue.message, wanted int4multirange) RETURNS TABLE (
-    id bigint, payload text, is_bytes boolean, type text, key text, metadata text, dedupe_id text, schema_version integer
-) LANGUAGE sql STABLE AS $$
-    SELECT coalesce(m.id, -e.id + m.pos - 1), m.payload, m.is_bytes, m.type, m.key, m.metadata, m.dedupe_id,
-           m.schema_version
+-- This function and the next five are inlined into their callers.
+CREATE OR REPLACE FUNCTION wsqueue.all_of(k wsqueue.block) RETURNS int4multirange
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT int4multirange(int4range(1, k.count + 1))
+$$;
+
+-- The messages at these positions.
+CREATE OR REPLACE FUNCTION wsqueue.block_messages(k wsqueue.block, wanted int4multirange) RETURNS SETOF wsqueue.item
+LANGUAGE sql STABLE AS $$
+    SELECT m.pos, coalesce(m.id, k.id + m.pos - 1), coalesce(m.published_at, k.published_at), m.payload, m.is_bytes,
+           m.type, m.key, m.metadata, m.dedupe_id, m.priority, m.schema_version, m.error, m.tenant
     FROM (
         SELECT ROW(
-            count, true, ids, common, payloads, is_bytes, type, key, metadata, dedupe_id, NULL, schema_version, NULL
-        )::wsqueue.batch AS contents
-        FROM wsqueue.block WHERE id = -e.id OFFSET 0
+            k.count, k.packable, k.ids, k.times, k.common, k.payloads, k.is_bytes, k.type, k.key, k.metadata, k.dedupe_id,
+            k.priority, k.schema_version, NULL, k.tenant
+        )::wsqueue.batch AS contents OFFSET 0
     ) b, wsqueue.expand(b.contents) m
     WHERE wanted @> m.pos
+$$;
+
+-- A block as a client reads it: see batches.py. `positions` is null if all of its messages are wanted.
+CREATE OR REPLACE FUNCTION wsqueue.for_client(k wsqueue.block, wanted int4multirange) RETURNS SETOF wsqueue.client_block
+LANGUAGE sql STABLE AS $$
+    SELECT k.id, k.size,
+           CASE WHEN wanted <> wsqueue.all_of(k)
+                THEN to_json(ARRAY(SELECT generate_series(lower(r), upper(r) - 1) FROM unnest(wanted) r))::text END,
+           k.count, to_json(k.ids)::text, date_part('epoch', k.published_at),
+           CASE WHEN k.times IS NOT NULL
+                THEN to_json(ARRAY(SELECT (date_part('epoch', t) * 1e6)::bigint FROM unnest(k.times) t))::text END,
+           k.common::text, k.payloads, k.is_bytes::text, k.type::text, k.key::text, k.metadata, k.dedupe_id::text,
+           k.priority::text, k.schema_version::text, NULL, k.tenant::text
+$$;
+
+-- The blocks of several messages that may have an id in this range.
+CREATE OR REPLACE FUNCTION wsqueue.blocks_around(low bigint, high bigint) RETURNS SETOF wsqueue.block
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM wsqueue.block WHERE last_id > id AND int8range(id, last_id, '[]') && int8range(low, high, '[]') OFFSET 0
 $$;
 
 CREATE OR REPLACE FUNCTION wsqueue.entry_ids(e wsqueue.message) RETURNS TABLE (pos integer, id bigint)
@@ -68,10 +91,86 @@ LANGUAGE sql STABLE AS $$
     WHERE b.id = -e.id AND m.key IS NOT NULL AND e.positions @> m.pos::integer
 $$;
 
+CREATE TYPE wsqueue.client_block AS (
+    id bigint, size integer, positions text, count integer, ids text, published_at float8, times text, common text,
+    payloads text, is_bytes text, type text, key text, metadata text, dedupe_id text, priority text, schema_version text,
+    error text, tenant text
+);
+
 CREATE OR REPLACE FUNCTION wsqueue.count_of(positions int4multirange) RETURNS integer
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN coalesce(sum(upper(r) - lower(r)), 0) FROM unnest(positions) r;
+END
+$$;
+
+-- The row that would stand for these messages of a block in a queue.
+CREATE OR REPLACE FUNCTION wsqueue.entry_for(k wsqueue.block, of_queue text, wanted int4multirange)
+RETURNS wsqueue.message LANGUAGE plpgsql AS $$
+DECLARE
+    e wsqueue.message;
+BEGIN
+    e.id := -k.id;
+    e.seq := k.id;
+    e.queue := of_queue;
+    e.queued_at := clock_timestamp();
+    e.state := 'ready';
+    e.priority := coalesce((k.common->>'priority')::integer, 0);
+    e.packed := wsqueue.count_of(wanted);
+    e.packed_bytes := k.size;
+    e.positions := wanted;
+    e.keyed := k.key IS NOT NULL;
+    SELECT 0, 0, 0, 0, false, false, '', ''
+    INTO e.schema_version, e.attempts, e.crashes, e.deferrals, e.woken, e.is_bytes, e.type, e.payload;
+    RETURN e;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.insert_entry(k wsqueue.block, of_queue text, wanted int4multirange) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO wsqueue.message SELECT * FROM wsqueue.entry_for(k, of_queue, wanted);
+END
+$$;
+
+-- Gives each queue a row for each of these messages whose type matches its regex, if it has one. The row's place is its id
+-- plus `shift`. Returns the queues that got any.
+CREATE OR REPLACE FUNCTION wsqueue.insert_rows(
+    k wsqueue.block, wanted int4multirange, queues text[], regexes text[] DEFAULT NULL, shift bigint DEFAULT 0,
+    since timestamptz DEFAULT clock_timestamp()
+) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    reached text[];
+BEGIN
+    WITH made AS MATERIALIZED (
+        SELECT m.*, taker.queue FROM wsqueue.block_messages(k, wanted) m, unnest(queues, regexes) taker (queue, regex)
+        WHERE taker.regex IS NULL OR '.' || m.type ~ taker.regex COLLATE "C"
+    ), inserted AS (
+        INSERT INTO wsqueue.message (
+            id, seq, queued_at, published_at, state, queue, priority, payload, is_bytes, type, key, metadata, dedupe_id,
+            schema_version, tenant
+        )
+        SELECT id, id + shift, since, published_at, 'ready', queue, priority, payload, is_bytes, type, key, metadata,
+               dedupe_id, schema_version, tenant
+        FROM made
+    )
+    SELECT ARRAY(SELECT queue FROM made GROUP BY queue) INTO reached;
+    RETURN reached;
+END
+$$;
+
+-- For the blocks of entries that have been deleted.
+CREATE OR REPLACE FUNCTION wsqueue.release_blocks(block_ids bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    released bigint;
+BEGIN
+    FOREACH released IN ARRAY block_ids LOOP
+        DELETE FROM wsqueue.block WHERE id = released AND NOT shared;
+        IF NOT FOUND THEN
+            INSERT INTO wsqueue.released_block VALUES (released);
+        END IF;
+    END LOOP;
 END
 $$;
 
@@ -81,24 +180,20 @@ CREATE OR REPLACE FUNCTION wsqueue.unpack(e wsqueue.message, wanted int4multiran
 RETURNS wsqueue.message LANGUAGE plpgsql AS $$
 BEGIN
     IF wanted <> '{}' THEN
-        INSERT INTO wsqueue.message (
-            id, seq, queued_at, state, queue, priority, payload, is_bytes, type, key, metadata, dedupe_id, schema_version
-        )
-        SELECT m.id, e.seq + (m.id + e.id), e.queued_at, 'ready', e.queue, e.priority, m.payload, m.is_bytes, m.type,
-               m.key, m.metadata, m.dedupe_id, m.schema_version
-        FROM wsqueue.entry_messages(e, wanted) m;
+        PERFORM wsqueue.insert_rows(k, wanted, ARRAY[e.queue], NULL, e.seq + e.id, e.queued_at)
+        FROM wsqueue.block k WHERE k.id = -e.id;
     ELSIF NOT finished THEN
         RETURN e;
     END IF;
     IF finished OR wanted @> e.positions THEN
-        DELETE FROM wsqueue.message WHERE id = e.id;
-        DELETE FROM wsqueue.block WHERE id = -e.id;
+        DELETE FROM wsqueue.message WHERE id = e.id AND queue = e.queue;
+        PERFORM wsqueue.release_blocks(ARRAY[-e.id]) WHERE FOUND;
         e.packed := 0;
     ELSE
         -- `woken` tells an ordered queue that rows now stand between the entry's messages.
         UPDATE wsqueue.message
         SET positions = positions - wanted, packed = wsqueue.count_of(positions - wanted), woken = true
-        WHERE id = e.id RETURNING * INTO e;
+        WHERE id = e.id AND queue = e.queue RETURNING * INTO e;
     END IF;
     RETURN e;
 END
@@ -117,7 +212,7 @@ $$;
 -- Ends a claimed entry, and returns how many messages it had. Those in `unfinished`, or with null all, become rows
 -- unless they have a receipt. `ids` is that list, and `keys` has the key of each.
 CREATE OR REPLACE FUNCTION wsqueue.settle_entry(
-    entry_id bigint, unfinished bigint[], OUT size integer, OUT ids bigint[], OUT keys text[]
+    of_queue text, entry_id bigint, unfinished bigint[], OUT size integer, OUT ids bigint[], OUT keys text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     e wsqueue.message;
@@ -125,8 +220,8 @@ DECLARE
     wanted int4multirange;
 BEGIN
     -- Waits for handlers' transactions that are writing a receipt, and keeps later ones from doing so.
-    SELECT * INTO e FROM wsqueue.message WHERE id = entry_id FOR UPDATE;
-    WITH received AS (DELETE FROM wsqueue.receipt r WHERE r.entry = entry_id RETURNING r.ids)
+    SELECT * INTO e FROM wsqueue.message WHERE id = entry_id AND queue = of_queue FOR UPDATE;
+    WITH received AS (DELETE FROM wsqueue.receipt r WHERE r.entry = entry_id AND r.queue = of_queue RETURNING r.ids)
     SELECT array_agg(id) INTO finished FROM received, unnest(received.ids) id;
     size := coalesce(e.packed, 0);
     ids := coalesce(unfinished, ARRAY(SELECT id FROM wsqueue.entry_ids(e)));
@@ -136,37 +231,48 @@ BEGIN
     END IF;
     PERFORM wsqueue.unpack(e, wanted, finished => true);
     IF ids <> '{}' THEN
-        keys := ARRAY(SELECT (SELECT m.key FROM wsqueue.message m WHERE m.id = given) FROM unnest(ids) given);
+        keys := ARRAY(SELECT (SELECT m.key FROM wsqueue.message m WHERE m.id = given AND m.queue = of_queue) FROM unnest(ids) given);
     END IF;
 END
 $$;
 
 -- The keys of the messages in those of these rows that are entries.
-CREATE OR REPLACE FUNCTION wsqueue.keys_in_entries(ids bigint[]) RETURNS text[]
+CREATE OR REPLACE FUNCTION wsqueue.keys_in_entries(of_queue text, ids bigint[]) RETURNS text[]
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT k.key FROM unnest(ids) given,
-            LATERAL (SELECT m FROM wsqueue.message m WHERE m.id = given AND m.keyed OFFSET 0) e (entry),
+            LATERAL (SELECT m FROM wsqueue.message m WHERE m.id = given AND m.queue = of_queue AND m.keyed OFFSET 0) e (entry),
             wsqueue.entry_keys(e.entry) k
         WHERE given < 0
     );
 END
 $$;
 
--- The blocks of entries that a consumer claimed in this turn. `positions` is null if the entry has all of its block.
+-- The blocks of entries that a consumer claimed in this turn.
 CREATE OR REPLACE FUNCTION wsqueue.read_entries(me bigint, of_queue text, of_turn bigint, entry_ids bigint[])
-RETURNS TABLE (
-    entry bigint, size integer, positions integer[], count integer, ids bigint[], common text, payloads text,
-    is_bytes text, type text, key text, metadata text, dedupe_id text, priority text, schema_version text, error text
-) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+RETURNS SETOF wsqueue.client_block
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 BEGIN
     RETURN QUERY
-    SELECT e.id, e.packed_bytes,
-           CASE WHEN e.packed < b.count THEN ARRAY(SELECT generate_series(lower(r), upper(r) - 1) FROM unnest(e.positions) r) END,
-           b.count, b.ids, b.common::text, b.payloads, b.is_bytes::text, b.type::text, b.key::text, b.metadata,
-           b.dedupe_id::text, NULL, b.schema_version::text, NULL
-    FROM wsqueue.message e, LATERAL (SELECT * FROM wsqueue.block WHERE block.id = -e.id OFFSET 0) b
-    WHERE e.id = ANY (entry_ids) AND EXISTS (SELECT FROM wsqueue.consumers(of_queue) c WHERE c.id = me AND c.turn = of_turn);
+    SELECT b.* FROM wsqueue.message e, LATERAL (SELECT * FROM wsqueue.block WHERE block.id = -e.id OFFSET 0) k,
+        wsqueue.for_client(k, e.positions) b
+    WHERE e.id = ANY (entry_ids) AND e.queue = of_queue
+      AND EXISTS (SELECT FROM wsqueue.consumers(of_queue) c WHERE c.id = me AND c.turn = of_turn);
+END
+$$;
+
+-- For rows and entries that are put in front of others, from this place on.
+CREATE OR REPLACE FUNCTION wsqueue.make_way(of_queue text, lowest bigint, keyed_entries boolean) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM wsqueue.lower_floors(of_queue, lowest), wsqueue.notify('queue:' || of_queue);
+    IF keyed_entries THEN
+        UPDATE wsqueue.message SET searched_to = NULL WHERE queue = of_queue AND id = ANY (ARRAY(
+            SELECT id FROM wsqueue.message WHERE queue = of_queue AND state = 'ready' AND searched_to > lowest
+            UNION ALL
+            SELECT id FROM wsqueue.message WHERE queue = of_queue AND due IS NOT NULL AND searched_to > lowest
+        ));
+    END IF;
 END
 $$;

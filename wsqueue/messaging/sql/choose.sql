@@ -39,7 +39,7 @@ BEGIN
         CONTINUE WHEN q.ordered;
         keys := array_remove(c.keys, NULL);
         IF 0 > ANY (c.ids) THEN
-            keys := keys || wsqueue.keys_in_entries(c.ids);
+            keys := keys || wsqueue.keys_in_entries(q.name, c.ids);
         END IF;
         h.busy := h.busy || keys;
         -- Between the two bounds, because the clock may have been set back.
@@ -172,7 +172,7 @@ DECLARE
 BEGIN
     SELECT array_agg(id) AS ids, array_agg(key) AS keys, min(coalesce(searched_to, 0)) AS low, max(seq) + 1 AS high
     INTO pulling FROM wsqueue.message
-    WHERE id = ANY (ids) AND (key IS NOT NULL AND seq >= greatest(horizon, searched_to)) IS TRUE;
+    WHERE id = ANY (ids) AND queue = q.name AND (key IS NOT NULL AND seq >= greatest(horizon, searched_to)) IS TRUE;
     IF pulling.ids IS NULL THEN
         RETURN;
     END IF;
@@ -186,7 +186,7 @@ BEGIN
         searched := searched + 1;
         e := CASE WHEN searched % 16 = 0 THEN wsqueue.unpack(e, e.positions) ELSE wsqueue.unpack_keys(e, pulling.keys) END;
     END LOOP;
-    UPDATE wsqueue.message SET searched_to = greatest(searched_to, reached) WHERE id = ANY (pulling.ids);
+    UPDATE wsqueue.message SET searched_to = greatest(searched_to, reached) WHERE id = ANY (pulling.ids) AND queue = q.name;
 END
 $$;
 
@@ -206,7 +206,7 @@ BEGIN
     WITH turns AS MATERIALIZED (
         SELECT given.turn, m.* FROM unnest(met.ids) WITH ORDINALITY given (id, turn), LATERAL (
             SELECT id, key, seq, crashes, woken, searched_to, wsqueue.size_of(NULL, payload, metadata) AS size
-            FROM wsqueue.message WHERE id = given.id OFFSET 0
+            FROM wsqueue.message WHERE id = given.id AND queue = q.name OFFSET 0
         ) m
     ), lines AS (
         SELECT key, min(turn) AS turn, greatest(horizon, max(searched_to)) AS before,
@@ -282,7 +282,7 @@ BEGIN
             END IF;
             has_keyed_rows := true;
         ELSIF m.packed IS NOT NULL THEN
-            SELECT * INTO e FROM wsqueue.message WHERE id = m.id;
+            SELECT * INTO e FROM wsqueue.message WHERE id = m.id AND queue = q.name;
             IF e.keyed THEN
                 keeps_order := coalesce(keeps_order, wsqueue.scan_keeps_order(q));
             END IF;
@@ -328,11 +328,12 @@ BEGIN
     -- queue from an idle worker, and a slow consumer has it.
     IF passed >= 4000 AND taken < d.idle AND h.lasting <> '{}' THEN
         behind_failed := behind_failed || ARRAY(
-            SELECT id FROM wsqueue.message WHERE id = ANY (behind_busy) AND (key IN (SELECT unnest(h.lasting))) IS TRUE
+            SELECT id FROM wsqueue.message
+            WHERE id = ANY (behind_busy) AND queue = q.name AND (key IN (SELECT unnest(h.lasting))) IS TRUE
         );
     END IF;
     IF cardinality(behind_failed) > (CASE WHEN taken = 0 THEN 0 ELSE 64 END) THEN
-        UPDATE wsqueue.message SET state = 'parked', due = clock_timestamp() WHERE id = ANY (behind_failed);
+        UPDATE wsqueue.message SET state = 'parked', due = clock_timestamp() WHERE id = ANY (behind_failed) AND queue = q.name;
         status := coalesce(status, CASE WHEN passed >= 4000 THEN 'again' END);
     ELSIF passed >= 4000 AND cardinality(h.busy) > cardinality(h.lasting) THEN
         status := coalesce(status, 'busy');
@@ -348,13 +349,14 @@ $$;
 -- How many rows from the start of a choice to take: what fits in `max_bytes`, or one if a worker is idle. Messages that a
 -- consumer has died with are not fetched ahead, so that the next death has few suspects. One that has been through
 -- `last_chance` deaths is not taken with others.
-CREATE OR REPLACE FUNCTION wsqueue.claimable_count(ids bigint[], d wsqueue.demand, last_chance integer) RETURNS integer
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION wsqueue.claimable_count(of_queue text, ids bigint[], d wsqueue.demand, last_chance integer)
+RETURNS integer LANGUAGE plpgsql AS $$
 BEGIN
     RETURN count(*) FROM (
         SELECT c.n, count(*) FILTER (WHERE m.crashes > 0) OVER so_far AS suspects, max(m.crashes) OVER so_far AS crashes,
                sum(wsqueue.size_of(m.packed_bytes, m.payload, m.metadata)) OVER so_far AS size
-        FROM unnest(ids) WITH ORDINALITY c (id, n), LATERAL (SELECT * FROM wsqueue.message WHERE id = c.id OFFSET 0) m
+        FROM unnest(ids) WITH ORDINALITY c (id, n),
+            LATERAL (SELECT * FROM wsqueue.message WHERE id = c.id AND queue = of_queue OFFSET 0) m
         WINDOW so_far AS (ORDER BY c.n)
     ) running
     WHERE (size <= d.max_bytes OR (n = 1 AND d.idle > 0)) AND suspects <= d.idle AND crashes < last_chance;

@@ -28,17 +28,18 @@ BEGIN
         EXIT WHEN chosen.status IS DISTINCT FROM 'unpacked';
         chosen.status := 'again';
     END LOOP;
-    -- A publisher that has committed meanwhile may have earlier messages of these lines under the floors.
-    IF q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}' THEN
+    -- A publisher that has committed meanwhile may have earlier messages of these lines under the floors, or in a stream.
+    IF (q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}') OR (q.subscribed AND wsqueue.is_owed(q.name)) THEN
         RETURN ROW(NULL, NULL, NULL, 0, 0, 0, 'again')::wsqueue.choice;
     END IF;
 
     IF chosen.size > d.max_bytes OR chosen.crashes > 0 THEN
-        n := wsqueue.claimable_count(chosen.ids, d, last_chance);
+        n := wsqueue.claimable_count(q.name, chosen.ids, d, last_chance);
         chosen.status := CASE WHEN n > 0 THEN 'again' END;
         chosen.crashes := 0;
         IF n = 0 AND d.idle > 0 THEN
-            SELECT 'suspect', 1, crashes INTO chosen.status, n, chosen.crashes FROM wsqueue.message WHERE id = chosen.ids[1];
+            SELECT 'suspect', 1, crashes INTO chosen.status, n, chosen.crashes
+            FROM wsqueue.message WHERE id = chosen.ids[1] AND queue = q.name;
         END IF;
         chosen.ids := chosen.ids[:n];
         chosen.keys := chosen.keys[:n];
@@ -108,6 +109,9 @@ BEGIN
     IF q.paused THEN
         status := 'paused';
     ELSIF d.want > 0 THEN
+        IF q.subscribed THEN
+            PERFORM wsqueue.catch_up(of_queue);
+        END IF;
         SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
         chosen := wsqueue.claim(q, c, d);
         status := chosen.status;

@@ -68,7 +68,7 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.evict(c wsqueue.consumer, crashed boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    keys_in_entries text[] := wsqueue.keys_in_entries(c.ids);
+    keys_in_entries text[] := wsqueue.keys_in_entries(c.queue, c.ids);
     entry bigint;
 BEGIN
     PERFORM wsqueue.end_transactions(c.id, c.id + 1048575);
@@ -76,11 +76,11 @@ BEGIN
         c := wsqueue.settle(c, entry, NULL);
     END LOOP;
     -- This update also keeps a handler that still runs from committing: see wsqueue.ack_in_transaction.
-    UPDATE wsqueue.message SET crashes = crashes + crashed::integer WHERE id = ANY (c.ids);
+    UPDATE wsqueue.message SET crashes = crashes + crashed::integer WHERE id = ANY (c.ids) AND queue = c.queue;
     UPDATE wsqueue.message SET state = 'dead', due = clock_timestamp(), error = format(
         'Crashed: its consumer died or froze %s times while it had this message, the last time with nothing else running',
         crashes
-    ) WHERE id = c.isolated AND id = ANY (c.ids) AND crashed AND crashes >= greatest(2, c.max_crashes);
+    ) WHERE id = c.isolated AND queue = c.queue AND id = ANY (c.ids) AND crashed AND crashes >= greatest(2, c.max_crashes);
     c.handled := c.handled + wsqueue.release(c.queue, c.ids, array_remove(c.keys, NULL) || keys_in_entries);
     PERFORM wsqueue.deregister(c);
 END
@@ -122,10 +122,11 @@ DECLARE
 BEGIN
     ids := wsqueue.select_idle(of_queue, ids, enum_range(NULL::wsqueue.state));
     WITH cleared AS (
-        UPDATE wsqueue.message SET crashes = crashes - 1 WHERE id = ANY (ids) AND crashes > 0 RETURNING id, state
+        UPDATE wsqueue.message SET crashes = crashes - 1
+        WHERE id = ANY (ids) AND queue = of_queue AND crashes > 0 RETURNING id, state
     )
     SELECT array_agg(id) INTO blamed FROM cleared WHERE state = 'dead';  -- any other failure resets the count
-    UPDATE wsqueue.message SET error = NULL WHERE id = ANY (blamed);
+    UPDATE wsqueue.message SET error = NULL WHERE id = ANY (blamed) AND queue = of_queue;
     PERFORM wsqueue.restore(of_queue, blamed);
 END
 $$;

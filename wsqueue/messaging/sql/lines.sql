@@ -4,17 +4,50 @@
 -- messages of a held line may be *parked*, so that claims do not pass over them again and again. A line with parked
 -- messages is always either held or has a ready message, so whatever ends a hold calls wsqueue.unpark.
 
--- Also pins the plans for the rest of the transaction. A queue's size changes faster than its statistics can. For the
--- same reason no query joins the messages: each asks for rows by value, if need be in a LATERAL with OFFSET 0.
+-- For the rest of the transaction. A queue's size changes faster than its statistics can. For the same reason no query
+-- joins the messages: each asks for rows by value, if need be in a LATERAL with OFFSET 0.
 -- `(x IN (SELECT ...)) IS TRUE` is a lookup in a hash table, where the plain form would be a quadratic join.
-CREATE OR REPLACE FUNCTION wsqueue.lock_queue(name text) RETURNS void
+CREATE OR REPLACE FUNCTION wsqueue.pin_plans() RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
             set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
             set_config('enable_sort', 'off', true), set_config('max_parallel_workers_per_gather', '0', true),
-            set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true),
-            pg_advisory_xact_lock(hashtextextended('wsqueue.queue ' || name, 0));
+            set_config('jit', 'off', true), set_config('plan_cache_mode', 'force_generic_plan', true);
+END
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.queue_lock(name text) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended('wsqueue.queue ' || name, 0)
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.lock_queue(name text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM wsqueue.pin_plans(), pg_advisory_xact_lock(wsqueue.queue_lock(name));
+END
+$$;
+
+-- For an action that joins a user's transaction. It returns the planner's settings, for wsqueue.leave_transaction.
+CREATE OR REPLACE FUNCTION wsqueue.join_transaction(action text) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_isolation') NOT IN ('read committed', 'read uncommitted') THEN
+        RAISE '% can join only a transaction at read committed, which sees what consumers have just done', action
+        USING ERRCODE = 'WQ003';
+    END IF;
+    RETURN jsonb_object_agg(name, current_setting(name)) FROM unnest(ARRAY[
+        'enable_seqscan', 'enable_bitmapscan', 'enable_hashjoin', 'enable_mergejoin', 'enable_sort',
+        'max_parallel_workers_per_gather', 'jit', 'plan_cache_mode'
+    ]) name;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.leave_transaction(settings jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config(key, value, true) FROM jsonb_each_text(settings);
 END
 $$;
 
@@ -33,7 +66,8 @@ DECLARE
 BEGIN
     IF ids <> '{}' THEN
         WITH readied AS (
-            UPDATE wsqueue.message SET state = 'ready', due = NULL, woken = true WHERE id = ANY (ids) RETURNING seq
+            UPDATE wsqueue.message SET state = 'ready', due = NULL, woken = true
+            WHERE id = ANY (ids) AND queue = of_queue RETURNING seq
         )
         SELECT min(seq) INTO lowest FROM readied;
         PERFORM wsqueue.lower_floors(of_queue, lowest);
@@ -62,7 +96,7 @@ LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM wsqueue.make_ready(of_queue, ids);
     IF wsqueue.any_parked(of_queue) THEN
-        PERFORM wsqueue.unpark(of_queue, ARRAY(SELECT key FROM wsqueue.message WHERE id = ANY (ids)));
+        PERFORM wsqueue.unpark(of_queue, ARRAY(SELECT key FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue));
     END IF;
 END
 $$;
@@ -90,8 +124,9 @@ BEGIN
             SELECT id FROM wsqueue.message
             WHERE queue = q.name AND state = 'delayed' AND due BETWEEN next_delayed AND moment ORDER BY due, seq LIMIT 1000
         ) LOOP
-            UPDATE wsqueue.message SET state = 'ready', queued_at = due, due = NULL, seq = nextval('wsqueue.message_seq')
-            WHERE id = joining;
+            UPDATE wsqueue.message
+            SET state = 'ready', published_at = queued_at, queued_at = due, due = NULL, seq = nextval('wsqueue.message_seq')
+            WHERE id = joining AND queue = q.name;
         END LOOP;
         next_delayed := wsqueue.first_due(q, 'delayed', until);
     END IF;

@@ -49,7 +49,6 @@ CREATE OR REPLACE FUNCTION wsqueue.store_block(into_queue text, b wsqueue.batch,
 LANGUAGE plpgsql AS $$
 DECLARE
     fresh int4multirange := int4multirange(int4range(1, b.count + 1));
-    drawn bigint[];
 BEGIN
     IF b.dedupe_id IS NOT NULL THEN
         SELECT range_agg(int4range(n::integer, n::integer + 1)) INTO fresh
@@ -59,19 +58,7 @@ BEGIN
             RETURN 0;
         END IF;
     END IF;
-    drawn := ARRAY(SELECT nextval('wsqueue.message_seq') FROM generate_series(1, b.count));
-    INSERT INTO wsqueue.block (id, last_id, count, ids, common, type, key, dedupe_id, schema_version, is_bytes, metadata, payloads)
-    VALUES (
-        drawn[1], drawn[b.count], b.count, CASE WHEN drawn[b.count] - drawn[1] >= b.count THEN drawn END,
-        b.common, b.type, b.key, b.dedupe_id, b.schema_version, b.is_bytes, b.metadata, b.payloads
-    );
-    INSERT INTO wsqueue.message (
-        id, seq, queued_at, state, queue, priority, schema_version, is_bytes, type, payload,
-        packed, packed_bytes, positions, keyed
-    ) VALUES (
-        -drawn[1], drawn[1], clock_timestamp(), 'ready', into_queue, (b.common->>'priority')::integer, 0, false, '', '',
-        wsqueue.count_of(fresh), octet_length(b.payloads) + coalesce(octet_length(b.metadata), 0), fresh, b.key IS NOT NULL
-    );
+    PERFORM wsqueue.insert_entry(wsqueue.insert_block(b), into_queue, fresh);
     RETURN wsqueue.count_of(fresh);
 END
 $$;
@@ -101,12 +88,13 @@ BEGIN
             -- A time that has passed still makes the message delayed, or it would pass an earlier one with that time.
             INSERT INTO wsqueue.message (
                 id, seq, queued_at, due, state, queue,
-                payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error
+                payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error, tenant
             )
             SELECT m.drawn, m.drawn, clock_timestamp(),
                    CASE WHEN m.error IS NOT NULL THEN clock_timestamp() WHEN due_at IS NOT NULL THEN greatest(due_at, clock_timestamp()) END,
                    CASE WHEN m.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
-                   into_queue, m.payload, m.is_bytes, m.type, m.key, m.metadata, m.dedupe_id, m.priority, m.schema_version, m.error
+                   into_queue, m.payload, m.is_bytes, m.type, m.key, m.metadata, m.dedupe_id, m.priority, m.schema_version,
+                   m.error, m.tenant
             FROM (
                 SELECT nextval('wsqueue.message_seq') AS drawn, * FROM wsqueue.expand(b)
                 WHERE dedupe_id IS NULL OR dedupe_id IN (SELECT unnest(unseen))
@@ -124,13 +112,11 @@ BEGIN
 END
 $$;
 
--- Publishing for triggers and other languages. The payload is json, jsonb, JSON text or bytea.
--- Returns the message's id, or null for a duplicate.
-CREATE OR REPLACE FUNCTION wsqueue.publish(
-    queue text, type text, payload anycompatible, key text DEFAULT NULL, priority integer DEFAULT 0,
-    delay interval DEFAULT NULL, dedupe_id text DEFAULT NULL, schema_version integer DEFAULT 1,
-    metadata jsonb DEFAULT NULL, dedupe_window interval DEFAULT '1 hour'
-) RETURNS bigint LANGUAGE plpgsql AS $$
+-- Checks a message that comes from SQL, and returns it as a batch. The payload is json, jsonb, JSON text or bytea.
+CREATE OR REPLACE FUNCTION wsqueue.single(
+    noun text, destination text, type text, payload anycompatible, key text, priority integer, dedupe_id text,
+    schema_version integer, metadata jsonb, tenant text, delay interval
+) RETURNS wsqueue.batch LANGUAGE plpgsql AS $$
 DECLARE
     is_bytes boolean := pg_typeof(payload) = 'bytea'::regtype;
     body text := payload::text;
@@ -138,12 +124,14 @@ DECLARE
     b wsqueue.batch;
 BEGIN
     fault := CASE
-        WHEN (length(queue) BETWEEN 1 AND 128 AND queue !~ '[[:cntrl:]]') IS NOT TRUE
-            THEN 'queue must have 1 to 128 printable characters'
+        WHEN (length(destination) BETWEEN 1 AND 128 AND destination !~ '[[:cntrl:]]') IS NOT TRUE
+            THEN noun || ' must have 1 to 128 printable characters'
         WHEN (length(type) BETWEEN 1 AND 128 AND type !~ '[[:cntrl:]]') IS NOT TRUE
             THEN 'type must have 1 to 128 printable characters'
         WHEN length(key) NOT BETWEEN 1 AND 512 THEN 'key must have 1 to 512 characters'
         WHEN length(dedupe_id) NOT BETWEEN 1 AND 512 THEN 'dedupe_id must have 1 to 512 characters'
+        WHEN length(tenant) NOT BETWEEN 1 AND 512 THEN 'tenant must have 1 to 512 characters'
+        WHEN priority IS NULL OR schema_version IS NULL THEN 'priority and schema_version must not be NULL'
         WHEN jsonb_typeof(metadata) <> 'object' THEN 'metadata must be a JSON object'
         WHEN delay > '1000000000 seconds' THEN 'delay must be at most 1,000,000,000 seconds'
         WHEN body IS NULL THEN 'payload is NULL; the JSON null is written ''null'''
@@ -154,14 +142,28 @@ BEGIN
         RAISE 'cannot publish: %', fault USING ERRCODE = 'invalid_parameter_value';
     END IF;
     b.count := 1;
+    b.pack := false;
     b.payloads := CASE WHEN is_bytes THEN replace(encode(body::bytea, 'base64'), chr(10), '') ELSE body::json::text END;
     b.common := json_build_object(
         'type', type, 'key', key, 'priority', priority, 'schema_version', schema_version, 'metadata', metadata::text,
-        'is_bytes', is_bytes
+        'is_bytes', is_bytes, 'tenant', tenant
     );
     b.dedupe_id := CASE WHEN dedupe_id IS NOT NULL THEN json_build_array(dedupe_id) END;
+    RETURN b;
+END
+$$;
+
+-- Publishing for triggers and other languages. Returns the message's id, or null for a duplicate.
+CREATE OR REPLACE FUNCTION wsqueue.publish(
+    queue text, type text, payload anycompatible, key text DEFAULT NULL, priority integer DEFAULT 0,
+    delay interval DEFAULT NULL, dedupe_id text DEFAULT NULL, schema_version integer DEFAULT 1,
+    metadata jsonb DEFAULT NULL, dedupe_window interval DEFAULT '1 hour', tenant text DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
     RETURN last_id FROM wsqueue.store(
-        queue, ARRAY[b], extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0')
+        queue,
+        ARRAY[wsqueue.single('queue', queue, type, payload, key, priority, dedupe_id, schema_version, metadata, tenant, delay)],
+        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0')
     );
 END
 $$;

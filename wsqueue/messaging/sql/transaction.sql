@@ -15,12 +15,12 @@ END
 $$;
 
 -- Whether a message is still to be handled. `entry` is the one that it was claimed in, if any.
-CREATE OR REPLACE FUNCTION wsqueue.is_unfinished(message_id bigint, entry_id bigint) RETURNS boolean
+CREATE OR REPLACE FUNCTION wsqueue.is_unfinished(of_queue text, message_id bigint, entry_id bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    RETURN EXISTS (SELECT FROM wsqueue.message WHERE id = message_id) OR (
-        EXISTS (SELECT FROM wsqueue.message WHERE id = entry_id)
-        AND NOT EXISTS (SELECT FROM wsqueue.receipt WHERE entry = entry_id AND first_id = message_id)
+    RETURN EXISTS (SELECT FROM wsqueue.message WHERE id = message_id AND queue = of_queue) OR (
+        EXISTS (SELECT FROM wsqueue.message WHERE id = entry_id AND queue = of_queue)
+        AND NOT EXISTS (SELECT FROM wsqueue.receipt WHERE entry = entry_id AND queue = of_queue AND first_id = message_id)
     );
 END
 $$;
@@ -46,10 +46,10 @@ DECLARE
     finished record;
 BEGIN
     FOR finished IN SELECT * FROM json_to_recordset(packed) listed (entry bigint, ids bigint[]) LOOP
-        PERFORM FROM wsqueue.message WHERE id = finished.entry FOR KEY SHARE;
+        PERFORM FROM wsqueue.message WHERE id = finished.entry AND queue = of_queue FOR KEY SHARE;
         IF FOUND THEN
             PERFORM wsqueue.require_claim(me, of_queue, finished.entry, true);
-            INSERT INTO wsqueue.receipt VALUES (finished.entry, finished.ids[1], finished.ids) ON CONFLICT DO NOTHING;
+            INSERT INTO wsqueue.receipt VALUES (of_queue, finished.entry, finished.ids[1], finished.ids) ON CONFLICT DO NOTHING;
             handled := ARRAY(SELECT unnest(handled) EXCEPT SELECT unnest(finished.ids));
         END IF;
     END LOOP;
@@ -70,13 +70,13 @@ BEGIN
         handled := wsqueue.write_receipts(me, of_queue, handled, packed);
     END IF;
     IF earlier <> '{}' THEN
-        DELETE FROM wsqueue.message WHERE id = ANY (earlier);
+        DELETE FROM wsqueue.message WHERE id = ANY (earlier) AND queue = of_queue;
     END IF;
-    DELETE FROM wsqueue.message WHERE id = ANY (handled);
+    DELETE FROM wsqueue.message WHERE id = ANY (handled) AND queue = of_queue;
     GET DIAGNOSTICS deleted = ROW_COUNT;
     PERFORM wsqueue.require_claim(
         me, of_queue, handled[1],
-        deleted = cardinality(handled) AND (previous IS NULL OR NOT wsqueue.is_unfinished(previous, previous_entry))
+        deleted = cardinality(handled) AND (previous IS NULL OR NOT wsqueue.is_unfinished(of_queue, previous, previous_entry))
     );
 END
 $$;
@@ -91,13 +91,13 @@ CREATE OR REPLACE FUNCTION wsqueue.locate_for_ack(
     me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint
 ) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
-    IF wsqueue.is_unfinished(previous, previous_entry) THEN
+    IF wsqueue.is_unfinished(of_queue, previous, previous_entry) THEN
         RETURN NULL;
     END IF;
-    DELETE FROM wsqueue.message WHERE id = ANY (ARRAY(
+    DELETE FROM wsqueue.message WHERE queue = of_queue AND id = ANY (ARRAY(
         SELECT unnest(earlier) INTERSECT SELECT unnest(ids) FROM wsqueue.consumers(of_queue) WHERE id = me
     ));
-    RETURN ARRAY(SELECT ctid FROM wsqueue.message WHERE id = ANY (handled));
+    RETURN ARRAY(SELECT ctid FROM wsqueue.message WHERE id = ANY (handled) AND queue = of_queue);
 END
 $$;
 
@@ -113,7 +113,8 @@ BEGIN
         handled := wsqueue.write_receipts(me, of_queue, handled, packed);
     END IF;
     FOREACH place IN ARRAY coalesce(places, '{}') LOOP
-        DELETE FROM wsqueue.message WHERE ctid = place AND array_position(handled, id) IS NOT NULL;  -- not by the index
+        DELETE FROM wsqueue.message   -- not by the index
+        WHERE ctid = place AND array_position(handled, id) IS NOT NULL AND (queue = of_queue) IS TRUE;
         deleted := deleted + FOUND::integer;
     END LOOP;
     PERFORM wsqueue.require_claim(me, of_queue, handled[1], places IS NOT NULL AND deleted = cardinality(handled));

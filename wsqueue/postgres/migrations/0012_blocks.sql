@@ -4,16 +4,23 @@
 CREATE TABLE wsqueue.block (
     id bigint PRIMARY KEY,  -- that of its first message
     last_id bigint NOT NULL,
+    published_at timestamptz NOT NULL,  -- the earliest of its messages' times
+    last_at timestamptz NOT NULL,       -- the latest, which differs only in a block that upkeep has merged
     count integer NOT NULL,
-    ids bigint[],           -- null if they are consecutive
+    size integer NOT NULL,              -- of its payloads and metadata, before compression
+    packable boolean NOT NULL,          -- whether an entry can stand for its messages
+    ids bigint[],                       -- null if they are consecutive
+    times timestamptz[],                -- null if they are all the same
     common json NOT NULL,
     type json,
-    key json,               -- null if no message has one, and never in `common`
+    key json,                           -- never in `common` if the block is packable
     dedupe_id json,
+    priority json,
     schema_version json,
     is_bytes json,
-    metadata text,          -- joined like the payloads
-    payloads text NOT NULL  -- joined by U+001E, which neither JSON nor base64 can hold
+    tenant json,
+    metadata text,                      -- joined like the payloads
+    payloads text NOT NULL              -- joined by U+001E, which neither JSON nor base64 can hold
 ) WITH (
     -- Few rows hold much space, so vacuum by their number and not by their share of a backlog.
     autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 100, autovacuum_vacuum_cost_delay = 0,
@@ -23,12 +30,16 @@ CREATE TABLE wsqueue.block (
     vacuum_truncate = false, toast.vacuum_truncate = false
 );
 
+-- Finds the blocks that may have a given id.
+CREATE INDEX block_ids ON wsqueue.block USING gist (int8range(id, last_id, '[]')) WHERE last_id > id;
+
 DO $$
+DECLARE
+    name text;
 BEGIN
-    ALTER TABLE wsqueue.block
-        ALTER ids SET COMPRESSION lz4, ALTER type SET COMPRESSION lz4, ALTER key SET COMPRESSION lz4,
-        ALTER dedupe_id SET COMPRESSION lz4, ALTER schema_version SET COMPRESSION lz4,
-        ALTER is_bytes SET COMPRESSION lz4, ALTER metadata SET COMPRESSION lz4, ALTER payloads SET COMPRESSION lz4;
+    FOR name IN SELECT attname FROM pg_attribute WHERE attrelid = 'wsqueue.block'::regclass AND attstorage = 'x' LOOP
+        EXECUTE format('ALTER TABLE wsqueue.block ALTER %I SET COMPRESSION lz4', name);
+    END LOOP;
 EXCEPTION WHEN feature_not_supported THEN
     NULL;
 END
@@ -36,10 +47,11 @@ $$;
 
 -- The messages of a claimed entry that a handler's transaction has finished.
 CREATE TABLE wsqueue.receipt (
+    queue text COLLATE "C",
     entry bigint,
     first_id bigint,
     ids bigint[] NOT NULL,
-    PRIMARY KEY (entry, first_id)
+    PRIMARY KEY (entry, queue, first_id)
 );
 
 ALTER TABLE wsqueue.message
@@ -49,7 +61,12 @@ ALTER TABLE wsqueue.message
     ADD positions int4multirange,  -- which, counted from 1
     ADD keyed boolean,             -- whether any message of the block has a key
     -- No entry with an earlier place than this has a message with this message's key.
-    ADD searched_to bigint;
+    ADD searched_to bigint,
+    ADD published_at timestamptz,  -- null if that is `queued_at`
+    ADD tenant text COLLATE "C",
+    -- A message of a stream has one id in all the queues that get it.
+    DROP CONSTRAINT message_pkey,
+    ADD PRIMARY KEY (id, queue);
 
 CREATE INDEX message_entry ON wsqueue.message (queue, keyed, seq) WHERE packed IS NOT NULL;
 
@@ -72,19 +89,5 @@ ALTER TABLE wsqueue.consumer
     ADD quick_until timestamptz,            -- until then, others can expect it to free its keys in a moment
     DROP CONSTRAINT consumer_pkey,
     ADD PRIMARY KEY (queue, generation, id);
-
--- Whoever may use the table of messages may use these two in the same way.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    FOR granted IN
-        SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.message'::regclass AND grantee <> relowner
-    LOOP
-        EXECUTE format('GRANT %s ON wsqueue.block, wsqueue.receipt TO %s', granted.privilege_type, granted.role);
-    END LOOP;
-END
-$$;
 
 DROP VIEW wsqueue.claimed;

@@ -1,0 +1,182 @@
+"""Reading what a stream keeps, and its upkeep."""
+
+import math
+import queue
+import threading
+import tracemalloc
+from contextlib import closing
+from datetime import timedelta
+
+import psycopg2
+import pytest
+
+from tests.messaging.conftest import drain, payloads
+from tests.messaging.test_blocks import fields, varied
+from tests.streams.conftest import age, count, now, numbered, upkeep
+from tests.support import eventually
+from wsqueue import Consumer, Message, testing
+
+
+@pytest.fixture
+def small_pages(monkeypatch):
+    monkeypatch.setattr("wsqueue.messaging.stream_reader.PAGE_MESSAGES", 7)
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_read_selects_by_time_type_key_and_limit(broker, stream, storage, small_pages, merged):
+    moments = []
+    for start, stop in [(0, 1), (1, 4), (4, 90), (90, 91), (91, 100)]:
+        moments.append(now(broker))
+        stream.publish_many(Message(f"t.{n % 2}", n, key=n % 3 if start != 1 else 1) for n in range(start, stop))
+    if merged:
+        upkeep(broker)
+    assert payloads(stream.read()) == payloads(stream.read(since="earliest")) == list(range(100))
+    assert payloads(stream.read(since=moments[1], until=moments[4])) == list(range(1, 91))
+    assert payloads(stream.read(until=moments[0])) == payloads(stream.read(since=now(broker))) == []
+    assert payloads(stream.read("*.1", key=1, limit=4)) == [1, 3, 7, 13]
+    assert payloads(stream.read(limit=0)) == payloads(stream.read("other")) == payloads(stream.read(key="x")) == []
+    [last] = stream.read(since=moments[3], limit=1)
+    assert (last.payload, last.state, last.queue, last.queued_at) == (90, "kept", "trades", last.published_at)
+    assert payloads(stream.read(since=last.published_at, until=last.published_at + timedelta(microseconds=1))) == [90]
+    assert payloads(stream.read(until=last.published_at)) == list(range(90))
+
+
+def test_overlapping_publishers_are_read_in_the_order_of_ids(broker, stream, dsn, small_pages):
+    with closing(psycopg2.connect(dsn)) as conn:
+        for n in range(30):
+            stream.publish("t", n, conn=None if n % 3 else conn)
+        upkeep(broker)  # merges around the open ones
+        conn.commit()
+    assert payloads(stream.read()) == list(range(30))
+    upkeep(broker)
+    assert payloads(stream.read()) == list(range(30))
+
+
+def test_merging_under_a_reader_changes_nothing_that_it_sees(broker, stream, small_pages):
+    messages = [Message("t", n, priority=n % 2, tenant=n % 3) for n in range(5)] + varied(60)
+    for message in messages:
+        stream.publish_many([message])
+    before = [(m.id, m.published_at, m.tenant) for m in stream.read()]
+    reading = stream.read()
+    got = [next(reading) for _ in range(10)]
+    upkeep(broker)
+    got += reading
+    assert count(broker, "block") == 1
+    assert fields(got) == fields(stream.read()) == fields(messages)
+    assert [(m.id, m.published_at, m.tenant) for m in got] == before
+
+
+def test_a_step_back_of_the_clock_reorders_nothing(broker, stream):
+    stream.publish("t", 0)
+    age(broker, -30)
+    stream.publish("t", 1)
+    since = now(broker) - timedelta(seconds=60)
+    assert payloads(stream.read(since=since)) == [0, 1]
+    stream.subscribe("q", since=since)
+    assert payloads(drain(broker, "q")) == [0, 1]
+
+
+def test_read_needs_little_memory_and_holds_no_transaction(broker, stream, server):
+    stream.publish_many(Message("t", [n, "x" * 10_000]) for n in range(8000))
+    tracemalloc.start()
+    try:
+        for n, message in enumerate(stream.read()):
+            assert message.payload[0] == n
+            if n == 4000:
+                assert server.sql("SELECT FROM pg_stat_activity WHERE state = 'idle in transaction'") == []
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert n == 7999 and peak < 8000 * 10_000 / 3
+
+
+def test_what_was_read_can_be_published_and_delivered(broker, stream):
+    messages, got = varied(40), []
+    stream.publish_many(messages)
+    assert broker.publish_many(stream.read(), queue="copy") == 40
+    testing.deliver(got.append, *stream.read())
+    assert fields(broker.peek("copy", 40)) == fields(got) == fields(messages)
+    with pytest.raises(ValueError, match="preview"):
+        broker.publish_many(broker.peek("copy", preview=4))
+
+
+def test_follow_misses_nothing_that_commits_late(broker, stream, dsn):
+    got = queue.Queue()
+    stream.publish("t", "before")
+    following = stream.follow("t")
+    reader = threading.Thread(target=lambda: [got.put(next(following).payload) for _ in range(3)])
+    reader.start()
+    stream.publish("t", "first")
+    assert got.get(timeout=20) == "first"
+    with closing(psycopg2.connect(dsn)) as conn:
+        stream.publish("t", "slow", conn=conn)
+        stream.publish_many([Message("other", 0), Message("t", "quick")])
+        with pytest.raises(queue.Empty):
+            got.get(timeout=0.5)
+        conn.commit()
+    assert [got.get(timeout=20), got.get(timeout=20)] == ["slow", "quick"]
+    assert next(stream.follow(since="earliest")).payload == "before"
+
+
+def test_to_pandas_has_the_messages_columns_and_then_the_payloads(stream):
+    assert list(stream.to_pandas().columns) == ["id", "published_at", "type", "key"]
+    first = stream.publish("t", {"price": 1.5, "id": 2**60 + 1, "payload.id": "x", "deep": {"a": 1}}, key="k")
+    stream.publish("u", [1])
+    table = stream.to_pandas()
+    assert list(table.columns) == [
+        *("id", "published_at", "type", "key"),
+        *("price", "payload.payload.id", "payload.id", "deep", "payload"),
+    ]
+    assert [table.at[0, name] for name in ("id", "key", "payload.payload.id", "deep")] == [
+        first, "k", 2**60 + 1, {"a": 1}
+    ]  # fmt: skip
+    assert table.at[1, "payload"] == [1] and table.at[0, "published_at"] == next(stream.read()).published_at
+    assert len(stream.to_pandas("u")) == 1
+
+
+def test_what_expires_cannot_be_read_but_stays_in_the_queues(broker, stream, storage):
+    stream.subscribe("slow")
+    stream.publish_many(numbered(0, 100))
+    age(broker, 3590)
+    stream.publish("t", 100)
+    stream.publish_many(numbered(101, 200))
+    upkeep(broker)
+    assert stream.stats()["messages"] == 200
+    age(broker, 11)
+    for _ in range(2):  # before the upkeep and after it
+        kept, stats = list(stream.read()), stream.stats()
+        assert payloads(kept) == list(range(100, 200)) and stats["messages"] == 100
+        assert (stats["oldest"], stats["newest"]) == (kept[0].published_at, kept[-1].published_at)
+        upkeep(broker)
+    age(broker, 3600)
+    upkeep(broker)
+    assert [stream.stats()[name] for name in ("messages", "bytes", "oldest", "subscribers")] == [0, 0, None, ["slow"]]
+    assert payloads(drain(broker, "slow")) == list(range(200))
+    upkeep(broker)
+    assert count(broker, "block") == count(broker, "released_block") == 0
+
+
+def test_max_bytes_keeps_the_newest(broker):
+    stream = broker.stream("s", retain=3600, max_bytes=20_000)
+    stream.publish_many(numbered(0, 20_000))
+    upkeep(broker)
+    kept, stats = payloads(stream.read()), stream.stats()
+    assert 10_000 < stats["bytes"] <= 20_000 and kept == list(range(20_000 - stats["messages"], 20_000))
+    assert broker.stream("s", retain=60).stats()["max_bytes"] == 20_000
+    assert [broker.stream("s", max_bytes=math.inf).stats()[name] for name in ("retain", "max_bytes")] == [60, None]
+
+
+def test_a_quiet_feed_ends_up_in_few_blocks_that_are_seldom_rewritten(broker, stream):
+    for n in range(0, 1200, 4):
+        stream.publish_many(numbered(n, n + 4))
+        upkeep(broker)
+    assert count(broker, "block") <= 12 and stream.stats()["messages"] == 1200
+    assert payloads(stream.read()) == list(range(1200))
+
+
+def test_any_running_service_does_the_upkeep(broker):
+    stream = broker.stream("s", retain=0.01)
+    stream.publish_many(numbered(0, 100))
+    with Consumer(broker, "unrelated", print):
+        eventually(lambda: count(broker, "block") == 0)
+    assert stream.stats()["upkeep_age"] < 20

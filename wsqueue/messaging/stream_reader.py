@@ -1,0 +1,89 @@
+"""Reading a stream page by page, each in a transaction of its own. sql/stream_reading.sql is the database's side."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import chain, pairwise, repeat
+from operator import itemgetter
+from typing import Any
+
+from wsqueue.messaging import batches
+from wsqueue.messaging.message import StoredMessage
+from wsqueue.messaging.row import ID
+from wsqueue.postgres.connections import Row
+from wsqueue.postgres.database import Database
+
+PAGE_MESSAGES = 4000
+FOLLOW_INTERVAL = 0.1
+
+_WINDOW = "SELECT after, through, start::text FROM wsqueue.stream_window(%s, %s, %s)"
+_PAGE = "SELECT * FROM wsqueue.stream_page(%s, %s, %s, %s, %s, %s, %s, %s)"
+# The end is read first. Whoever has drawn an id below it and has not committed is then among the publishers.
+_FRONTIER = """
+SELECT through, wsqueue.stream_publishers(%(stream)s) FROM wsqueue.stream_window(%(stream)s, NULL, NULL)
+"""
+
+
+@dataclass(frozen=True)
+class StreamReader:
+    """The messages of a stream that meet each condition that is not None."""
+
+    database: Database
+    loads: Callable[[str], Any]
+    stream: str
+    regex: str | None
+    key: str | None
+    since: datetime | str | None
+    until: datetime | None = None
+
+    def read(self, limit: int | None) -> Iterator[StoredMessage]:
+        """Those that are kept now. Errors about the stream are raised here, and not at the first message."""
+        [(after, through, start)] = self.database.query(_WINDOW, (self.stream, self.since, self.until))
+        return self._messages(self._pages(after, through, start, limit))
+
+    def follow(self) -> Iterator[StoredMessage]:
+        """Those from ``since`` or else from now on, and all that come later."""
+        [(after, through, start)] = self.database.query(_WINDOW, (self.stream, self.since, None))
+        if self.since is None:
+            after, start = through, None
+        return self._messages(self._follow(after, start))
+
+    def _follow(self, after: int, start: str | None) -> Iterator[list[Row]]:
+        """It goes only as far as no open transaction can still add a message, so that it misses none."""
+        while True:
+            through, publishers = self._frontier()
+            waiting_for = set(publishers)
+            while waiting_for and through > after:
+                time.sleep(FOLLOW_INTERVAL / 10)
+                waiting_for = {*waiting_for, ""}.intersection(self._frontier()[1])  # one may have been prepared
+            if through > after:
+                yield from self._pages(after, through, start, None)
+                after = through
+            else:
+                time.sleep(FOLLOW_INTERVAL)
+
+    def _frontier(self) -> Row:
+        return self.database.query(_FRONTIER, {"stream": self.stream})[0]
+
+    def _messages(self, pages: Iterator[list[Row]]) -> Iterator[StoredMessage]:
+        return map(StoredMessage, chain.from_iterable(pages), repeat(self.stream), repeat(self.loads))
+
+    def _pages(self, after: int, through: int, start: str | None, limit: int | None) -> Iterator[list[Row]]:
+        while after < through and limit != 0:
+            most = min(limit or PAGE_MESSAGES, PAGE_MESSAGES)
+            *blocks, (reached, *_) = self.database.query(
+                _PAGE, (self.stream, after, through, start, self.until, self.regex, self.key, most)
+            )
+            parts = [batches.from_block(block, "kept", None, None) for block in blocks]
+            rows = list(chain.from_iterable(rows for rows, _ in parts))
+            bounds = [after + 1, *(edge for _, ids in parts for edge in (ids[0], ids[-1])), reached]
+            if any(earlier > later for earlier, later in pairwise(bounds)):  # blocks overlap, or reach beyond the page
+                rows = sorted((row for row in rows if after < row[ID] <= reached), key=itemgetter(ID))
+            after = reached
+            if limit is not None:
+                del rows[limit:]
+                limit -= len(rows)
+            yield rows
