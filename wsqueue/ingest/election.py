@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from wsqueue.core.deadline import Deadline
@@ -46,9 +46,9 @@ class BatchesLost(Exception):
 
 
 class Election:
-    """One candidacy for the lead, until it is lost or given up. The heartbeat thread asks for it, and then renews it.
+    """One candidacy for the lead, until it is lost or given up. The heartbeat asks for it, and then renews it.
 
-    ``on_change`` is called from that thread when it has got the lead, or when :meth:`check` has something to raise.
+    ``on_change`` is called, from any thread, when it has got the lead, or when :meth:`check` has something to raise.
     """
 
     def __init__(self, settings: IngestSettings, on_change: Callable[[], object]):
@@ -58,67 +58,80 @@ class Election:
         self._database = settings.broker.database
         self._on_change = on_change
         self._identity = {"feed": settings.name, "me": secrets.randbits(63)}
-        self._connection = self._database.connection()
-        # Guards _term and the failure detector. It also means that no first request is under way once we lead.
+        # Guards _term. It also means that no first request is under way once we lead.
         self._asking = threading.Lock()
         self._term: int | None = None  # once we lead
         self._ending: LeadershipLost | BatchesLost | None = None
         self._prepared = self._confirmed = 0  # the numbers of the latest batches
-        self._under_way = False
+        self._under_way: InternalConnection | None = None  # borrowed, until the staged batch has its answer
         self._staged = Statement("")
-        self._heartbeat = heartbeat.Heartbeat(
-            f"ingest-{settings.name}", self._database.connection(), LEASE, self._renew
-        )
-        self._heartbeat.start()
+        self._renewal = heartbeat.Renewal(f"ingest-{settings.name}", self._database, LEASE, self._request, self._renew)
+        self._renewal.start()
 
-    def try_lead(self, connection: InternalConnection | None = None) -> bool:
+    def try_lead(self) -> bool:
         """Take the lead if it is to be had."""
-        detector = self._heartbeat.detector
+        detector = self._renewal.detector
         with self._asking:
             for _ in range(2):  # the first answer may show the leader silent for long enough
                 if self._term is not None:
                     break
                 try:
-                    self._term, beats = self._ask(connection or self._connection, suspects=detector.suspects())
+                    self._term, beats = self._ask(suspects=detector.suspects())
                 except DatabaseError:
-                    detector.interrupt()
+                    self._renewal.interrupt()
                     raise
-                detector.observe(beats, time.monotonic())
+                self._renewal.observe(beats)
                 if detector.suspects() is None:
                     break
             return self._term is not None
 
-    def _ask(self, connection: InternalConnection, suspects: str | None = None) -> Any:
+    def _ask(self, suspects: str | None = None) -> Any:
         details = {"name": heartbeat.holder_name(), "queue": self._settings.queue, "lease": LEASE, "term": self._term}
-        return self._query(_LEAD, connection, suspects=suspects, **details)
+        return self._query(_LEAD, suspects=suspects, **details)
 
-    def _regain(self, connection: InternalConnection) -> bool:
+    def _regain(self) -> bool:
         """Lead on if a failover has undone our election and nobody has led since, so that what was read is kept."""
-        return not self._settings.resumes and self._ask(connection)[0] is not None
+        return not self._settings.resumes and self._ask()[0] is not None
 
-    def _renew(self, connection: InternalConnection) -> None:
+    def _request(self) -> heartbeat.RenewalRequest:
+        leads = self._term is not None
+        arguments = {**self._identity, "leads": leads}
+        # The count is read first: a batch may be confirmed while the renewal's answer is on its way.
+        accept = partial(self._renewed, self._confirmed) if leads else self._watched
+        return heartbeat.RenewalRequest("renew_leads", arguments, lambda answer: accept(**answer))
+
+    def _watched(self, beats: dict[str, str]) -> None:
+        self._renewal.observe(beats)
+        if self._renewal.detector.longest_silence > heartbeat.certain_for(LEASE):  # it may be dead by now
+            self._renewal.start_alone()
+
+    def _renewed(self, confirmed: int, last_batch: int, redriven: bool) -> None:
+        self.redriven = redriven
+        if self._settings.resumes and last_batch < confirmed:
+            self._ending = BatchesLost(confirmed - last_batch)
+            self._on_change()
+
+    def _renew(self) -> None:
         if self._term is None:
-            if self.try_lead(connection):
+            if self.try_lead():
                 self._on_change()
             return
-        confirmed = self._confirmed  # read first: a batch may be confirmed while the renewal's answer is on its way
-        last_batch, self.redriven = self._query(_RENEW, connection)
-        if last_batch is None and not self._regain(connection):
+        confirmed = self._confirmed
+        last_batch, redriven = self._query(_RENEW)
+        if last_batch is not None:
+            self._renewed(confirmed, last_batch, redriven)
+        elif not self._regain():
             self._ending = LeadershipLost()
-        elif self._settings.resumes and last_batch < confirmed:
-            self._ending = BatchesLost(confirmed - last_batch)
-        else:
-            return
-        self._on_change()
+            self._on_change()
 
     def check(self) -> None:
         """Raise what the heartbeat has found, if the leader cannot go on."""
         if self._ending is not None:
             raise self._ending
 
-    def _query(self, sql: str, connection: InternalConnection, **values: object) -> Any:
+    def _query(self, sql: str, **values: object) -> Any:
         values.update(self._identity, presence=self._database.listener.presence)
-        return self._database.query(sql, values, via=connection, timeout=heartbeat.BEAT_TIMEOUT)[0]
+        return self._database.query(sql, values, via=self._database.services, timeout=heartbeat.BEAT_TIMEOUT)[0]
 
     def prepare(self, records: list[Record], update: CheckpointUpdate, *, only_repeats: bool) -> Statement:
         """The next batch, ready for :meth:`stage`. The one before may still be under way."""
@@ -130,14 +143,24 @@ class Election:
         )
         values.update(update._asdict(), tail=list(update.tail), number=self._prepared, only_repeats=only_repeats)
         values.update(self._identity, resumes=settings.resumes, replays=settings.replays, to_stream=to_stream)
-        return self._connection.bind(self._database.sql(_BATCH.format(arguments)), values)
+        sql = self._database.sql(_BATCH.format(arguments))
+        # The next batch is likely to get the same connection.
+        return Statement(sql, values) if self._under_way is None else self._under_way.bind(sql, values)
 
     def stage(self, batch: Statement) -> None:
         """Start storing the batch, once the one before is confirmed."""
         self._staged = batch
         with suppress(DatabaseUnavailable):
-            self._connection.send(batch, Deadline(TIMEOUT))
-            self._under_way = True
+            self._under_way = self._send(Deadline(TIMEOUT))
+
+    def _send(self, deadline: Deadline) -> InternalConnection:
+        connection = self._database.services.acquire(deadline)
+        try:
+            connection.send(self._staged, deadline)
+        except BaseException:
+            self._database.services.release(connection)
+            raise
+        return connection
 
     def confirm(self) -> tuple[int, int]:
         """Wait for the batch's commit. Returns how many messages were no duplicates, and how many batches are lost.
@@ -145,18 +168,18 @@ class Election:
         After ``DatabaseUnavailable``, call this again: the batch may be sent any number of times, and is stored once.
         """
         while True:
-            under_way, self._under_way = self._under_way, False
             deadline = Deadline(TIMEOUT)
-            if not under_way:
-                self._connection.send(self._staged, deadline)
+            connection, self._under_way = self._under_way or self._send(deadline), None
             try:
-                [(stored, last_batch)] = self._connection.receive(deadline)
+                [(stored, last_batch)] = connection.receive(deadline)
             except SqlError as error:
                 self._database.raise_if_too_old(error.code)
                 raise
+            finally:
+                self._database.services.release(connection)
             if last_batch is not None:
                 break
-            if not self._regain(self._connection):
+            if not self._regain():
                 raise LeadershipLost
         lost = max(0, self._confirmed - last_batch)
         if stored is None:
@@ -167,8 +190,10 @@ class Election:
 
     def end(self) -> None:
         """Give up the lead, if the database can be reached."""
-        self._heartbeat.stop()
-        self._connection.close()  # a statement may be under way
+        self._renewal.stop()
+        connection, self._under_way = self._under_way, None
+        if connection is not None:
+            connection.close()
+            self._database.services.release(connection)
         with suppress(DatabaseError):
-            self._query(_RESIGN, self._connection)
-        self._connection.close()
+            self._query(_RESIGN)

@@ -14,6 +14,7 @@ from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
+from wsqueue.messaging.consumer.idle_poll import IdlePoll
 from wsqueue.messaging.consumer.settings import ConsumerSettings, MessageHandler
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.maintenance import Maintenance
@@ -85,6 +86,7 @@ class Broker(frontend.Displayable):
         self.admin = Admin(self.database, self.codec.loads)
         self.publisher = Publisher(self.database, Encoder(self.codec), self.events, settings)
         self.maintenance = Maintenance(self.database)
+        self.idle_poll = IdlePoll(self.database)
         self._server: LocalServer | None = None
         frontend.current.broker_created(self)
 

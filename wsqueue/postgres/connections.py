@@ -11,6 +11,7 @@ import os
 import re
 import socket
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -35,6 +36,18 @@ _LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
 # SQLSTATEs that are worth a retry: a broken connection, a read-only server, a deadlock, exhausted resources,
 # a lock timeout, a cancelled statement or a shutdown, an I/O error, and an internal error, as poolers report theirs.
 _TRANSIENT = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58", "XX000")
+
+# libpq gives no SQLSTATE for a failed connection. It writes what the server said as "SEVERITY:  text", in any language.
+_FROM_SERVER = re.compile(r"\S:  \S")
+_FULL = re.compile("too many (clients|connections)|remaining connection slots|no more connections allowed")
+
+
+class ServerRefused(DatabaseUnavailable):
+    """The server was reached, and refused a new connection. ``full`` says that it has too many."""
+
+    def __init__(self, text: str, full: bool = False):
+        super().__init__(text)
+        self.full = full
 
 
 class SqlError(DatabaseError):
@@ -74,7 +87,7 @@ class Statement:
         return self._text
 
 
-class BaseConnection:
+class BaseConnection(ABC):
     """A connection that opens when it is needed, and again after it broke. For one thread at a time."""
 
     def __init__(self, dsn: Dsn):
@@ -87,6 +100,10 @@ class BaseConnection:
         if raw is not None:
             with suppress(psycopg2.Error, OSError):
                 fork.disown(raw.fileno())
+
+    @abstractmethod
+    def open(self, deadline: Deadline) -> None:
+        """Connect now, when there is no connection."""
 
     def close(self) -> None:
         fork.notice()
@@ -126,13 +143,20 @@ class BaseConnection:
 
     def _unreachable(self, error: psycopg2.Error) -> DatabaseUnavailable:
         reason = str(error).strip().partition("\n")[0]
-        return DatabaseUnavailable(f"cannot connect to {self.dsn}: {reason}. Check the DSN and that the server runs")
+        if _FULL.search(str(error)):
+            return ServerRefused(f"cannot connect to {self.dsn}: {reason}", full=True)
+        kind = ServerRefused if _FROM_SERVER.search(str(error)) else DatabaseUnavailable
+        return kind(f"cannot connect to {self.dsn}: {reason}. Check the DSN and that the server runs")
 
 
 class InternalConnection(BaseConnection):
     """A connection for wsqueue's own statements. Each :meth:`query` is one transaction and one round trip."""
 
     _cursor: Any = None  # of the statement under way
+
+    def open(self, deadline: Deadline) -> None:
+        with self._translating_errors():
+            self._connect(deadline)
 
     def query(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing
@@ -12,17 +13,28 @@ from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres import steps
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, SqlError
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, ServerRefused, SqlError
 from wsqueue.postgres.dsn import Dsn
+from wsqueue.postgres.heartbeat import Heartbeat
 from wsqueue.postgres.listener import Listener
 from wsqueue.postgres.migrate import STEP_TIMEOUT, SchemaTooNew, Upgrade, read_state
-from wsqueue.postgres.pool import Pool
+from wsqueue.postgres.pool import Pool, PoolGroup
 from wsqueue.postgres.transaction_connection import TransactionConnection
 
 # The SQLSTATE classes with which a statement for an earlier schema fails: an unsupported feature, a value of the wrong
 # form, a violated constraint, a missing or mismatched object, and an error raised by a function.
 _AFTER_UPGRADE = ("0A", "22", "23", "42", "P0")
 _RECHECK_TIMEOUT = 3.0
+
+#: After this many seconds without use, a pooled connection is closed unless it is one of the few that are kept.
+IDLE_TIME = 2.0
+#: The most connections that an idle worker keeps.
+IDLE_CONNECTIONS = 6
+# The services open at most one connection in this time, which is about what a new one needs for its first claim.
+_SERVICES_PACE = 0.02
+
+#: What a statement goes over: a connection, a pool to borrow one from, or with None the pool for single statements.
+Via = InternalConnection | Pool[InternalConnection] | None
 
 
 def check_schema(schema: str) -> str:
@@ -37,17 +49,24 @@ def check_schema(schema: str) -> str:
 class Database:
     """Connects on first use, and prepares the schema then.
 
-    Users' transactions draw on ``transactions``, and single statements on a pool of their own. Whatever must not wait
-    for either brings its own :meth:`connection` or :meth:`pool`.
+    Users' transactions draw on ``transactions``, and single statements on a pool of their own. The statements of
+    consumers, ingests and upkeep draw on ``services``. That pool has no limit, so that none waits for another's lock,
+    and each service borrows one connection at a time. ``renewals`` is the heartbeat's connection. Whatever else must
+    not wait for the others brings its own :meth:`connection` or :meth:`pool`.
     """
 
     def __init__(self, dsn: Dsn, *, schema: str, pool_size: int, migrate: bool, listen_dsn: Dsn | None = None):
         self.dsn = dsn
         self.schema = check_schema(schema)
-        self.transactions = Pool(lambda: TransactionConnection(dsn), checks.integer("pool_size", pool_size))
-        self.listener = Listener(listen_dsn or dsn, schema)
-        self._pools: weakref.WeakSet[Pool[InternalConnection]] = weakref.WeakSet()
+        checks.integer("pool_size", pool_size)
+        group = self._pools = PoolGroup()
+        internal = partial(InternalConnection, dsn)
+        self.renewals = group.add(Pool(internal, 1, essential=True, group=group))
+        self.services = group.add(Pool(internal, None, pace=_SERVICES_PACE, essential=True, group=group))
+        self.transactions = group.add(Pool(partial(TransactionConnection, dsn), pool_size, group=group))
         self._statements = self.pool(pool_size)
+        self.listener = Listener(listen_dsn or dsn, schema)
+        self.heartbeat = Heartbeat(weakref.proxy(self))  # no cycle, so that a dropped broker's connections close
         self._may_migrate = migrate
         self._prepared = False
 
@@ -57,9 +76,7 @@ class Database:
 
     def pool(self, size: int) -> Pool[InternalConnection]:
         """A pool for one user alone, whose connections close with the others."""
-        pool = Pool(partial(InternalConnection, self.dsn), size)
-        self._pools.add(pool)
-        return pool
+        return self._pools.add(Pool(partial(InternalConnection, self.dsn), size))
 
     def sql(self, text: str) -> str:
         """SQL that names ``wsqueue.``, for this handle's schema."""
@@ -71,15 +88,19 @@ class Database:
         params: Params = None,
         *,
         timeout: float | None = TIMEOUT,
-        via: InternalConnection | None = None,
+        via: Via = None,
         sent: Callable[[], None] | None = None,
     ) -> list[Row]:
         """Run SQL in a transaction of its own, over ``via`` or a pooled connection, and return its last rows.
 
         Raises ``DatabaseUnavailable`` when trying again may help, and else another ``DatabaseError``.
+        ``sent`` is called while the server works, and also before any wait for a connection.
         """
         deadline = Deadline(timeout)
-        connection = via or self._statements.acquire(deadline)
+        if isinstance(via, InternalConnection):
+            pool, connection = None, via
+        else:
+            pool, connection = self._borrow(via or self._statements, deadline, sent)
         try:
             if not self._prepared:
                 deadline = self._prepare(connection, deadline)
@@ -89,8 +110,19 @@ class Database:
                 self.raise_if_too_old(error.code, deadline.left(_RECHECK_TIMEOUT))
                 raise
         finally:
-            if via is None:
-                self._statements.release(connection)
+            if pool is not None:
+                pool.release(connection)
+
+    def _borrow(
+        self, pool: Pool[InternalConnection], deadline: Deadline, before_waiting: Callable[[], None] | None
+    ) -> tuple[Pool[InternalConnection], InternalConnection]:
+        """A pool that has no connection, and that the server gives none, takes turns with the services."""
+        try:
+            return pool, pool.acquire(deadline, before_waiting)
+        except ServerRefused:
+            if pool is self.services or pool is self.renewals or self.services.empty:
+                raise
+        return self.services, self.services.acquire(deadline)
 
     def prepare(self) -> None:
         """Get the schema ready for a statement that goes over someone else's connection."""
@@ -135,7 +167,15 @@ class Database:
         self._prepared = True
         return deadline
 
+    def close_unused(self) -> None:
+        """Close what a burst of work has left open. Each pool keeps a connection, while the limit has room for it."""
+        since = time.monotonic() - IDLE_TIME
+        room = IDLE_CONNECTIONS - 3  # the listener's, the heartbeat's, and one for the services
+        for pool in self._pools.pools():
+            if pool is not self.services and pool is not self.renewals:
+                room -= min(room, 1, pool.trim(min(room, 1), since))
+        self.services.trim(1 + min(room, 1), since)  # with a second, a claim that meets the poll need not connect
+
     def close(self) -> None:
-        self.transactions.close()
-        for pool in list(self._pools):
+        for pool in self._pools.pools():
             pool.close()

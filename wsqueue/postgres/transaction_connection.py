@@ -73,6 +73,11 @@ class TransactionConnection(BaseConnection):
     #: Whether the default isolation level is repeatable read or serializable.
     one_snapshot = False
 
+    def open(self, deadline: Deadline) -> None:
+        """It blocks in the driver, so the DSN's ``connect_timeout`` applies and the deadline does not."""
+        with self._translating_errors():
+            self._connect()
+
     def begin(self, sql: str) -> None:
         fork.notice()
         if self.raw is not None:
@@ -86,7 +91,7 @@ class TransactionConnection(BaseConnection):
                     raise translate(error, self.dsn) from None
         with self._translating_errors():
             self._connect()
-            self._cursor.execute("COMMIT; BEGIN; " + sql)
+            self._cursor.execute("BEGIN; " + sql)
 
     def _connect(self) -> None:
         try:
@@ -96,6 +101,7 @@ class TransactionConnection(BaseConnection):
         self._cursor = self.raw.cursor()
         self._cursor.execute(_INITIAL_STATE)
         user, role, self.one_snapshot, settings = self._cursor.fetchone()
+        self._cursor.execute("COMMIT")
         self.identity = user, role
         self._before_commit = _BEFORE_COMMIT.format(role=literal(role))
         again = "".join(f"SELECT set_config({literal(name)}, {literal(value)}, false);" for name, value in settings)

@@ -35,6 +35,34 @@ BEGIN
 END
 $$;
 
+-- The heartbeat's function for ingests: see postgres/heartbeat.py. A leader's answer is that of wsqueue.renew_lead. A
+-- standby's has the beat of whoever else leads.
+CREATE OR REPLACE FUNCTION wsqueue.renew_leads(requests json, my_presence bigint) RETURNS json
+LANGUAGE plpgsql SET lock_timeout = '50ms' AS $$
+DECLARE
+    r record;
+    answer json;
+    answers json[] := '{}';
+BEGIN
+    FOR r IN SELECT * FROM json_to_recordset(requests) listed (feed text, me bigint, leads boolean) LOOP
+        IF r.leads THEN
+            answer := NULL;
+            PERFORM FROM wsqueue.ingest WHERE name = r.feed AND leader = r.me FOR NO KEY UPDATE SKIP LOCKED;
+            IF FOUND THEN
+                answer := to_json(wsqueue.renew_lead(r.feed, r.me, my_presence));
+            END IF;
+        ELSE
+            SELECT json_build_object('beats', json_build_object(leader, beat)) INTO answer
+            FROM wsqueue.ingest WHERE name = r.feed AND leader <> r.me;
+        END IF;
+        answers := array_append(answers, answer);
+    END LOOP;
+    RETURN to_json(answers);
+EXCEPTION WHEN lock_not_available THEN
+    RETURN NULL;
+END
+$$;
+
 CREATE OR REPLACE FUNCTION wsqueue.resign(feed text, me bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN

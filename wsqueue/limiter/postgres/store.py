@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.heartbeat import BEAT_TIMEOUT
+from wsqueue.postgres.pool import PoolTimeout
 
 CONNECTIONS = 2
 
@@ -24,19 +24,15 @@ class LimiterStore:
     def sync(self, pool: str, body: dict[str, Any]) -> dict[str, Any]:
         """One round trip and one transaction. It is also a heartbeat, so it has a heartbeat's timeout."""
         try:
-            connection = self._connections.acquire(Deadline(BEAT_TIMEOUT))
-        except DatabaseUnavailable:  # its message advises a larger pool_size, which does not apply to this pool
-            raise DatabaseUnavailable(f"{self.database.dsn} did not answer in time") from None
-        try:
             params = pool, json.dumps(body, ensure_ascii=False)  # a SQL_ASCII database refuses \u escapes
             sql = "SELECT wsqueue.limiter_sync(%s, %s)"
-            answer: dict[str, Any] = self.database.query(sql, params, timeout=BEAT_TIMEOUT, via=connection)[0][0]
+            answer: dict[str, Any] = self.database.query(sql, params, timeout=BEAT_TIMEOUT, via=self._connections)[0][0]
             return answer
+        except PoolTimeout:  # its message advises a larger pool_size, which does not apply to this pool
+            raise DatabaseUnavailable(f"{self.database.dsn} did not answer in time") from None
         except DatabaseUnavailable:
             self.close()  # the idle connection may be dead too, and finding that out would take another timeout
             raise
-        finally:
-            self._connections.release(connection)
 
     def close(self) -> None:
         self._connections.close()

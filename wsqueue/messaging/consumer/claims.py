@@ -86,7 +86,7 @@ class Claims:
     ) -> ClaimResult:
         """Send the reports, and claim more. After an error it is safe to call again.
 
-        ``sent`` is called while the server works.
+        ``sent`` is called before any wait, for a connection or for the server.
         """
         self.collect_reports(settle_all=phase == "leaving")
         self.out_of_sync = True
@@ -114,7 +114,7 @@ class Claims:
             "suspects": self.lease.suspects(),
         }
         [(status, taken, crashes, next_due, stored_turn)] = self._database.query(
-            _ACK_AND_CLAIM, arguments, via=self.lease.connection, timeout=timeout, sent=sent
+            _ACK_AND_CLAIM, arguments, via=self._database.services, timeout=timeout, sent=sent
         )
         if status == "lost":
             self.lease.mark_lost()
@@ -136,4 +136,4 @@ class Claims:
         self._query("SELECT wsqueue.clear_blame(%s, %s)", (self.queue, array(ids)))
 
     def _query(self, sql: str, params: Params) -> list[Row]:
-        return self._database.query(sql, params, via=self.lease.connection)
+        return self._database.query(sql, params, via=self._database.services)

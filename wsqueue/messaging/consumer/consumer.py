@@ -33,7 +33,7 @@ class Consumer(Service):
     """Calls ``handler`` with each message of a queue, on a pool of threads.
 
     :param handler: gets a :class:`Delivery`, or with ``batch_size`` a list of them. Returning acknowledges.
-    :param concurrency: the number of handler threads.
+    :param concurrency: the most handler threads. They start when there is work for them.
     :param ordered: handle the whole queue one message at a time, in publish order, over all its consumers.
     :param batch_size: the most messages to give to one call.
     :param backoff: the wait after a failure: seconds, or a function of the attempt.
@@ -105,7 +105,7 @@ class Consumer(Service):
     def _new_run(self) -> ConsumerRun:
         database = self.broker.database
         executor = Executor(database, self.broker.codec.loads, self.settings, self.events)
-        run = ConsumerRun(database, executor, self.broker.maintenance)
+        run = ConsumerRun(database, executor, self.broker.maintenance, self.broker.idle_poll)
         if self.latest_run is not None:
             self._earlier += self.latest_run.counts()
         return run

@@ -32,6 +32,8 @@ class Dispatcher(ABC):
     def __init__(self, database: Database, executor: Executor):
         self.executor = executor
         self.leases_lost = 0
+        #: Whether it has nothing in hand, and waits for a NOTIFY or the broker's idle poll to wake it.
+        self.idle = False
         self._database = database
         self._settings = executor.settings
         self._schedule = PollSchedule(self._settings.poll_interval)
@@ -74,7 +76,7 @@ class Dispatcher(ABC):
     def hurry(self) -> None:
         """Have the loop call the database now. Any thread may."""
         self._urgent = True
-        self.notify()
+        self._wakeup.set()
 
     def stop(self) -> None:
         """Claim and start nothing more. Any thread may."""
@@ -100,14 +102,16 @@ class Dispatcher(ABC):
         blocked = stopping or claims.lease.in_doubt or quarantine.demanded or (claims.held and self._settings.ordered)
         demand = NOTHING if blocked else self._demand()
         urgent = (urgent and claims.out_of_sync) or self._urgent or claims.lease.lost or stopping > self._stop_recorded
-        wait = self._schedule.next_call(want=demand.want > 0, reports=claims.out_of_sync, urgent=urgent) - now
+        want, reports = demand.want > 0, claims.out_of_sync
+        self.idle = self.long_lived and want and not (claims.held or reports)
+        wait = self._schedule.next_call(want=want, reports=reports, urgent=urgent, idle=self.idle) - now
         if wait <= 0:
             self._call_database(lambda: self._ack_and_claim(demand, stopping))
         else:
             self._start_workers()
             if claims.held or self.executor.timed_out or blocked:
                 wait = min(wait, TICK, claims.settle_at - now)
-            self._wakeup.wait(wait)
+            self._wakeup.wait(min(wait, threading.TIMEOUT_MAX))
 
     def _reports_are_urgent(self) -> bool:
         """Whether outcomes that have come in by now should be sent without waiting for more."""

@@ -6,15 +6,13 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
 
 from wsqueue.errors import OrderConflict
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.postgres import heartbeat
-from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.database import Database
-from wsqueue.postgres.heartbeat import BEAT_TIMEOUT, FailureDetector, Heartbeat
+from wsqueue.postgres.heartbeat import BEAT_TIMEOUT, FailureDetector, Renewal, RenewalRequest
 
 _TAGS = 2**20  # for each consumer
 _WATCH_INTERVAL = 0.25
@@ -28,12 +26,11 @@ def array(ids: Iterable[int]) -> str:
 def evict_lapsed(database: Database, queue: str, me: int = 0) -> None:
     """Watch the queue's other consumers that look dead, until each has either renewed its lease or been evicted."""
     detector = FailureDetector()
-    with closing(database.connection()) as connection:
-        while beats := database.query(
-            "SELECT wsqueue.watch_lapsed(%s, %s, %s)", (queue, me, detector.suspects()), via=connection
-        )[0][0]:
-            detector.observe(beats, time.monotonic())
-            time.sleep(_WATCH_INTERVAL)
+    while beats := database.query(
+        "SELECT wsqueue.watch_lapsed(%s, %s, %s)", (queue, me, detector.suspects()), via=database.services
+    )[0][0]:
+        detector.observe(beats, time.monotonic())
+        time.sleep(_WATCH_INTERVAL)
 
 
 class Lease:
@@ -49,20 +46,18 @@ class Lease:
         self.valid_until = 0.0
         #: Whether a renewal has failed since the last that succeeded. The process was then alive, but cut off.
         self.cut_off = False
-        #: For the claim loop's statements.
-        self.connection = database.connection()
         self._database = database
         self._settings = settings
         self._wakeup = wakeup
         self._tags = itertools.count()
         self._renewed = threading.Condition()  # guards lost and valid_until
-        self._heartbeat = Heartbeat(f"consumer-{settings.queue}", database.connection(), settings.lease, self._renew)
+        self._renewal = Renewal(f"consumer-{settings.queue}", database, settings.lease, self._request, self._renew)
 
     def register(self, *, long_lived: bool) -> None:
         """Insert the consumer's row, and start renewing it."""
         try:
-            if long_lived:  # so that a server without a connection to spare refuses the start
-                self._database.query("SELECT 1", via=self._heartbeat.connection)
+            if long_lived:
+                self._renewal.connect()
             registered, peers_lapsed = self._insert_row()
             if peers_lapsed and not registered:
                 evict_lapsed(self._database, self._settings.queue, self.id)
@@ -72,7 +67,7 @@ class Lease:
                 raise OrderConflict(
                     f"a living consumer of the queue {queue!r} has ordered={not ordered}; stop it, or agree with it"
                 )
-            self._heartbeat.start()
+            self._renewal.start()
             if peers_lapsed and not long_lived:  # it would end before its heartbeat had watched them for long enough
                 evict_lapsed(self._database, self._settings.queue, self.id)
         except BaseException:
@@ -87,14 +82,14 @@ class Lease:
                 *(self.id, s.queue, heartbeat.holder_name(), s.concurrency, s.ordered, s.skip_dead),
                 *(s.max_crashes, s.lease, self._database.listener.presence),
             ),
-            via=self.connection,
+            via=self._database.services,
         )
         self.valid_until = sent + heartbeat.certain_for(s.lease)
         return registered, peers_lapsed
 
     def suspects(self) -> str | None:
         """The queue's other consumers that have gone silent, for ``wsqueue.evict_dead``."""
-        return self._heartbeat.detector.suspects()
+        return self._renewal.detector.suspects()
 
     def new_tag(self) -> int:
         """An advisory lock for one handler's transaction, by which that can be found and ended."""
@@ -109,7 +104,7 @@ class Lease:
     @property
     def in_doubt(self) -> bool:
         """Whether renewals have been failing for so long that no claimed message could be started."""
-        return self._heartbeat.outage.active and not self.lost and time.monotonic() >= self.valid_until
+        return self._renewal.outage.active and not self.lost and time.monotonic() >= self.valid_until
 
     def set_isolated(self, message_id: int | None) -> None:
         """Record that this message is the only one that the process runs, or with None that there is no such one."""
@@ -124,25 +119,38 @@ class Lease:
 
     def close(self) -> None:
         """Stop renewing. If the row is still there, it is evicted like a dead consumer's."""
-        self._heartbeat.stop()
-        self.connection.close()
+        self._renewal.stop()
 
-    def _renew(self, connection: InternalConnection) -> None:
-        sent, was_in_doubt = time.monotonic(), self.in_doubt
-        self.cut_off |= self._heartbeat.outage.active
+    def _request(self) -> RenewalRequest:
+        sent = self._begin_renewal()
+        arguments = {"me": self.id, "queue": self._settings.queue}
+        return RenewalRequest("renew_consumers", arguments, lambda answer: self._accept(sent, **answer))
+
+    def _renew(self) -> None:
+        sent = self._begin_renewal()
         [(renewed, beats)] = self._database.query(
             "SELECT * FROM wsqueue.renew_consumer(%s, %s, %s)",
             (self.id, self._settings.queue, self._database.listener.presence),
-            via=connection,
+            via=self._database.services,
             timeout=BEAT_TIMEOUT,
         )
+        self._accept(sent, renewed, beats)
+
+    def _begin_renewal(self) -> float:
+        if self._renewal.outage.active:
+            self.cut_off = True
+        return time.monotonic()
+
+    def _accept(self, sent: float, renewed: bool, beats: Mapping[str, str] | None) -> None:
         if not renewed:
             self.mark_lost()
             return
+        was_in_doubt, certain_for = self.in_doubt, heartbeat.certain_for(self._settings.lease)
         with self._renewed:
             if not self.lost:
-                self.valid_until, self.cut_off = sent + heartbeat.certain_for(self._settings.lease), False
+                self.valid_until, self.cut_off = max(self.valid_until, sent + certain_for), False
             self._renewed.notify_all()
-        self._heartbeat.detector.observe(beats, time.monotonic())
-        if was_in_doubt or self.suspects():
+        self._renewal.observe(beats)
+        # Two heartbeats drift past each other, so a living peer is now and then seen to miss one beat.
+        if was_in_doubt or self._renewal.detector.longest_silence > certain_for / 3:
             self._wakeup()

@@ -79,7 +79,8 @@ class PollSchedule:
         self._poll_interval = poll_interval
         self._active_at = self._answered_at = 0.0
         self._poll_at = 0.0  # for a consumer that wants messages
-        self._upkeep_at = 0.0  # for one that does not: it still lets delayed messages and retries into their lines
+        self._due_at = math.inf  # also for one that does not: it lets delayed messages and retries into their lines
+        self._interval_ends_at = 0.0
         self._retry_at: float | None = None
 
     def notified(self, now: float) -> None:
@@ -92,17 +93,26 @@ class PollSchedule:
             self._active_at = now
         self._retry_at = None
         self._answered_at = now
-        self._upkeep_at = now + (self._poll_interval if next_due is None else min(self._poll_interval, next_due))
+        self._due_at = math.inf if next_due is None else now + next_due
+        self._interval_ends_at = now + self._poll_interval
         quiet = now - self._active_at
         soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
-        self._poll_at = min(now + (TICK / 2 if busy and not more else soon), self._upkeep_at)
+        self._poll_at = now + (TICK / 2 if busy and not more else soon)
 
     def failed(self, retry_at: float) -> None:
         self._retry_at = retry_at
 
-    def next_call(self, *, want: bool = False, reports: bool = False, urgent: bool = False) -> float:
+    def next_call(
+        self, *, want: bool = False, reports: bool = False, urgent: bool = False, idle: bool = False
+    ) -> float:
+        """``idle`` leaves the regular poll to the broker's ``IdlePoll``."""
         if self._retry_at is not None:
             return self._retry_at
         if urgent:
             return -math.inf
-        return min(self._poll_at if want else self._upkeep_at, self._answered_at + TICK if reports else math.inf)
+        return min(
+            self._poll_at if want else math.inf,
+            self._due_at,
+            math.inf if idle else self._interval_ends_at,
+            self._answered_at + TICK if reports else math.inf,
+        )

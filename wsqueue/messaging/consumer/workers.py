@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
-import queue
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.outage import Outage
@@ -20,7 +18,9 @@ from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.claims import ClaimResult
 from wsqueue.messaging.consumer.dispatcher import Dispatcher
 from wsqueue.messaging.consumer.executor import Executor, Worker
+from wsqueue.messaging.consumer.idle_poll import IdlePoll
 from wsqueue.messaging.consumer.prefetch import Demand, Prefetch
+from wsqueue.messaging.consumer.threads import Spawn, WorkerThreads
 from wsqueue.messaging.maintenance import Maintenance
 from wsqueue.postgres.database import Database
 
@@ -32,36 +32,31 @@ class PoolDispatcher(Dispatcher):
 
     long_lived = True
 
-    def __init__(self, database: Database, executor: Executor):
+    def __init__(self, database: Database, executor: Executor, spawn: Spawn):
         settings = executor.settings
         self.workers = [Worker() for _ in range(settings.concurrency)]
+        self.threads = WorkerThreads(self.workers, spawn, self._work)
         self.outage = Outage(self._disconnected, self._reconnected)
         #: Of the latest request to stop.
         self.deadline = Deadline(None)
         self._prefetch = Prefetch(settings.concurrency, settings.batch_size)
-        self._inbox: queue.Queue[ClaimedBatch | None] = queue.Queue()
-        self._unannounced: list[ClaimedBatch] = []  # batches that are not in the inbox yet
+        self._unannounced: list[ClaimedBatch] = []  # batches that the threads have not been given yet
         self._busy: set[Worker] = set()
         self._worker_freed = False
         super().__init__(database, executor)
 
-    def serve(self, worker: Worker) -> None:
-        """The body of a worker's thread."""
-        while (batch := self._inbox.get()) is not None:
-            if not batch.lines:
-                continue
-            self._busy.add(worker)
-            try:
-                self.executor.run(worker, batch)
-            finally:
-                worker.failure = None  # or an idle worker would keep the traceback, and all that it refers to
-                self._busy.discard(worker)
-                self._worker_freed = True
-                self._wakeup.set()
-
-    def end_workers(self) -> None:
-        for _ in self.workers:
-            self._inbox.put(None)
+    def _work(self, worker: Worker, batch: ClaimedBatch) -> None:
+        """Runs in the worker's thread."""
+        if not batch.lines:
+            return
+        self._busy.add(worker)
+        try:
+            self.executor.run(worker, batch)
+        finally:
+            worker.failure = None  # or an idle worker would keep the traceback, and all that it refers to
+            self._busy.discard(worker)
+            self._worker_freed = True
+            self._wakeup.set()
 
     def _reports_are_urgent(self) -> bool:
         """A worker has run out of work, and the reports may free the lines that hold its next messages."""
@@ -88,8 +83,7 @@ class PoolDispatcher(Dispatcher):
         # Busy workers keep the GIL for milliseconds at a time. If they started before the next claim was sent, the
         # server would sit idle until they had finished.
         for batch in self._unannounced:
-            for _ in range(min(len(batch.lines), len(self.workers))):
-                self._inbox.put(batch)
+            self.threads.submit(batch)
         self._unannounced.clear()
 
     def _call_database(self, call: Callable[[], object]) -> bool:
@@ -128,23 +122,25 @@ class PoolDispatcher(Dispatcher):
 
 
 class ConsumerRun(Run):
-    def __init__(self, database: Database, executor: Executor, maintenance: Maintenance):
+    def __init__(self, database: Database, executor: Executor, maintenance: Maintenance, poll: IdlePoll):
         super().__init__(f"consumer-{executor.settings.queue}")
         self.executor = executor
-        self.dispatcher = PoolDispatcher(database, executor)
-        self._leave_maintenance = maintenance.join()
-        self._unsubscribe = database.listener.subscribe(f"queue:{executor.settings.queue}", self.dispatcher.notify)
+        self.dispatcher = dispatcher = PoolDispatcher(database, executor, self.spawn)
+        queue, interval = executor.settings.queue, executor.settings.poll_interval
+        with ExitStack() as shared:
+            shared.callback(lambda: dispatcher.claims.lease.close())  # in case one of the threads below cannot start
+            shared.callback(maintenance.join())
+            shared.callback(database.listener.subscribe(f"queue:{queue}", dispatcher.notify))
+            shared.callback(poll.watch(queue, interval, lambda: dispatcher.idle, dispatcher.hurry))
+            self._shared = shared.pop_all()
 
     def work(self) -> None:
-        try:
-            for number, worker in enumerate(self.dispatcher.workers, 1):
-                self.spawn(f"worker-{number}", partial(self.dispatcher.serve, worker))
-            self.dispatcher.run()
-        finally:
-            self.dispatcher.end_workers()
-            self.dispatcher.claims.lease.close()
-            self._unsubscribe()
-            self._leave_maintenance()
+        with self._shared:
+            try:
+                self.dispatcher.run()
+            finally:
+                self.dispatcher.threads.end()
+                self.dispatcher.claims.lease.close()
 
     def wake(self) -> None:
         self.dispatcher.deadline = self.deadline
