@@ -11,6 +11,7 @@ hosts = {
     "requests": ["requests>=2.30"],
     "httpx": ["httpx>=0.25"],
     "pandas": ["pandas>=1.5"],
+    "opentelemetry": ["opentelemetry-api>=1.24"],
     "notebook": ["ipykernel>=6.15"],
 }
 # The API reference imports every integration.
@@ -27,6 +28,8 @@ test = [
     "matplotlib",
     "mypy",
     "nbclient",
+    "opentelemetry-instrumentation-flask",
+    "opentelemetry-sdk",
     "psycopg[binary]",
     "pydantic>=2",
     "pytest",
@@ -34,6 +37,7 @@ test = [
     "pytest-xdist",
     "ruff",
     "selenium",
+    "sentry-sdk>=2",
     "setuptools>=70.1",
     "sqlalchemy>=2",
     "trustme",

@@ -70,6 +70,17 @@ with consumer:
     assert cluster.sql("SELECT id FROM orders") == [(7,), (8,)]
 
 
+def test_middleware(run_page):
+    more = """
+request_id.set("r1")
+broker.publish("t", 1)
+request_id.set("r2")
+broker.process("default", lambda message: print(request_id.get()))
+print(request_id.get())
+"""
+    assert run_page("\n".join(blocks("middleware.rst")) + more) == ["r1", "r2"]
+
+
 def test_ingest(run_page):
     more = """
 import time

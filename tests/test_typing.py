@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.processes import ROOT
-from wsqueue import Broker, Consumer, Message
+from wsqueue import Broker, Consumer, Message, Stream
 from wsqueue.integrations.framework import FrameworkIntegration
 from wsqueue.messaging.consumer.settings import ConsumerOptions
 from wsqueue.messaging.settings import BrokerOptions
@@ -92,6 +92,7 @@ def options(function):
     [
         (Message, Message.from_json),
         (Message, Broker.publish),
+        (Message, Stream.publish),
         (Broker.publish, FrameworkIntegration.publish),
         (Broker.publish_many, FrameworkIntegration.publish_many),
     ],

@@ -28,7 +28,18 @@ from wsqueue.events import Event
 from wsqueue.ingest import Ingest
 from wsqueue.integrations.notebook import frontend as _notebook
 from wsqueue.limiter import CallQueue, Grant, Limit, RateLimiter, RatePool
-from wsqueue.messaging import BlockedLine, Broker, Consumer, Delivery, Message, Router, StoredMessage, Stream
+from wsqueue.messaging import (
+    BlockedLine,
+    Broker,
+    Consumer,
+    Delivery,
+    Message,
+    Middleware,
+    OutgoingMessage,
+    Router,
+    StoredMessage,
+    Stream,
+)
 from wsqueue.websocket import Connection, Processor, WebSocketSource
 
 __all__ = [
@@ -50,7 +61,9 @@ __all__ = [
     "Ingest",
     "Limit",
     "Message",
+    "Middleware",
     "OrderConflict",
+    "OutgoingMessage",
     "Processor",
     "QueueFull",
     "RateLimitTimeout",

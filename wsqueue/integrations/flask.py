@@ -17,7 +17,6 @@ from wsqueue.core.service import Service
 from wsqueue.errors import WSQueueError
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
-from wsqueue.messaging.consumer.settings import Handler
 from wsqueue.messaging.transactions import LazyBegin
 
 __all__ = ["WSQueue"]
@@ -118,8 +117,8 @@ class _AppState:
             self._app.teardown_appcontext_funcs.append(self._warn_of_lost_publishes)
             return Deployment(broker, LazyBegin(self._transaction))
         if self._folder is not None:
-            return Deployment(Broker.local(self._folder, **self._options), None, self._in_context)
-        return Deployment(Broker(**{"dsn": url, **self._options}), None, self._in_context)
+            return Deployment(Broker.local(self._folder, **self._options), None, self._committing_context)
+        return Deployment(Broker(**{"dsn": url, **self._options}), None, self._committing_context)
 
     def _joins(self, url: object) -> bool:
         """Whether the queue is in the session's database. Either wrong guess would lose messages, so none is made."""
@@ -159,16 +158,13 @@ class _AppState:
         with self._app.app_context(), self._db.session.begin():
             yield self._db.session()
 
-    def _in_context(self, handler: Handler) -> Handler:
+    @contextmanager
+    def _committing_context(self) -> Iterator[None]:
         """For a queue outside the session's database: the session commits before the message is removed."""
-
-        def handle(message: Any) -> None:
-            with self._app.app_context():
-                checks.ran("handler", handler(message))
-                if self._db is not None:
-                    self._db.session.commit()
-
-        return handle
+        with self._app.app_context():
+            yield
+            if self._db is not None:
+                self._db.session.commit()
 
     # Starting
 

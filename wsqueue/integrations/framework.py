@@ -8,18 +8,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from wsqueue.core import checks
 from wsqueue.core.service import Service
-from wsqueue.messaging import Broker, Consumer, Message
+from wsqueue.messaging import Broker, Consumer
 from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerSettings, Handler, HandlerOptions, MessageHandler
-from wsqueue.messaging.message import Key
+from wsqueue.messaging.message import Key, Publishable
+from wsqueue.messaging.middleware import HostedHandler
 from wsqueue.messaging.publisher import Delay
 from wsqueue.messaging.transactions import Begin
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+HandlerContext = Callable[[], AbstractContextManager[object]]
 M = TypeVar("M", bound=MessageHandler)
 B = TypeVar("B", bound=BatchHandler)
 F = TypeVar("F", bound=Callable[[], Service])
@@ -28,10 +31,10 @@ F = TypeVar("F", bound=Callable[[], Service])
 class Deployment:
     """An application on one database: its broker, and the services that have been made for it."""
 
-    def __init__(self, broker: Broker, transaction: Begin | None, wrap: Callable[[Handler], Handler] = lambda h: h):
+    def __init__(self, broker: Broker, transaction: Begin | None, context: HandlerContext | None = None):
         self.broker = broker
         self.transaction = transaction
-        self.wrap = wrap
+        self.context = context
         self.services: dict[object, Service] = {}
 
 
@@ -64,6 +67,7 @@ class FrameworkIntegration(ABC):
         key: Key | None = None,
         priority: int = 0,
         dedupe_id: Key | None = None,
+        tenant: Key | None = None,
     ) -> int | None:
         """:meth:`Broker.publish <wsqueue.Broker.publish>`, in the framework's transaction."""
         return self.broker.publish(
@@ -77,10 +81,11 @@ class FrameworkIntegration(ABC):
             key=key,
             priority=priority,
             dedupe_id=dedupe_id,
+            tenant=tenant,
         )
 
     def publish_many(
-        self, messages: Iterable[Message], *, queue: str = "default", conn: Any = None, delay: Delay = None
+        self, messages: Iterable[Publishable], *, queue: str = "default", conn: Any = None, delay: Delay = None
     ) -> int:
         """:meth:`Broker.publish_many <wsqueue.Broker.publish_many>`, in the framework's transaction."""
         return self.broker.publish_many(messages, queue=queue, conn=conn, delay=delay)
@@ -123,9 +128,8 @@ class FrameworkIntegration(ABC):
         deployment = self._deployment()
         for queue, (handler, options) in self._handlers.items():
             if queue not in deployment.services:
-                consumer = Consumer(
-                    deployment.broker, queue, deployment.wrap(handler), transaction=deployment.transaction, **options
-                )
+                hosted: Handler = handler if deployment.context is None else HostedHandler(handler, deployment.context)
+                consumer = Consumer(deployment.broker, queue, hosted, transaction=deployment.transaction, **options)
                 deployment.services.setdefault(queue, consumer)
         for source, factory in self._factories.items():
             if source not in deployment.services:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from wsqueue.messaging.consumer.settings import ConsumerSettings, MessageHandler
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.maintenance import Maintenance
 from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage
+from wsqueue.messaging.middleware import Middleware, MiddlewareChain
 from wsqueue.messaging.publisher import Delay, Publisher
 from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
 from wsqueue.messaging.stream import Stream
@@ -46,6 +47,7 @@ class Broker(frontend.Displayable):
     :param dumps: turns a payload into JSON text.
     :param loads: turns JSON text into a payload.
     :param dedupe_window: for how many seconds a ``dedupe_id`` is remembered.
+    :param middleware: a list of :class:`Middleware`, for every publish and every call of a handler.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Broker(frontend.Displayable):
         dumps: Callable[[Any], str | bytes] | None = None,
         loads: Callable[[str], Any] | None = None,
         dedupe_window: Duration = 3600,
+        middleware: Sequence[Middleware] = (),
     ):
         settings = BrokerSettings(
             schema=schema,
@@ -73,6 +76,7 @@ class Broker(frontend.Displayable):
             dumps=dumps,
             loads=loads,
             dedupe_window=checks.seconds("dedupe_window", dedupe_window),
+            middleware=middleware,
         )
         self.events = Events()
         self.database = Database(
@@ -83,6 +87,7 @@ class Broker(frontend.Displayable):
             listen_dsn=None if listen_dsn is None else Dsn(listen_dsn, "listen_dsn"),
         )
         self.codec = codec.Codec(dumps, loads)
+        self.middleware = MiddlewareChain(middleware)
         self.admin = Admin(self.database, self.codec.loads)
         self.publisher = Publisher(self.database, Encoder(self.codec), self.events, settings)
         self.maintenance = Maintenance(self.database)
@@ -198,7 +203,7 @@ class Broker(frontend.Displayable):
         Failures are retried later, as by a :class:`Consumer` with default settings.
         """
         settings = ConsumerSettings(queue, handler, transaction=transaction)
-        executor = Executor(self.database, self.codec.loads, settings, self.events)
+        executor = Executor(self.database, self.codec.loads, settings, self.events, self.middleware)
         checks.integer("limit", limit)
         self.maintenance.run_if_due()
         return inline.process(self.database, executor, limit).handled

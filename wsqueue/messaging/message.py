@@ -44,7 +44,7 @@ T = TypeVar("T")
 Key = str | int | UUID
 
 _UNDECODED: Any = object()
-_COMPARED = ("type", "payload", "schema_version", "metadata", "key", "priority", "dedupe_id")
+_COMPARED = ("type", "payload", "schema_version", "metadata", "key", "priority", "dedupe_id", "tenant")
 _FIRST_VERSION, _NORMAL_PRIORITY = 1, 0
 _check_type = functools.lru_cache(maxsize=256)(functools.partial(checks.name, "type"))
 
@@ -140,6 +140,7 @@ class Message:
         key: Key | None = None,
         priority: int = 0,
         dedupe_id: Key | None = None,
+        tenant: Key | None = None,
     ) -> Message:
         """A message whose payload is stored as exactly this JSON text. If you edit the payload, the edit is stored."""
         codec.check_json(checks.instance("text", text, str))
@@ -151,6 +152,7 @@ class Message:
             key=key,
             priority=priority,
             dedupe_id=dedupe_id,
+            tenant=tenant,
         )
         message.json_text = text
         return message

@@ -16,6 +16,7 @@ from wsqueue.events import Events
 from wsqueue.messaging import batches, drivers
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Publishable
+from wsqueue.messaging.middleware import MiddlewareChain
 from wsqueue.messaging.row import Record
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
@@ -69,6 +70,7 @@ class Publisher:
         self._require_transaction = settings.require_transaction
         self.orphans = Orphans(database)
         self._encoder = encoder
+        self._middleware = MiddlewareChain(settings.middleware)
         self.encode = encoder.encode
         self.record = encoder.record
 
@@ -89,6 +91,7 @@ class Publisher:
         """
         checks.name("queue", queue)
         due, due_values = _due(delay)
+        messages = self._middleware.outgoing(messages, queue)
         chunks, several = _look_ahead(_chunks(self._encoder, messages))
         self.orphans.end()
         raw = self.joined(conn)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from wsqueue.core import checks
 from wsqueue.core.checks import Duration
+from wsqueue.messaging.middleware import Middleware, MiddlewareChain
 from wsqueue.postgres.database import check_schema
 from wsqueue.postgres.dsn import Dsn
 
@@ -25,6 +26,7 @@ class BrokerOptions(TypedDict, total=False):
     dumps: Callable[[Any], str | bytes] | None
     loads: Callable[[str], Any] | None
     dedupe_window: Duration
+    middleware: Sequence[Middleware]
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +43,7 @@ class BrokerSettings:
     dumps: Callable[[Any], str | bytes] | None = None
     loads: Callable[[str], Any] | None = None
     dedupe_window: float = 3600
+    middleware: Sequence[Middleware] = ()
 
     def __post_init__(self) -> None:
         check_schema(self.schema)
@@ -50,3 +53,4 @@ class BrokerSettings:
         for name in ("connection", "dumps", "loads"):
             checks.optional_function(name, getattr(self, name))
         checks.store_seconds(self, "dedupe_window")
+        MiddlewareChain(self.middleware)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
@@ -17,6 +18,7 @@ from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerOptions, MessageHandler, check_handler
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Publishable
+from wsqueue.messaging.middleware import Middleware, MiddlewareChain
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -103,7 +105,7 @@ def _consumers(what: tuple[Any, ...], options: dict[str, Any]) -> list[Consumer]
 def _process(consumer: Consumer, limit: int) -> int:
     broker = consumer.broker
     settings = replace(consumer.settings, handler_timeout=None)
-    executor = Executor(broker.database, broker.codec.loads, settings, broker.events)
+    executor = Executor(broker.database, broker.codec.loads, settings, broker.events, broker.middleware)
     worker = inline.process(broker.database, executor, limit, stop_at_failure=True)
     if (failure := worker.failure) is None:
         return worker.handled
@@ -129,11 +131,12 @@ def deliver(
     conn: Any = None,
     dumps: Callable[[Any], str | bytes] | None = None,
     loads: Callable[[str], Any] | None = None,
+    middleware: Sequence[Middleware] = (),
 ) -> None:
     """Call the handler with each message as a :class:`~wsqueue.Delivery`, without a database.
 
-    Payloads make the same round trip through JSON as in a broker with this ``dumps`` and ``loads``. Whatever the
-    handler raises passes through.
+    Payloads make the same round trip through JSON as in a broker with this ``dumps``, ``loads`` and ``middleware``.
+    Whatever the handler raises passes through.
 
     :param batch: make one call, with the list of them all.
     :param conn: what ``message.conn`` is.
@@ -143,14 +146,14 @@ def deliver(
     failed = checks.integer("attempt", attempt) - 1
     if not messages:
         raise TypeError("deliver() needs at least one Message")
-    codec = Codec(dumps, loads)
+    codec, chain = Codec(dumps, loads), MiddlewareChain(middleware)
     deliveries = []
-    for number, record in enumerate(map(Encoder(codec).record, messages), 1):
+    for number, record in enumerate(map(Encoder(codec).record, chain.outgoing(messages, queue)), 1):
         row = (*record, number, failed, 0, time.time())
         deliveries.append(Delivery(row, queue, codec.loads, _GivenConnection(conn), None))
     given: Any
     for given in [deliveries] if batch else deliveries:
-        checks.ran("handler", handler(given))
+        checks.ran("handler", copy_context().run(chain.around(handler), given))
 
 
 class _GivenConnection:

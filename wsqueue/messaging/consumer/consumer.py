@@ -104,7 +104,7 @@ class Consumer(Service):
 
     def _new_run(self) -> ConsumerRun:
         database = self.broker.database
-        executor = Executor(database, self.broker.codec.loads, self.settings, self.events)
+        executor = Executor(database, self.broker.codec.loads, self.settings, self.events, self.broker.middleware)
         run = ConsumerRun(database, executor, self.broker.maintenance, self.broker.idle_poll)
         if self.latest_run is not None:
             self._earlier += self.latest_run.counts()

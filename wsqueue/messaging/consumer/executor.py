@@ -2,7 +2,8 @@
 
 Each call goes through the steps *begin*, *call* and *commit*. If all pass, its messages are handled. If one fails,
 ``outcomes`` decides what becomes of them. A call that needs neither a transaction nor a timeout skips the first step
-and the last, and costs little more than the handler itself.
+and the last, and costs little more than the handler itself. All steps of a call run in one fresh copy of the
+thread's context, so that no ``ContextVar`` which they set outlives it.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any
 
 from wsqueue.core import checks, scope
@@ -22,7 +24,9 @@ from wsqueue.messaging.consumer.outcomes import Outcome, Reporter, Step, StepFai
 from wsqueue.messaging.consumer.quarantine import Suspect, quarantine
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import Delivery
+from wsqueue.messaging.middleware import MiddlewareChain
 from wsqueue.messaging.row import ID
+from wsqueue.messaging.transactions import ForeignTransaction
 from wsqueue.postgres.database import Database
 
 
@@ -41,10 +45,25 @@ class Worker:
         self.busy_time = 0.0
 
 
+def _flush() -> None:
+    """Send what an ORM has pending in the running call. Its commit would, but outside the middleware."""
+    assignment = scope.current.get()
+    attempt = assignment.attempt if isinstance(assignment, Assignment) else None
+    if attempt is not None and not attempt.over and isinstance(attempt.transaction, ForeignTransaction):
+        attempt.transaction.flush()
+
+
 class Executor:
     """Shared by the workers of one consumer."""
 
-    def __init__(self, database: Database, loads: Callable[[str], Any], settings: ConsumerSettings, events: Events):
+    def __init__(
+        self,
+        database: Database,
+        loads: Callable[[str], Any],
+        settings: ConsumerSettings,
+        events: Events,
+        middleware: MiddlewareChain,
+    ):
         self.settings = settings
         self.events = events
         self.reporter = Reporter(settings, events)
@@ -58,6 +77,7 @@ class Executor:
         self._needs_begin = settings.transaction is not None or settings.handler_timeout is not None
         self._database = database
         self._loads = loads
+        self._handler = middleware.around(settings.handler, _flush)
 
     def run(self, worker: Worker, batch: ClaimedBatch) -> None:
         """Take lines from the batch and handle them, until it has none left."""
@@ -86,28 +106,28 @@ class Executor:
 
     def _execute(self, worker: Worker, assignment: Assignment) -> None:
         """The loop that runs for every message, and so looks up and calls as little as it can."""
-        handler, queue, one_by_one = self.settings.handler, self.settings.queue, self.settings.batch_size is None
+        handler, queue, one_by_one = self._handler, self.settings.queue, self.settings.batch_size is None
         needs_begin, loads, events = self._needs_begin, self._loads, self.events
         done, later_calls, progress = assignment.claim.done, assignment.calls, assignment.progress
         step: Step
         for call in assignment:
-            assignment.call = call
+            assignment.call, context = call, copy_context()
             try:
                 if needs_begin:
                     step = "begin"
-                    self._begin(assignment, call)
+                    context.run(self._begin, assignment, call)
                 step = "call"
                 if one_by_one:
-                    result = handler(Delivery(call[0], queue, loads, assignment, call))
+                    result = context.run(handler, Delivery(call[0], queue, loads, assignment, call))
                 else:
-                    result = handler([Delivery(row, queue, loads, assignment, call) for row in call])
+                    result = context.run(handler, [Delivery(row, queue, loads, assignment, call) for row in call])
                 if result is not None:
                     checks.ran("handler", result)
                 if (attempt := assignment.attempt) is not None:
                     step = "commit"
-                    attempt.commit()
+                    context.run(attempt.commit)
             except BaseException as error:
-                self._fail(worker, assignment, call, step, error)
+                context.run(self._fail, worker, assignment, call, step, error)
                 continue
             assignment.call = None
             if attempt is not None and not self._end(assignment, attempt):
@@ -121,7 +141,7 @@ class Executor:
                     progress.done += call
             worker.handled += len(call)
             if events.subscribers:
-                self.reporter.handled(assignment, call)
+                context.run(self.reporter.handled, assignment, call)
 
     def _fail(self, worker: Worker, assignment: Assignment, call: Call, step: Step, error: BaseException) -> Outcome:
         attempt = assignment.attempt

@@ -56,6 +56,9 @@ class ForeignTransaction:
         self._orm.hand_out()
         return self._conn
 
+    def flush(self) -> None:
+        self._orm.flush()
+
     def commit(self, acknowledge: Callable[[Guard], str]) -> bool:
         """Commit, with the SELECT that ``acknowledge`` gives. Returns whether that ran. After an error, roll back."""
         guard, acknowledged = self.guard, False
