@@ -81,6 +81,11 @@ print(request_id.get())
     assert run_page("\n".join(blocks("middleware.rst")) + more) == ["r1", "r2"]
 
 
+def test_schedules(run_page):
+    more = "scheduler.start().stop()\nprint([each.recurrence for each in broker.admin.schedules()])"
+    assert run_page(blocks("schedules.rst")[0] + more) == ["['0 2 * * * Europe/Berlin', 'every 300 s']"]
+
+
 def test_ingest(run_page):
     more = """
 import time

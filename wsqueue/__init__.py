@@ -37,6 +37,8 @@ from wsqueue.messaging import (
     Middleware,
     OutgoingMessage,
     Router,
+    Schedule,
+    Scheduler,
     StoredMessage,
     Stream,
 )
@@ -73,6 +75,8 @@ __all__ = [
     "RetriesExhausted",
     "Retry",
     "Router",
+    "Schedule",
+    "Scheduler",
     "SerializationError",
     "SourceClosed",
     "StoredMessage",

@@ -9,6 +9,7 @@ from tests.cli.support import bury, fail
 from tests.support import eventually
 from tests.support.cluster import Cluster
 from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
+from wsqueue.messaging import Schedule, Scheduler
 from wsqueue.monitoring import health, snapshot
 from wsqueue.testing import Feed
 
@@ -106,3 +107,16 @@ def test_a_forgotten_prepared_transaction_is_named(monkeypatch):
     with Cluster(max_prepared_transactions=1) as cluster, Broker(cluster.dsn) as broker:
         cluster.sql("BEGIN; SELECT txid_current(); PREPARE TRANSACTION 'left over'")
         assert snapshot.read(broker).old_transaction.holder == "the prepared transaction 'left over'"
+
+
+def test_status_shows_schedules_and_reports_an_overdue_one_until_it_is_forgotten(cli, broker, server, schema):
+    Scheduler(broker, Schedule("leap", "0 0 29 2 *", Message("T", 0), queue="q")).start().stop()
+    [shown] = json.loads(cli("status", "--json", "--check"))["schedules"]
+    assert (shown["name"], shown["queue"], shown["last_tick"]) == ("leap", "q", None)
+    server.sql(f"UPDATE {schema}.schedule SET last_tick = '2016-02-29 0:00+00', next_tick = '2020-02-29 0:00+00'")
+    row = "leap 0 0 29 2 * UTC q 2016-02-29 00:00:00 UTC 2020-02-29 00:00:00 UTC"
+    assert row.split() in [line.split() for line in cli("status").splitlines()]
+    assert cli("status", "--check", status=1).startswith("The schedule leap is overdue by ")
+    assert "there is no schedule 'lap'" in cli("forget-schedule", "lap", "--yes", status=1)
+    cli("forget-schedule", "leap", "--yes")
+    assert cli("status", "--check") == "OK\n"

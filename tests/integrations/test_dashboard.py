@@ -12,7 +12,19 @@ from werkzeug.utils import redirect
 from tests.cli.support import bury
 from tests.support import eventually, free_port
 from tests.support.docs import EXAMPLES
-from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, WebSocketSource
+from wsqueue import (
+    Broker,
+    CallQueue,
+    Consumer,
+    Ingest,
+    Limit,
+    Message,
+    RateLimiter,
+    RatePool,
+    Schedule,
+    Scheduler,
+    WebSocketSource,
+)
 from wsqueue.integrations.dashboard import Dashboard, page
 from wsqueue.monitoring import snapshot
 from wsqueue.postgres.heartbeat import holder_name
@@ -38,6 +50,12 @@ def test_nobody_is_served_unless_authorize_says_true(authorize, broker):
     responses = browser.get("/"), browser.get("/dashboard.js"), browser.post("/", data=PAUSE, headers=OURS)
     assert {response.status_code for response in responses} == {403}
     assert not broker.stats()["paused"]
+
+
+def test_it_shows_schedules(broker, server, schema):
+    Scheduler(broker, Schedule("<i>", 3600, Message("T", 0), queue="q")).start().stop()
+    server.sql(f"UPDATE {schema}.schedule SET last_tick = now() - interval '2h', next_tick = now() + interval '3h'")
+    assert section(client(broker).get("/").text, "schedules").endswith("&lt;i&gt; → q every 3600 s 2 h ago in 3 h")
 
 
 def test_it_shows_every_part(broker, dsn, monkeypatch):

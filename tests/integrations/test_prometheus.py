@@ -11,7 +11,18 @@ from werkzeug.test import Client
 from tests.cli.support import bury
 from tests.support import eventually, free_port
 from tests.support.docs import EXAMPLES, blocks
-from wsqueue import Broker, CallQueue, Ingest, Limit, Message, RateLimiter, RatePool, WebSocketSource
+from wsqueue import (
+    Broker,
+    CallQueue,
+    Ingest,
+    Limit,
+    Message,
+    RateLimiter,
+    RatePool,
+    Schedule,
+    Scheduler,
+    WebSocketSource,
+)
 from wsqueue.integrations.prometheus import Collector
 from wsqueue.testing import Feed
 
@@ -30,6 +41,7 @@ def test_a_scrape_has_the_figures_and_the_manual_lists_them(broker):
     broker.process(QUEUE, lambda message: None)
     bury(broker, [Message("T", 0, key="k")], "no", QUEUE)
     broker.publish("T", 0, queue=QUEUE, delay=100)
+    Scheduler(broker, Schedule("leap", "0 0 29 2 *", Message("T", 0))).start().stop()
     with (
         closing(
             RateLimiter({"crm": RatePool(Limit(100, per=3600))}, {"q": CallQueue("crm")}, broker=broker)
@@ -42,6 +54,7 @@ def test_a_scrape_has_the_figures_and_the_manual_lists_them(broker):
         found = scrape(broker)
     expected = {
         ("wsqueue_up",): 1,
+        ("wsqueue_schedule_overdue_seconds", "leap"): 0,
         ("wsqueue_messages", QUEUE, "ready"): 2,
         ("wsqueue_messages", QUEUE, "delayed"): 1,
         ("wsqueue_messages", QUEUE, "dead"): 1,

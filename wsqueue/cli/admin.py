@@ -126,6 +126,19 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
         click.echo(now)
 
 
+@click.command("forget-schedule")
+@click.argument("name")
+@_yes
+def forget_schedule(name: str, yes: bool) -> None:
+    """Take a schedule that no code declares any more out of `status`."""
+    admin = connect.existing().admin
+    if name not in [each.name for each in admin.schedules()]:
+        raise CommandError(f"there is no schedule {name!r}; `status` lists the schedules")
+    _confirm(f"Forget the schedule {name} and the ticks that it has missed", yes)
+    admin.forget_schedule(name)
+    output.say(f"Forgot {name}.")
+
+
 @click.command()
 @click.option("--sql", is_flag=True, help="Print the SQL instead, without connecting. It is safe to run again.")
 def migrate(sql: bool) -> None:

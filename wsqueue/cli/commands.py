@@ -27,6 +27,7 @@ COMMANDS = (
     admin.resume,
     limits.limits,
     admin.checkpoint,
+    admin.forget_schedule,
     admin.migrate,
 )
 

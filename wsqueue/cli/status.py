@@ -18,7 +18,7 @@ from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.monitoring import health, snapshot
-from wsqueue.monitoring.health import Thresholds, duration
+from wsqueue.monitoring.health import Thresholds, duration, moment
 from wsqueue.monitoring.snapshot import Snapshot
 
 
@@ -33,7 +33,12 @@ def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -
 @click.option("--interval", callback=_seconds, default=2.0, metavar="SECONDS", help="For --watch.")
 @click.option("--check", is_flag=True, help="Print only the problems, and fail if there is one.")
 @click.option(
-    "--max-age", type=float, callback=_seconds, default=Thresholds.age, metavar="SECONDS", help="Of a ready message."
+    "--max-age",
+    type=float,
+    callback=_seconds,
+    default=Thresholds.age,
+    metavar="SECONDS",
+    help="Of a ready message or an overdue tick.",
 )
 @click.option("--max-dead", type=click.IntRange(min=0), default=Thresholds.dead, metavar="N", help="In one queue.")
 @click.option("--max-silence", type=float, callback=_seconds, metavar="SECONDS", help="Since an ingest's last item.")
@@ -47,7 +52,7 @@ def status(
     max_dead: int,
     max_silence: float | None,
 ) -> None:
-    """Show the queues, ingests and quotas, and what is wrong with them."""
+    """Show the queues, ingests, schedules and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
     broker, thresholds = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence)
@@ -105,6 +110,9 @@ def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> G
     if now.ingests:
         rows = [(i.name, i.queue, i.leader, i.stored, duration(i.last_item_age)) for i in now.ingests]
         parts += "", output.table("ingest, queue, leader, >stored, >last item", rows)
+    if now.schedules:
+        ticks = [(s.name, s.recurrence, s.queue, moment(s.last_tick), moment(s.next_tick)) for s in now.schedules]
+        parts += "", output.table("schedule, when, queue, last tick, next tick", ticks)
     if now.quotas:
         limits = [(q.pool, health.limit_text(vars(q)), q.left, duration(q.paused or None)) for q in now.quotas]
         parts += "", output.table("pool, limit, >left, >paused", limits)

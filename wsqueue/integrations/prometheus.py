@@ -32,6 +32,7 @@ _OF_INGESTS = (
     ("ingest_stored_total", "stored", "Messages that the ingest has stored."),
     ("ingest_last_item_age_seconds", "last_item_age", "How long ago the ingest last stored an item."),
 )
+_OF_SCHEDULES = (("schedule_overdue_seconds", "overdue", "For how long the next tick has been due."),)
 _OF_QUOTAS = (
     ("quota_left", "left", "What is left of a shared rate limit."),
     ("quota_used", "used", "What is used of a shared rate limit."),
@@ -80,6 +81,8 @@ def _metrics(found: snapshot.Snapshot | None) -> Iterator[Metric]:
     yield from _families(
         _OF_INGESTS, [({"ingest": i.name, "queue": i.queue}, vars(i) | {"up": i.leader is not None}) for i in ingests]
     )
+    overdue = {s.name: max(0, found.at - s.next_tick) for s in found.schedules} if found else {}
+    yield from _families(_OF_SCHEDULES, [({"schedule": name}, {"overdue": late}) for name, late in overdue.items()])
     yield from _families(_OF_QUOTAS, [(_quota_labels(q), vars(q)) for q in quotas])
     yield from _families(_OF_DATABASE, [({}, old)] if found else [])
 

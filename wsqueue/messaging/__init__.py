@@ -6,6 +6,8 @@ from wsqueue.messaging.consumer.consumer import Consumer
 from wsqueue.messaging.message import Delivery, Message, StoredMessage
 from wsqueue.messaging.middleware import Middleware, OutgoingMessage
 from wsqueue.messaging.router import Router
+from wsqueue.messaging.schedule import Schedule
+from wsqueue.messaging.scheduler import Scheduler
 from wsqueue.messaging.stream import Stream
 
 __all__ = [
@@ -17,6 +19,8 @@ __all__ = [
     "Middleware",
     "OutgoingMessage",
     "Router",
+    "Schedule",
+    "Scheduler",
     "StoredMessage",
     "Stream",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,9 @@ def problems(snapshot: Snapshot, thresholds: Thresholds) -> list[str]:
             found.append(f"The ingest {ingest.name} has had no item yet.")
         elif thresholds.silence is not None and (ingest.last_item_age or 0) > thresholds.silence:
             found.append(f"The ingest {ingest.name} has had no item for {duration(ingest.last_item_age)}.")
+    for schedule in snapshot.schedules:
+        if (overdue := snapshot.at - schedule.next_tick) > thresholds.age:
+            found.append(f"The schedule {schedule.name} is overdue by {duration(overdue)}: no scheduler publishes it.")
     old = snapshot.old_transaction
     if old is not None and old.age is not None and old.age > thresholds.transaction_age:
         found.append(holdback(old))
@@ -62,6 +66,10 @@ def limit_text(quota: Mapping[str, Any]) -> str:
     """A limit of ``quotas()`` in the words that ``wsqueue limits set`` takes."""
     time = f"per {duration(quota['per'])}" if quota["resets"] is None else f"resets {quota['resets']} in {quota['tz']}"
     return " ".join(filter(None, (f"{quota['count']:,}", quota["unit"], time, "for all keys" * quota["all_keys"])))
+
+
+def moment(unix_time: float | None) -> str:
+    return "-" if unix_time is None else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
 
 
 def duration(seconds: float | None) -> str:

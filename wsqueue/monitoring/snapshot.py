@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from wsqueue.limiter import quotas
 from wsqueue.messaging import Broker
-from wsqueue.messaging.admin import ConsumerSnapshot, IngestSnapshot, OldTransaction
+from wsqueue.messaging.admin import ConsumerSnapshot, IngestSnapshot, OldTransaction, ScheduleSnapshot
 
 #: A transaction is shown once it is this many seconds old.
 OLD_SECONDS = 60.0
@@ -57,6 +57,7 @@ class Snapshot:
     queues: list[QueueSnapshot]
     consumers: list[ConsumerSnapshot]
     ingests: list[IngestSnapshot]
+    schedules: list[ScheduleSnapshot]
     quotas: list[QuotaSnapshot]
     old_transaction: OldTransaction | None
 
@@ -79,5 +80,6 @@ def read(broker: Broker, queues: Collection[str] = ()) -> Snapshot:
         queues=[QueueSnapshot(name, **broker.stats(name), blocked=admin.blocked_count(name)) for name in names],
         consumers=[each for each in admin.consumers() if not queues or each.queue in queues],
         ingests=[each for each in admin.ingests() if not queues or each.queue in queues],
+        schedules=[each for each in admin.schedules() if not queues or each.queue in queues],
         quotas=[QuotaSnapshot(**each) for each in quotas(broker.database)],
     )

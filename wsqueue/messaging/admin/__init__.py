@@ -9,9 +9,19 @@ from wsqueue.messaging.admin.checkpoints import Checkpoints
 from wsqueue.messaging.admin.counts import Counts
 from wsqueue.messaging.admin.dead_letters import DeadGroup, DeadLetters, DeadSelection
 from wsqueue.messaging.admin.messages import BlockedLine, Messages
+from wsqueue.messaging.admin.schedules import Schedules, ScheduleSnapshot
 
-__all__ = ["Admin", "BlockedLine", "ConsumerSnapshot", "DeadGroup", "DeadSelection", "IngestSnapshot", "OldTransaction"]
+__all__ = [
+    "Admin",
+    "BlockedLine",
+    "ConsumerSnapshot",
+    "DeadGroup",
+    "DeadSelection",
+    "IngestSnapshot",
+    "OldTransaction",
+    "ScheduleSnapshot",
+]
 
 
-class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints):
+class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints, Schedules):
     """An operator's view of one schema. Its reading methods need no privilege but SELECT."""
