@@ -13,8 +13,8 @@ limiter = RateLimiter(
 
 
 def estimate(body):
-    """A token for every four bytes of the request, and the longest answer that it allows."""
-    return {"tokens": len(body) // 4 + json.loads(body).get("max_tokens", 1000)}
+    """A token for every four bytes of a JSON request, and the longest answer that it allows."""
+    return {"tokens": len(body) // 4 + json.loads(body or "{}").get("max_tokens", 1000)}
 
 
 def openai():

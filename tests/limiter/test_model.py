@@ -307,7 +307,7 @@ class SharedLines(Lines):
             state.retry_now()
             sync = state.begin(self.time)
             [(answer,)] = self.database.query("SELECT wsqueue.limiter_sync(%s, %s)", (self.name, json.dumps(sync.body)))
-            stale = len(answer["keys"]) + len(answer.get("at_once", ())) < len(sync.requests)
+            stale = len(answer["keys"]) + len(answer["at_once"]) < len(sync.requests)
             state.answered(sync, answer, self.time, listening=False)
             if not stale:
                 break

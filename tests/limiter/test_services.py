@@ -40,9 +40,11 @@ def test_requests_and_tokens_are_charged_together_or_not_at_all(make):
 )
 def test_a_bad_cost_is_refused_and_charged_nothing(make, cost, error, text):
     limiter = make(AI)
-    with pytest.raises(error, match=text):
-        limiter.run(pytest.fail, "q", cost=cost)
-    assert admitted(limiter, **tokens(33)) == 3
+    for _ in range(2):  # the first call of a key, and one that follows a grant
+        with pytest.raises(error, match=text):
+            limiter.run(pytest.fail, "q", cost=cost)
+        limiter.run(int, "q", **tokens(33))
+    assert admitted(limiter, **tokens(34)) == 1
 
 
 def test_settling_for_less_lets_a_waiting_call_go(make, in_thread):

@@ -16,13 +16,15 @@ from wsqueue.limiter.admission import Waiter
 from wsqueue.limiter.clock import NEVER, SECOND, Clock, ClockCondition, nanoseconds
 from wsqueue.limiter.keys import Key, KeyId
 from wsqueue.limiter.rules import PLAIN, Cost, Units
-from wsqueue.limiter.settings import CallQueue, Limit, RatePool, units_of
+from wsqueue.limiter.settings import CallQueue, Limit, RatePool, amount, check_unit, units_of
 
 #: The ``retry_after`` when no clock can tell: slots are held by running calls, or the database is away.
 RETRY_UNKNOWN = 1.0
 
 #: How a backend finds a charge again.
 R = TypeVar("R")
+#: That, and the amounts that still stand.
+Charged = tuple[R, dict[str, int]]
 
 
 class QueueState:
@@ -47,6 +49,21 @@ class QueueState:
         if total is not None and (timeout is None or timeout > total):
             timeout = total
         return None if timeout is None else nanoseconds(timeout)
+
+    def checked_cost(self, cost: int | Units) -> tuple[int, Units | None]:
+        """The cost for the limits without a unit, and a copy of the amounts for those with one."""
+        if not isinstance(cost, (dict, Mapping)):
+            if not self.units:
+                return amount("cost", cost), None
+            cost = {}
+        units = {
+            check_unit(self.backend.name, unit, self.units): amount(f"cost[{unit!r}]", number, least=0)
+            for unit, number in cost.items()
+        }
+        if len(units) < len(self.units):
+            missing, example = next(unit for unit in self.units if unit not in units), dict.fromkeys(self.units, 100)
+            raise ValueError(f"{self} needs a cost in {missing!r}, as in cost={example}")
+        return 1, units or None
 
     def __str__(self) -> str:
         return f"the queue {self.name!r} of the pool {self.backend.name!r}"
@@ -148,17 +165,22 @@ class Backend(ABC, Generic[R]):
     ) -> R:
         """Wait for a call's turn and charge it, or raise. Under a ``max_concurrency``, ``permit`` gets a slot.
 
-        ``cost`` is for the limits without a unit, and ``units`` has an amount for each of the pool's units.
+        ``cost`` is for the limits without a unit, and has been checked. ``units`` is the user's dict, with as many
+        entries as the pool has units, and the backend has to check it: the local one can do that more quickly.
         """
 
-    def settle(self, queue: QueueState, key: KeyId, charges: list[tuple[R, dict[str, int]]], actual: Units) -> None:
-        """Make a grant's charges, which are oldest first, add up to the actual amounts.
+    def settle(
+        self, queue: QueueState, key: KeyId, first: Charged[R], charges: list[Charged[R]], actual: Units
+    ) -> None:
+        """Make a grant's charges, which are oldest first and begin with ``first``, add up to the actual amounts.
 
         Less comes off where it was charged. More is charged now, because the grant may have left its window already.
         """
         fork.notice()
         with self._lock:
-            excess = {unit: sum(each.get(unit, 0) for _, each in charges) - amount for unit, amount in actual.items()}
+            if not charges:
+                charges.append(first)
+            excess = {unit: sum(each.get(unit, 0) for _, each in charges) - real for unit, real in actual.items()}
             if not any(excess.values()):
                 return
             for receipt, amounts in reversed(charges):
@@ -168,7 +190,7 @@ class Backend(ABC, Generic[R]):
                     excess[unit] -= less
                 if refund:
                     self._refund(queue, key, receipt, refund)
-            if debt := {unit: -amount for unit, amount in excess.items() if amount < 0}:
+            if debt := {unit: -more for unit, more in excess.items() if more < 0}:
                 charges.append((self._add_debt(queue, key, debt), debt))
             self._changed(key)
 
@@ -218,7 +240,7 @@ class Backend(ABC, Generic[R]):
 
     def _emit_refusal(self, call: WaitingCall, error: RateLimitTimeout | QueueFull) -> None:
         what = "rejected" if isinstance(error, QueueFull) else "timeout"
-        units = {unit: amount for unit, amount in call.cost.items() if unit != PLAIN}
+        units = {unit: call.cost[unit] for unit in self.units}
         self.emit(what, call.queue_state, units or call.cost[PLAIN], call.start, retry_after=error.retry_after)
 
     def _sleep(self, call: WaitingCall, until: int) -> None:

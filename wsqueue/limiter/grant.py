@@ -45,8 +45,7 @@ class Grant:
         """
         block, backend = self._block, self._block.queue.backend
         actual = {check_unit(backend.name, unit, backend.units): amount(unit, n, least=0) for unit, n in units.items()}
-        self._charges[:1] = self._charges[:1] or [(self._receipt, dict(block.units or {}))]
-        backend.settle(block.queue, block.key, self._charges, actual)
+        backend.settle(block.queue, block.key, (self._receipt, dict(block.units or {})), self._charges, actual)
 
     def observe(self, remaining: int, reset_in: checks.Duration, *, unit: str | None = None) -> None:
         """Like :meth:`RateLimiter.observe`, for what the answer to this call said.

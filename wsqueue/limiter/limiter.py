@@ -22,7 +22,7 @@ from wsqueue.limiter.memory import MemoryBackend
 from wsqueue.limiter.postgres.backend import PostgresBackend
 from wsqueue.limiter.postgres.store import LimiterStore
 from wsqueue.limiter.rules import Units
-from wsqueue.limiter.settings import MAX_COUNT, CallQueue, Limit, RatePool, amount, check_replacement, check_unit
+from wsqueue.limiter.settings import MAX_COUNT, CallQueue, Limit, RatePool, check_replacement
 from wsqueue.postgres.database import Database
 
 P = ParamSpec("P")
@@ -118,16 +118,14 @@ class RateLimiter(frontend.Displayable):
             state = self._queue_states[queue]
         except (KeyError, TypeError):
             state = self._queue(queue)
-        units: Units | None = None
-        if state.units:
-            if type(cost) is dict and len(cost) == len(state.units):
-                units = cost
-                for unit in state.units:
-                    if type(number := cost.get(unit)) is not int or not 0 <= number <= MAX_COUNT:
-                        units = None
-            cost, units = _checked_cost(state, cost) if units is None else (1, units)
-        elif type(cost) is not int or (cost is not _ONE and not 0 < cost <= MAX_COUNT):
-            cost, units = _checked_cost(state, cost)
+        units: Units | None
+        if type(cost) is int and (cost is _ONE or 0 < cost <= MAX_COUNT) and not state.units:
+            units = None
+        elif type(cost) is dict and len(cost) == len(state.units) and cost:  # the backend checks the rest
+            units = cost
+            cost = 1
+        else:
+            cost, units = state.checked_cost(cost)
         hashed = NO_KEY if key is None else state.key_id(key)
         max_wait = state.max_wait if timeout is _QUEUES else state.max_wait_for(timeout)
         if state.total_timeout is not None:
@@ -158,7 +156,7 @@ class RateLimiter(frontend.Displayable):
         state = self._queue(queue)
         max_wait = state.max_wait if timeout is _QUEUES else state.max_wait_for(timeout)
         block = BlockWithSlot if state.holds_slots else Block
-        return block(state, *_checked_cost(state, cost), state.key_id(key), max_wait)
+        return block(state, *state.checked_cost(cost), state.key_id(key), max_wait)
 
     def limited(
         self,
@@ -273,22 +271,6 @@ class RateLimiter(frontend.Displayable):
         if not isinstance(queue, str) or queue not in self._queue_states:
             checks.choice("queue", checks.instance("queue", queue, str), self._queue_states)
         return self._queue_states[queue]
-
-
-def _checked_cost(queue: QueueState, cost: int | Units) -> tuple[int, Units | None]:
-    """The cost for the limits without a unit, and a copy of the amounts for those with one."""
-    if not isinstance(cost, (dict, Mapping)):
-        if not queue.units:
-            return amount("cost", cost), None
-        cost = {}
-    units = {
-        check_unit(queue.backend.name, unit, queue.units): amount(f"cost[{unit!r}]", number, least=0)
-        for unit, number in cost.items()
-    }
-    if len(units) < len(queue.units):
-        missing, example = next(unit for unit in queue.units if unit not in units), dict.fromkeys(queue.units, 100)
-        raise ValueError(f"{queue} needs a cost in {missing!r}, as in cost={example}")
-    return 1, units or None
 
 
 def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str, T]:

@@ -58,7 +58,7 @@ class MemoryBackend(Backend[Mark]):
                 state = self._pool.keys.get(key)
                 if units is not None and state is not None:
                     for unit, log in state.account.units:
-                        if log.total + units[unit] >= log.ceiling:
+                        if type(amount := units.get(unit)) is not int or not 0 <= amount < log.ceiling - log.total:
                             state = None
                             break
                 if (
@@ -67,23 +67,25 @@ class MemoryBackend(Backend[Mark]):
                     or queue.has_share
                     or permit
                 ):
+                    units = units and queue.checked_cost(units)[1]
                     self._check_open(queue)
                     now, whole = clock(), {PLAIN: cost} if units is None else {PLAIN: cost, **units}
                     state = self._pool.state(key, now)
                     if not self._pool.is_free(state, queue.name, whole, now):
                         call = WaitingCall(queue, whole, key, now, max_wait)
                         self._wait_for_turn(call, state)
-                        now, units = clock(), units and whole  # the caller's dict may have changed meanwhile
+                        now = clock()
                     self._pool.add_beside(state, queue.name, whole, now)
                     total = (log := state.log).total + cost
                 else:
                     now = clock()
-                log.pending += now, total
+                mark = now, total
+                log.pending += mark
                 log.total = total
                 if units is not None:
                     for unit, log in state.account.units:
-                        log.total += units[unit]
-                        log.pending += now, log.total
+                        log.total = total = log.total + units[unit]
+                        log.pending += now, total
                 queue.granted += 1
                 if permit is not None:
                     self._permits[permit] = None
@@ -103,9 +105,8 @@ class MemoryBackend(Backend[Mark]):
                     self._emit_refusal(call, error)
             raise
         if self._subscribers:
-            shown = cost if units is None else {unit: units[unit] for unit in self.units}
-            self.emit("granted", queue, shown, None if call is None else call.start)
-        return now, total
+            self.emit("granted", queue, units or cost, None if call is None else call.start)
+        return mark
 
     def _wait_for_turn(self, call: WaitingCall, state: KeyState[WaitingCall]) -> None:
         pool, now = self._pool, call.start

@@ -76,6 +76,7 @@ class PostgresBackend(Backend[Charge]):
         self, queue: QueueState, cost: int, units: Units | None, key: KeyId, max_wait: int | None, permit: Permit | None
     ) -> Charge:
         fork.notice()
+        units = units and queue.checked_cost(units)[1]
         call = SharedCall(queue, {PLAIN: cost, **(units or {})}, key, self._now(), max_wait)
         try:
             with self._lock:
@@ -310,7 +311,7 @@ class PostgresBackend(Backend[Charge]):
                 call.wake()
             self._outage.succeeded()
             self._unanswered_since = NEVER
-            if len(answer["keys"]) + len(answer.get("at_once", ())) == len(sync.requests):  # else another follows now
+            if len(answer["keys"]) + len(answer["at_once"]) == len(sync.requests):  # else another follows now
                 self._synced = self._state.begun
             self._sync_ended.notify_all()
 

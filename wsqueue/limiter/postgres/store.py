@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
+
+import msgspec
 
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.postgres.database import Database
@@ -24,7 +25,7 @@ class LimiterStore:
     def sync(self, pool: str, body: dict[str, Any]) -> dict[str, Any]:
         """One round trip and one transaction. It is also a heartbeat, so it has a heartbeat's timeout."""
         try:
-            params = pool, json.dumps(body, ensure_ascii=False)  # a SQL_ASCII database refuses \u escapes
+            params = pool, msgspec.json.encode(body).decode()  # without \u escapes, which SQL_ASCII refuses
             sql = "SELECT wsqueue.limiter_sync(%s, %s)"
             answer: dict[str, Any] = self.database.query(sql, params, timeout=BEAT_TIMEOUT, via=self._connections)[0][0]
             return answer

@@ -274,10 +274,9 @@ class SyncState:
         if answer.get("overrides"):
             self.limits.learn(answer["overrides"])
         to_wake: list[SharedCall] = []
-        at_once = answer.get("at_once", ())
         for request in sync.requests:
             demand = request.demand
-            if demand.key in at_once:
+            if demand.key in answer["at_once"]:
                 self._grant(sync, request, range(len(request.entries)), answer["at"], answer["received"], to_wake)
                 demand.available_at = {}
             elif (decision := answer["keys"].get(demand.key)) is not None:
@@ -337,7 +336,7 @@ class SyncState:
                 demand.due = 0  # it was in the tail, and every listed call of its queue was granted
 
     def _next_ask(self, demand: KeyDemand, decision: dict[str, Any], now: int, *, listening: bool) -> int:
-        if decision["contended"]:
+        if decision["contended"] and demand.lines:
             interval = POLL if listening or not self._max_concurrency else QUICK_POLL
         else:
             interval = POLL if demand.lines and len(self._units) > 1 else HEARTBEAT  # another process may settle

@@ -46,8 +46,8 @@ $$;
 -- instead, so nothing is left for a call that has timed out, even before its process says so.
 -- A waiter with calls > 0 sums up the tail of a long line: allowance is left for it, but it is never granted.
 --
--- Each test is against an account: a key, or all keys, with a queue or without. An account has a meter for each unit and
--- one for slots. A waiter passes a test if its cost and that of the waiters ahead fit in the room of each meter.
+-- Each test is against an account: a key, or all keys, with a queue or without. An account has a meter for each unit
+-- and one for slots. A waiter passes a test if its cost and that of the waiters ahead fit in the room of each meter.
 CREATE OR REPLACE FUNCTION wsqueue.limiter_admit(
     _state wsqueue.limiter_pool, _sync jsonb, _requests jsonb, _received bigint
 ) RETURNS jsonb LANGUAGE plpgsql AS $$
@@ -274,10 +274,9 @@ BEGIN
         -- Leave room for it, in the accounts where it holds others up.
         IF _failed IN (1, 3) AND _held[_tested[1]] = 0 AND (_waiter->6)::bigint > 0 THEN
             FOR u IN 1 .. _width LOOP  -- the start of a tail may still fit in its share
-                _m := (_tested[_failed] - 1) * _width + u;
+                -- A share has no slots of its own, so its plain room bounds those.
+                _m := (_tested[_failed] - 1) * _width + CASE WHEN u = _width THEN 1 ELSE u END;
                 _amount := least(_cost[u], greatest(_room[_m] - _ahead[_m], 0));
-                _m := (_tested[_failed] - 1) * _width + 1;
-                _amount := CASE WHEN u = _width THEN least(_amount, greatest(_room[_m] - _ahead[_m], 0)) ELSE _amount END;
                 _m := (_tested[_failed + 1] - 1) * _width + u;
                 _ahead[_m] := _ahead[_m] + _amount;
             END LOOP;

@@ -139,7 +139,8 @@ BEGIN
                 FROM jsonb_array_elements(_reports) AS each WHERE each->>0 = _unit
             ) AS observation
             WHERE until > _now)
-        SELECT array_agg(until), array_agg(after), array_agg(room), array_agg(size) INTO _untils, _afters, _lefts, _sizes
+        SELECT array_agg(until), array_agg(after), array_agg(room), array_agg(size)
+        INTO _untils, _afters, _lefts, _sizes
         FROM (
             SELECT * FROM live WHERE NOT EXISTS (
                 SELECT FROM live AS other

@@ -20,7 +20,7 @@ BEGIN
 END
 $$;
 
--- Does the same for the pools that nobody uses now, and deletes the pauses and observations that have ended in any pool.
+-- Does the same for the pools that nobody uses now, and deletes every pool's ended pauses and observations.
 CREATE OR REPLACE FUNCTION wsqueue.limiter_prune_others(_own text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -84,5 +84,26 @@ BEGIN
     SELECT jsonb_object_agg(version, beat) INTO _silent FROM wsqueue.limiter_demand WHERE ctid = ANY(_demands);
     UPDATE wsqueue.limiter_demand SET waiters = '[]' WHERE ctid = ANY(_demands) AND waiters <> '[]'
         AND wsqueue.is_dead(_suspects, version::text, beat, _place_lease, presence);
+END
+$$;
+
+-- All of the above, and noting which limits the process has and how much history they need.
+CREATE OR REPLACE FUNCTION wsqueue.limiter_upkeep(
+    INOUT _state wsqueue.limiter_pool, _upkeep jsonb, _now bigint, OUT _answer jsonb
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _history bigint := (_upkeep->'history')::bigint;
+    _result record;
+    _more boolean;
+BEGIN
+    _state.declared := _upkeep->>'declared';
+    _state.seen := _now;
+    -- For a week, because a process with a longer limit than the others may run only now and then.
+    PERFORM wsqueue.limiter_retain(_state.pool, _history, _now + _history + 7 * 86400000000, 86400000000);
+    SELECT * INTO _result FROM wsqueue.limiter_prune(_state);
+    _more := wsqueue.limiter_prune_others(_state.pool) OR _result._more;
+    SELECT * INTO _result FROM wsqueue.limiter_evict(_result._state, _upkeep->'suspects');
+    _state := _result._state;
+    _answer := jsonb_build_object('more_to_prune', _more, 'silent', _result._silent);
 END
 $$;
