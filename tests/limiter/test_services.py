@@ -166,3 +166,21 @@ def test_a_keys_own_limits_outlast_its_idling_and_those_of_the_pool(make):
     assert [admitted(limiter, key=key) for key in ("secret", "other")] == [3, 2]
     limiter.reset_limits("api", "secret")
     assert [event.name[15:] for event in seen] == ["set", "set", "reset"] and "secret" not in str(seen)
+
+
+def test_a_later_and_longer_answer_does_not_replace_a_stricter_one(make):
+    limiter = make(RatePool(Limit(100, per=HOUR)))
+    limiter.observe("api", 2, 600)
+    limiter.run(int, "q")
+    limiter.observe("api", 50, 900)
+    assert admitted(limiter) == 1
+
+
+def test_settling_for_less_frees_only_what_was_charged_after_the_observation(make):
+    limiter = make(RatePool(Limit(1000, per=HOUR, unit="tokens")))
+    with limiter.slot("q", **tokens(500)) as before:
+        limiter.observe("api", 50, HOUR, unit="tokens")
+        with limiter.slot("q", **tokens(40)) as after:
+            before.settle(tokens=0)
+            after.settle(tokens=20)
+    assert admitted(limiter, **tokens(10)) == 3
