@@ -15,6 +15,7 @@ TICK = 60
 ORDERS = {"web": 1, "mail": 2, "bulk": 2, "idle": 3}
 SHARES = {"web": 1, "mail": 0.5, "bulk": 1, "idle": 0.5}
 KEYS = (None, "a", "b")
+NONE = st.none()
 
 
 def lasting(ticks):
@@ -36,10 +37,10 @@ def limits(all_keys, scale=1):
 
 
 @st.composite
-def pools(draw, scale=1, max_concurrency=None):
+def pools(draw, scale=1, max_concurrency=NONE):
     """The last limit is never reached. It makes the pool keep the history that any replacement needs."""
     drawn = draw(limits(st.booleans(), scale))
-    return RatePool(*drawn, Limit(10**6, per=lasting(13)), max_concurrency=max_concurrency and draw(max_concurrency))
+    return RatePool(*drawn, Limit(10**6, per=lasting(13)), max_concurrency=draw(max_concurrency))
 
 
 keys = st.sampled_from(KEYS)
