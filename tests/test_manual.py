@@ -86,6 +86,19 @@ def test_schedules(run_page):
     assert run_page(blocks("schedules.rst")[0] + more) == ["['0 2 * * * Europe/Berlin', 'every 300 s']"]
 
 
+def test_flask(cluster, spawn):
+    more = """
+from wsqueue.testing import drain
+with create_app().app_context():
+    events.publish("Order.Placed", 7), events.publish("Other", 8)
+    db.session.commit()
+    drain(*queues.services())
+"""
+    code = (ROOT / "docs/examples/flask_shop.py").read_text() + blocks("flask.rst")[0] + more
+    printed = spawn(code, env={"FLASK_SQLALCHEMY_DATABASE_URI": cluster.dsn}).finish(60)
+    assert printed == ["receipt 7", "audit Order.Placed", "audit Other"]
+
+
 def test_ingest(run_page):
     more = """
 import time

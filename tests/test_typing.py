@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.processes import ROOT
-from wsqueue import Broker, Consumer, Message, Stream
+from wsqueue import Broker, Consumer, Message, Schedule, Stream
 from wsqueue.integrations.framework import FrameworkIntegration
 from wsqueue.messaging.consumer.settings import ConsumerOptions
 from wsqueue.messaging.settings import BrokerOptions
@@ -34,7 +34,8 @@ Consumer(broker, "q", many, batch_size=10, backoff=lambda attempt: attempt * min
 Consumer(broker, "q", lambda message: message.payload, backoff=Backoff(minute, maximum=minute))
 Consumer(broker, "q", router), Consumer(broker, "q", router, batch_size=10), Consumer(broker, "q", print)
 router.on("a")(one), router.on("b")(many), Retry(minute), consumer.stop(minute), consumer.wait(minute)
-queues.handler("q", concurrency=2)(one)
+queues.handler("q", concurrency=2, stream=queues.stream("s", retain=minute), types=["a"], atomic=False)(one)
+Scheduler(broker, queues.schedule("s", minute, Message("t", 1), queue=queues.stream("s")))
 queues.handler("q")(router).on("c")
 size: int = queues.handler("q", batch_size=10)(many)([])
 drain(consumer), drain(broker, "q", one, limit=1, ordered=True), drain(broker, "q", many, batch_size=2)
@@ -66,6 +67,8 @@ queues.handler("q")(number)
 queues.handler("q")(many)
 queues.handler("q", batch_size=10)(one)
 queues.handler("q", concurency=2)
+queues.handler("q", atomic="no")
+queues.stream("s").publish("t", {}, kee=1)
 queues.handler("q", max_attempts="3")
 drain(broker, "q", number)
 drain(broker, "q", one, orderd=True)
@@ -94,6 +97,8 @@ def options(function):
         (Message, Broker.publish),
         (Message, Stream.publish),
         (Broker.publish, FrameworkIntegration.publish),
+        (Broker.stream, FrameworkIntegration.stream),
+        (Schedule, FrameworkIntegration.schedule),
         (Broker.publish_many, FrameworkIntegration.publish_many),
     ],
 )

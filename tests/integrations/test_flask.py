@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from sqlalchemy.exc import IntegrityError
 
 from tests.support import eventually
 from tests.support.proxy import Proxy
-from wsqueue import DatabaseUnavailable, Ingest, Message, Router, WebSocketSource
+from wsqueue import Broker, DatabaseUnavailable, Ingest, Message, Router, WebSocketSource
 from wsqueue.integrations import flask as integration
 from wsqueue.integrations.flask import WSQueue
 from wsqueue.testing import Feed, drain
@@ -380,11 +381,88 @@ def test_a_wrong_setting_is_named(config, error, text):
         WSQueue(app).services(app)
 
 
+def test_declared_subscriptions_exist_before_the_first_publish_and_their_handlers_fail_apart(make, uri):
+    shop, seen = make(uri), []
+    orders = shop.queues.stream("orders", retain=60)
+    shop.queues.handler("mail", stream=orders, types="Order.*")(lambda message: seen.append(message.payload))
+    shop.queues.handler("audit", stream="orders", max_attempts=1)(lambda message: 1 / 0)
+    assert shop.broker.streams() == []
+    with shop.app.app_context():
+        shop.queues.broker.stream("orders").publish("Order.Placed", "undone")
+        shop.db.session.rollback()
+        orders.publish("Order.Placed", 1)
+        shop.queues.handler("late", stream=orders, types=["a", "Refund"])(print)
+        orders.publish("Refund", 2)
+        assert payloads(shop.broker, "mail") == []
+        shop.db.session.commit()
+        assert (orders.stats()["retain"], [each.payload for each in orders.read()]) == (60, [1, 2])
+    assert [payloads(shop.broker, queue) for queue in ("mail", "audit", "late")] == [[1], [1, 2], [2]]
+    with pytest.raises(ZeroDivisionError):
+        drain(*shop.queues.services(shop.app))
+    assert (seen, payloads(shop.broker, "mail")) == ([1], [])
+
+
+def test_a_worker_subscribes_and_its_services_use_a_declared_stream_outside_any_context(make, uri):
+    shop, seen = make(uri), set()
+    events = shop.queues.stream("events", retain=0)
+    shop.queues.handler("q", stream=events)(lambda message: seen.add(message.type))
+    assert len(shop.queues.services(shop.app)) == 1
+    assert Broker.stream(shop.broker, "events").subscriptions() == {"q": []}
+    shop.queues.schedule("clock", 0.05, Message("tick", 1), queue=events)
+    with Feed(["1"]) as feed:
+        shop.queues.service(lambda: Ingest(shop.queues.broker, WebSocketSource(feed.url, proxy=None), events, name="f"))
+        services = shop.queues.services(shop.app)
+        assert services == shop.queues.services(shop.app)
+        with services[0], services[1], services[2]:
+            eventually(lambda: seen == {"tick", "websocket.message"})
+
+
+def test_a_handler_that_is_not_atomic_owns_its_transactions(make, each_uri):
+    apps = []
+    middleware = SimpleNamespace(handling=lambda messages: nullcontext(apps.append(current_app.name)))
+    shop = make(each_uri, WSQUEUE_MIDDLEWARE=[middleware])
+
+    @shop.queues.handler("default", atomic=False)
+    def handle(message):
+        for ending in ("commit", "rollback", "flush"):
+            shop.db.session.add(shop.Note(text=f"{ending} {message.attempt}"))
+            shop.queues.publish("t", f"{ending} {message.attempt}", queue="out")
+            getattr(shop.db.session, ending)()
+        assert message.attempt > 1
+
+    shop.broker.publish("t", 1)
+    with pytest.raises(AssertionError):
+        drain(*shop.queues.services(shop.app))
+    assert shop.notes() == payloads(shop.broker, "out") == ["commit 1"]
+    assert drain(*shop.queues.services(shop.app)) == 1
+    assert shop.notes() == payloads(shop.broker, "out") == ["commit 1", "commit 2"]
+    assert (payloads(shop.broker), apps) == ([], ["shop", "shop"])
+
+
+def test_a_wrong_stream_or_schedule_is_refused_and_a_factory_may_declare_them_again():
+    queues = WSQueue()
+    for number in (1, 2):
+        queues.init_app(Flask("shop"))
+        for _ in range(2):
+            queues.schedule("s", number, Message("t", 1), queue=queues.stream("orders", retain=number))
+    for kind, text, declare in [
+        (ValueError, "two schedules", lambda: queues.schedule("s", 3, Message("t", 1))),
+        (ValueError, "cron", lambda: queues.schedule("other", "daily", Message("t", 1))),
+        (ValueError, "retain", lambda: queues.stream("orders", retain=-1)),
+        (TypeError, "needs stream=", lambda: queues.handler("q", types="a")),
+        (ValueError, "must have a pattern", lambda: queues.handler("q", stream="orders", types=[])),
+        (TypeError, "stream must be", lambda: queues.handler("q", stream=1)),
+        (TypeError, "atomic must be", lambda: queues.handler("q", atomic="no")),
+    ]:
+        with pytest.raises(kind, match=text):
+            declare()
+
+
 def test_a_wrong_declaration_is_refused():
     app = Flask("shop")
     queues = WSQueue(app)
     queues.handler("taken")(print)
-    with pytest.raises(ValueError, match="Router"):
+    with pytest.raises(ValueError, match=r"stream=.*Router"):
         queues.handler("taken")(repr)
     with pytest.raises(ValueError, match="concurrency"):
         queues.handler("q", concurrency=0)(print)

@@ -7,7 +7,17 @@ from decimal import Decimal
 
 import pytest
 
-from wsqueue import Consumer, Message, Reject, Retry, SerializationError, TransactionError, WSQueueError
+from wsqueue import (
+    Consumer,
+    Message,
+    Reject,
+    Retry,
+    Schedule,
+    Scheduler,
+    SerializationError,
+    TransactionError,
+    WSQueueError,
+)
 from wsqueue.testing import deliver, drain, handlers
 
 
@@ -94,10 +104,27 @@ def test_drain_follows_messages_between_consumers_and_gives_batch_handlers_lists
     assert seen == list("baba")
 
 
-@pytest.mark.parametrize("delay", [None, 60])
-def test_a_handler_that_publishes_for_ever_needs_a_limit(broker, monkeypatch, delay):
+def test_drain_chases_neither_a_schedule_nor_a_handler_that_reschedules_itself(broker):
+    seen = []
+
+    def handle(message):
+        seen.append((message.type, message.payload))
+        if message.type == "poll":
+            broker.publish("poll", message.payload + 1, delay=60)
+            broker.publish("report", message.payload, delay=3600)
+
+    broker.publish("poll", 0)
+    broker.publish("poll", 10, delay=5)
+    services = Consumer(broker, "default", handle), Scheduler(broker, Schedule("s", 0.01, Message("tick", 0)))
+    assert drain(*services) == 4
+    assert seen == [("poll", 0), ("poll", 10), ("report", 0), ("report", 10)]
+    assert [(each.payload, each.state) for each in broker.peek()] == [(1, "delayed"), (11, "delayed")]
+    assert (drain(*services), drain(*services, limit=20)) == (4, 20)
+
+
+def test_a_handler_that_publishes_for_ever_needs_a_limit(broker, monkeypatch):
     def again(message):
-        broker.publish("t", 1, delay=delay)
+        broker.publish("t", 1)
 
     monkeypatch.setattr(handlers, "_ROUNDS", 3)
     monkeypatch.setattr(handlers, "_ROUND_SIZE", 2)
@@ -125,8 +152,8 @@ def test_drain_does_not_pass_over_messages_that_it_cannot_handle(broker):
 def test_a_message_that_arrives_after_the_last_look_is_not_taken_for_blocked(broker, monkeypatch):
     looks = []
 
-    def look(consumer, limit, process=handlers._process):
-        looks.append(process(consumer, limit))
+    def look(*arguments, process=handlers._process):
+        looks.append(process(*arguments))
         if looks == [0, 0]:
             broker.publish("t", "late")
         return looks[-1]

@@ -48,5 +48,5 @@ def run(ctx: click.Context, /, name: str | None, **options: Any) -> None:
         raise click.UsageError("--queue and --concurrency need MODULE:OBJECT. The app's handlers have their own.")
     with services.reporting_user_errors("a service failed"):
         if not (declared := extension.services(app)):
-            raise CommandError("the app declares nothing to run; use WSQueue's decorators `handler` and `service`")
+            raise CommandError("the app declares nothing to run; use WSQueue's `handler`, `schedule` or `service`")
         services.serve(*declared, level=options["log_level"])

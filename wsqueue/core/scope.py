@@ -98,6 +98,19 @@ def entered(scope: Scope) -> Iterator[None]:
         current.set(scope.outer)
 
 
+@contextmanager
+def without_transaction() -> Iterator[None]:
+    """In the block a publish joins none of the scopes around it, while their time limit and their stop still count."""
+    outer, inner = current.get(), Scope()
+    inner.nest_in(outer)
+    inner.outer = None
+    current.set(inner)
+    try:
+        yield
+    finally:
+        current.set(outer)
+
+
 class _DetachedScope(Scope):
     detached = True
 

@@ -46,7 +46,7 @@ class Ingest(Service):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
         self.source = checks.instance("source", source, WebSocketSource)
-        self.stream = queue if isinstance(queue, Stream) else None
+        self.stream = queue.resolve() if isinstance(queue, Stream) else None
         self.queue = queue.name if isinstance(queue, Stream) else checks.name("queue", queue)
         if self.stream is not None and self.stream.database is not broker.database:
             raise ValueError("the stream comes from another broker; make it with this one's stream()")

@@ -17,8 +17,8 @@ from psycopg2.extensions import make_dsn
 from wsqueue.core import checks, selector
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError
+from wsqueue.integrations.declared_streams import ApplicationBroker
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
-from wsqueue.messaging import Broker
 from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
 from wsqueue.messaging.transactions import LazyBegin
 from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
@@ -54,7 +54,13 @@ class WSQueue(FrameworkIntegration):
     def _deployment(self) -> Deployment:
         dsn = _dsn(connections[self._using])
         return self._deployments.get(dsn) or self._deployments.setdefault(
-            dsn, Deployment(Broker(dsn, **self._options), LazyBegin(self._atomic))
+            dsn,
+            Deployment(
+                ApplicationBroker(dsn, **self._options),
+                self.stream_declarations,
+                self._checked_connection,
+                transaction=LazyBegin(self._atomic),
+            ),
         )
 
     def _close_for_test_database(self, connection: Any, **_: object) -> None:
@@ -64,23 +70,31 @@ class WSQueue(FrameworkIntegration):
                 deployment.broker.close()
 
     @contextmanager
-    def _atomic(self, guard: ForeignGuard) -> Iterator[Any]:
-        """A handler's transaction. Connections are checked before and after it, as Django does around a request."""
+    def _checked_connection(self) -> Iterator[Any]:
+        """Connections are checked before and after a handler, as Django does around a request."""
         connection = connections[self._using]
         if connection.in_atomic_block:
             raise TransactionError("messages cannot be handled inside atomic(); in tests, use TransactionTestCase")
         _retire_connections()
         try:
-            with _lazy_atomic(connection, guard):
-                yield connection
-                # atomic() would roll back silently, and the message would count as handled.
-                if connection.needs_rollback:
-                    raise TransactionError(
-                        "the handler returned, but its transaction is marked for rollback;"
-                        " put a query whose error is caught in an atomic() of its own"
-                    )
+            connection.close_if_health_check_failed()
+            if connection.connection is not None and _has_hung_up(connection):
+                connection.close()
+            yield connection
         finally:
             _retire_connections()
+
+    @contextmanager
+    def _atomic(self, guard: ForeignGuard) -> Iterator[Any]:
+        """A handler's transaction."""
+        with self._checked_connection() as connection, _lazy_atomic(connection, guard):
+            yield connection
+            # atomic() would roll back silently, and the message would count as handled.
+            if connection.needs_rollback:
+                raise TransactionError(
+                    "the handler returned, but its transaction is marked for rollback;"
+                    " put a query whose error is caught in an atomic() of its own"
+                )
 
 
 @contextmanager
@@ -107,9 +121,6 @@ def _lazy_atomic(connection: Any, guard: ForeignGuard) -> Iterator[None]:
                 vars(connection).update(pending)
             guard.attach(connection.connection)
 
-        connection.close_if_health_check_failed()
-        if connection.connection is not None and _has_hung_up(connection):
-            connection.close()
         if connection.connection is not None:
             entered.enter_context(atomic)
             guard.attach(connection.connection)

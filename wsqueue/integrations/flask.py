@@ -15,6 +15,7 @@ from wsqueue.core import checks, fork
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import Service
 from wsqueue.errors import WSQueueError
+from wsqueue.integrations.declared_streams import ApplicationBroker
 from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging import Broker
 from wsqueue.messaging.transactions import LazyBegin
@@ -110,15 +111,18 @@ class _AppState:
     def _make_deployment(self) -> Deployment:
         engine = None if self._db is None else self._db.engines.get(None)
         url = engine.url if engine is not None and engine.dialect.name == "postgresql" else None
+        streams, options = self.extension.stream_declarations, {"dsn": url, **self._options}
         if self._joins(url):
-            broker = Broker(**{"dsn": url, **self._options}, connection=self._session)
+            broker = ApplicationBroker(**options, connection=self._session)
             # Teardown functions run in reverse, so this precedes Flask-SQLAlchemy's. It is appended directly,
             # because app.teardown_appcontext() raises once the app has served a request.
             self._app.teardown_appcontext_funcs.append(self._warn_of_lost_publishes)
-            return Deployment(broker, LazyBegin(self._transaction))
+            return Deployment(broker, streams, self._app.app_context, transaction=LazyBegin(self._transaction))
         if self._folder is not None:
-            return Deployment(Broker.local(self._folder, **self._options), None, self._committing_context)
-        return Deployment(Broker(**{"dsn": url, **self._options}), None, self._committing_context)
+            broker = ApplicationBroker.local(self._folder, **self._options)
+        else:
+            broker = ApplicationBroker(**options)
+        return Deployment(broker, streams, self._app.app_context, committing=self._committing_context)
 
     def _joins(self, url: object) -> bool:
         """Whether the queue is in the session's database. Either wrong guess would lose messages, so none is made."""

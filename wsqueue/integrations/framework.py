@@ -5,15 +5,20 @@ At import a framework does not yet know its database, nor whether this process w
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from wsqueue.core import checks
+from wsqueue.core import checks, scope
+from wsqueue.core.checks import Duration
+from wsqueue.core.patterns import Pattern
 from wsqueue.core.service import Service
-from wsqueue.messaging import Broker, Consumer
+from wsqueue.integrations.declared_streams import ApplicationBroker, DeclaredStream, StreamDeclaration
+from wsqueue.messaging import Broker, Consumer, Message, Schedule, Scheduler, Stream, applications
 from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerSettings, Handler, HandlerOptions, MessageHandler
 from wsqueue.messaging.message import Key, Publishable
 from wsqueue.messaging.middleware import HostedHandler
@@ -22,6 +27,7 @@ from wsqueue.messaging.transactions import Begin
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
 HandlerContext = Callable[[], AbstractContextManager[object]]
 M = TypeVar("M", bound=MessageHandler)
 B = TypeVar("B", bound=BatchHandler)
@@ -29,21 +35,55 @@ F = TypeVar("F", bound=Callable[[], Service])
 
 
 class Deployment:
-    """An application on one database: its broker, and the services that have been made for it."""
+    """An application on one database: its broker, and the services that have been made for it.
 
-    def __init__(self, broker: Broker, transaction: Begin | None, context: HandlerContext | None = None):
+    An atomic handler runs in ``transaction`` or else in ``committing``, and any other in ``non_atomic``.
+    """
+
+    def __init__(
+        self,
+        broker: ApplicationBroker,
+        streams: Mapping[str, StreamDeclaration],
+        non_atomic: HandlerContext,
+        *,
+        transaction: Begin | None = None,
+        committing: HandlerContext | None = None,
+    ):
+        broker.follow(streams)
+        applications.locations.add((broker.dsn, broker.database.schema))
         self.broker = broker
-        self.transaction = transaction
-        self.context = context
         self.services: dict[object, Service] = {}
+        self.scheduled: set[str] = set()  # the names of the schedules that those run
+        self._transaction, self._committing, self._non_atomic = transaction, committing, non_atomic
+
+    def consumer(self, queue: str, handler: Handler, atomic: bool, options: dict[str, Any]) -> Consumer:
+        context = self._committing if atomic else self._own_transactions
+        hosted: Handler = handler if context is None else HostedHandler(handler, context)
+        return Consumer(self.broker, queue, hosted, transaction=self._transaction if atomic else None, **options)
+
+    @contextmanager
+    def _own_transactions(self) -> Iterator[None]:
+        with scope.without_transaction(), self._non_atomic():
+            yield
+
+
+class FrameworkOptions(HandlerOptions, total=False):
+    """The options of ``handler`` but ``batch_size``, as a type for its overloads."""
+
+    stream: Stream | str | None
+    types: str | Sequence[str] | None
+    atomic: bool
 
 
 class FrameworkIntegration(ABC):
     def __init__(self) -> None:
-        self._handlers: dict[str, tuple[Handler, dict[str, Any]]] = {}
+        self.stream_declarations: dict[str, StreamDeclaration] = {}
+        self._handlers: dict[str, tuple[Handler, bool, dict[str, Any]]] = {}
+        self._schedules: dict[str, Schedule] = {}
         self._factories: dict[object, Callable[[], Service]] = {}
         self._sources: list[object] = []  # of the factories. Not all can be hashed, so each is known by its index here
-        self._declared: Counter[int] = Counter()  # how often each factory was declared since the last init_app
+        # How often each factory, and each schedule's name, was declared since the last init_app.
+        self._declared: Counter[int | str] = Counter()
 
     @abstractmethod
     def _deployment(self) -> Deployment:
@@ -90,26 +130,87 @@ class FrameworkIntegration(ABC):
         """:meth:`Broker.publish_many <wsqueue.Broker.publish_many>`, in the framework's transaction."""
         return self.broker.publish_many(messages, queue=queue, conn=conn, delay=delay)
 
+    def stream(self, name: str, *, retain: Duration | None = None, max_bytes: float | None = None) -> Stream:
+        """Declare a stream, with the arguments of :meth:`Broker.stream <wsqueue.Broker.stream>`. Nothing connects.
+
+        The result may be kept from import on. It publishes in the framework's transaction.
+        """
+        earlier = self.stream_declarations.get(checks.name("name", name), StreamDeclaration())
+        retain = checks.optional_seconds("retain", retain, zero=True)
+        checks.optional_integer("max_bytes", None if max_bytes == math.inf else max_bytes)
+        self._declare(
+            name, retain=earlier.retain if retain is None else retain, max_bytes=max_bytes or earlier.max_bytes
+        )
+        return DeclaredStream(name, lambda: self.broker)
+
+    def _declare(self, stream: str, **changes: Any) -> None:
+        earlier = self.stream_declarations.get(stream)
+        if (declaration := replace(earlier or StreamDeclaration(), **changes)) != earlier:
+            self.stream_declarations[stream] = declaration
+
+    def schedule(
+        self,
+        name: str,
+        when: str | Duration,
+        message: Message,
+        *,
+        queue: str | Stream = "default",
+        tz: str = "UTC",
+        catch_up: int = 1,
+    ) -> Schedule:
+        """Declare a :class:`~wsqueue.Schedule`. The services then include a scheduler."""
+        schedule = Schedule(name, when, message, queue=queue, tz=tz, catch_up=catch_up)
+        if self._declared[name] and self._schedules[name] != schedule:
+            raise ValueError(f"two schedules have the name {name!r}")
+        self._declared[name] += 1
+        self._schedules[name] = schedule
+        return schedule
+
     @overload
     def handler(
-        self, queue: str, *, batch_size: None = None, **options: Unpack[HandlerOptions]
+        self, queue: str, *, batch_size: None = None, **options: Unpack[FrameworkOptions]
     ) -> Callable[[M], M]: ...
 
     @overload
-    def handler(self, queue: str, *, batch_size: int, **options: Unpack[HandlerOptions]) -> Callable[[B], B]: ...
+    def handler(self, queue: str, *, batch_size: int, **options: Unpack[FrameworkOptions]) -> Callable[[B], B]: ...
 
-    def handler(self, queue: str, **options: Any) -> Callable[[Any], Any]:
-        """A decorator that declares the queue's handler. The options are :class:`~wsqueue.Consumer`'s."""
+    def handler(
+        self,
+        queue: str,
+        *,
+        stream: Stream | str | None = None,
+        types: str | Sequence[str] | None = None,
+        atomic: bool = True,
+        **options: Any,
+    ) -> Callable[[Any], Any]:
+        """A decorator that declares the queue's handler. The other options are :class:`~wsqueue.Consumer`'s.
+
+        :param stream: a stream, or its name, to which the queue subscribes.
+        :param types: the pattern or patterns of that subscription. Without them it takes everything.
+        :param atomic: run in one transaction with the message's removal. With False the handler commits by itself.
+        """
         if callable(queue):
             raise TypeError('handler needs the name of a queue, as in handler("orders")')
         if "transaction" in options:
             raise TypeError("handler takes no transaction=: the framework's transaction is used")
+        checks.instance("atomic", atomic, bool)
+        followed = (
+            None if stream is None else checks.name("stream", stream.name if isinstance(stream, Stream) else stream)
+        )
+        patterns = _patterns(types, stream)
 
         def declare(handler: Handler) -> Handler:
             ConsumerSettings(queue, handler, **options)  # checks the arguments now
             if queue in self._handlers and _source(self._handlers[queue][0]) != _source(handler):
-                raise ValueError(f"the queue {queue!r} has a handler already; give it one Router that holds both")
-            self._handlers[queue] = handler, options
+                raise ValueError(
+                    f"the queue {queue!r} has a handler already. For both to get each message and be retried apart,"
+                    " publish to a stream and give each a queue of its own: handler(queue, stream=...)."
+                    " To choose a handler by the message's type, declare one Router that holds both"
+                )
+            self._handlers[queue] = handler, atomic, options
+            if followed is not None:
+                others = self.stream_declarations.get(followed, StreamDeclaration()).patterns
+                self._declare(followed, patterns={**others, queue: patterns})
             return handler
 
         return declare
@@ -126,17 +227,38 @@ class FrameworkIntegration(ABC):
 
     def _services(self) -> list[Service]:
         deployment = self._deployment()
-        for queue, (handler, options) in self._handlers.items():
+        for name, declaration in list(self.stream_declarations.items()):
+            if declaration.patterns:
+                deployment.broker.stream(name)  # which subscribes, for the publishers in other programs
+        for queue, declared in self._handlers.items():
             if queue not in deployment.services:
-                hosted: Handler = handler if deployment.context is None else HostedHandler(handler, deployment.context)
-                consumer = Consumer(deployment.broker, queue, hosted, transaction=deployment.transaction, **options)
-                deployment.services.setdefault(queue, consumer)
+                deployment.services.setdefault(queue, deployment.consumer(queue, *declared))
+        if names := tuple(name for name in self._schedules if name not in deployment.scheduled):
+            deployment.services.setdefault(
+                names, Scheduler(deployment.broker, *map(self._schedules.__getitem__, names))
+            )
+            deployment.scheduled.update(names)
         for source, factory in self._factories.items():
             if source not in deployment.services:
                 if not isinstance(made := factory(), Service):
                     raise TypeError(f"{factory!r} must return a service such as an Ingest, not {type(made).__name__}")
                 deployment.services.setdefault(source, made)
         return list(deployment.services.values())
+
+
+def _patterns(types: str | Sequence[str] | None, stream: object) -> tuple[str, ...]:
+    if types is None:
+        return ()
+    if stream is None:
+        raise TypeError(
+            "types= chooses among the messages of a stream, and so needs stream=; within a queue, use a Router"
+        )
+    patterns = (types,) if isinstance(types, str) else tuple(types)
+    if not patterns:
+        raise ValueError("types must have a pattern; leave it out to take every message")
+    for pattern in patterns:
+        Pattern(pattern)  # checks it now
+    return patterns
 
 
 def _source(function: object) -> object:

@@ -30,7 +30,7 @@ from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 
 class Broker(frontend.Displayable):
@@ -96,7 +96,7 @@ class Broker(frontend.Displayable):
         frontend.current.broker_created(self)
 
     @classmethod
-    def local(cls, folder: str | os.PathLike[str], **options: Unpack[BrokerOptions]) -> Broker:
+    def local(cls, folder: str | os.PathLike[str], **options: Unpack[BrokerOptions]) -> Self:
         """A broker on a private PostgreSQL that keeps its data in ``folder``. The options are the constructor's."""
         server = LocalServer(folder)
         try:

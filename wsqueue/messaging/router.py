@@ -26,6 +26,8 @@ def _identity(handler: Handler) -> object:
 class Router:
     """Calls every handler whose pattern matches, in the order of their registration and in one transaction.
 
+    If one fails, all are retried together. To retry them apart, give each a queue that subscribes to a :class:`Stream`.
+
     :param unmatched: ``"fail"`` retries a message that matches nothing, so that a consumer which knows its type can
         still get it. ``"drop"`` acknowledges it.
     """

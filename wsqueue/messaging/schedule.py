@@ -110,6 +110,15 @@ class Schedule:
         message.metadata = {**message.metadata, "scheduled_for": tick.isoformat()}
         return message
 
+    def resolved(self) -> Schedule:
+        """A copy for a service to keep. See ``Stream.resolve``.
+
+        :meta private:
+        """
+        schedule = copy.copy(self)
+        schedule.queue = self.queue.resolve() if isinstance(self.queue, Stream) else self.queue
+        return schedule
+
     def initial_state(self, now: datetime) -> ScheduleState:
         """:meta private:"""
         queue = self.queue if isinstance(self.queue, str) else self.queue.name

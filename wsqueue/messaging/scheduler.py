@@ -55,10 +55,10 @@ class Scheduler(Service):
     def __init__(self, broker: Broker, *schedules: Schedule):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
-        self.schedules = tuple(checks.instance("each schedule", each, Schedule) for each in schedules)
+        self.schedules = tuple(checks.instance("each schedule", each, Schedule).resolved() for each in schedules)
         if twice := [name for name, count in Counter(each.name for each in schedules).items() if count > 1]:
             raise ValueError(f"two schedules have the name {twice[0]!r}")
-        for each in schedules:
+        for each in self.schedules:
             if isinstance(each.queue, Stream) and each.queue.database is not broker.database:
                 raise ValueError(f"the stream of the schedule {each.name!r} comes from another broker")
             broker.publisher.record(each.message)  # refuses now what no tick could store

@@ -55,6 +55,13 @@ class Stream(frontend.Displayable):
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"
 
+    def resolve(self) -> Stream:
+        """Itself. A service keeps this, because a framework's stream finds its database only in an app's context.
+
+        :meta private:
+        """
+        return self
+
     def declare(self) -> str:
         """Create the stream or change its settings, unless this object has done so. Any first use does that."""
         if self._declared_in is None:

@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from contextlib import closing
 
 import pytest
+from psycopg2.extensions import parse_dsn
 
-from wsqueue.messaging import Broker
+from wsqueue.messaging import Broker, applications
+from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
 
 
@@ -32,6 +34,25 @@ def wsqueue_broker(wsqueue_dsn: str) -> Iterator[Broker]:
         yield broker
         with closing(broker.database.connection()) as link:
             link.query(_DROP.format(schema=broker.database.schema))
+
+
+@pytest.fixture(autouse=True)
+def _wsqueue_empty_applications(request: pytest.FixtureRequest) -> Iterator[None]:
+    """After each test that uses ``wsqueue_dsn``, empties the queues that applications keep in that database."""
+    dsn = request.getfixturevalue("wsqueue_dsn") if "wsqueue_dsn" in request.fixturenames else None
+    yield
+    for location, schema in applications.locations.copy() if dsn is not None else ():
+        if _database(location) == _database(dsn):
+            with Broker(dsn, schema=schema, migrate=False) as broker, closing(broker.database.connection()) as link:
+                if link.query("SELECT to_regclass(%s)", [f'"{schema}".message']) != [(None,)]:
+                    broker.admin.empty_everything()
+                elif schema.startswith("wsqueue_test_"):  # it was a wsqueue_broker's
+                    applications.locations.discard((location, schema))
+
+
+def _database(dsn: object) -> tuple[str | None, ...]:
+    parts = {"port": "5432", **parse_dsn(Dsn(dsn).text)}
+    return tuple(parts.get(name) for name in ("service", "host", "hostaddr", "port", "dbname"))
 
 
 # A transaction that the test left open, perhaps by failing, would hold up the drop for ever.

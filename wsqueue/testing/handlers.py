@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 from wsqueue.core import checks
 from wsqueue.core.service import Service
 from wsqueue.errors import TransactionError, WSQueueError
+from wsqueue.events import Event
 from wsqueue.messaging import Broker, Consumer, Delivery
 from wsqueue.messaging.codec import Codec
 from wsqueue.messaging.consumer import inline
@@ -22,6 +24,9 @@ from wsqueue.messaging.middleware import Middleware, MiddlewareChain
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+#: The type that a call was handling, and the latest message id before and after it.
+Published = tuple[str, int, int]
+
 _ROUNDS = 100
 _ROUND_SIZE = 1000
 
@@ -61,12 +66,14 @@ def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
 
     Call it as ``drain(broker, queue, handler)``, with any of :class:`~wsqueue.Consumer`'s options, or as
     ``drain(consumer, ...)`` with consumers that are not running. Delays are ignored, and what the handlers publish
-    to these queues is handled too. The first failure is recorded as usual and then raised.
+    to these queues is handled too, unless a handler reschedules itself: a delayed message of the type and queue that
+    it was handling waits for the next call. The first failure is recorded as usual and then raised.
 
-    :param limit: stop after this many messages.
+    :param limit: stop after this many messages, and until then follow a handler that reschedules itself.
     """
     checks.optional_integer("limit", limit)
     consumers = _consumers(what, options)
+    rescheduled: dict[Consumer, list[Published]] = {consumer: [] for consumer in consumers}
     handled = rounds = 0
     while limit is not None or rounds < _ROUNDS:
         rounds += 1
@@ -76,9 +83,9 @@ def drain(*what: Any, limit: int | None = None, **options: Any) -> int:
         for skip_ahead in (False, True):
             for consumer in consumers:
                 if skip_ahead:
-                    consumer.broker.admin.skip_ahead(consumer.queue)
+                    consumer.broker.admin.skip_ahead(consumer.queue, rescheduled[consumer] if limit is None else ())
                     waiting[consumer] = consumer.broker.stats(consumer.queue)
-                handled += _process(consumer, _ROUND_SIZE if limit is None else limit - handled)
+                handled += _process(consumer, _ROUND_SIZE if limit is None else limit - handled, rescheduled[consumer])
                 if handled == limit:
                     return handled
             if handled > before:
@@ -102,11 +109,24 @@ def _consumers(what: tuple[Any, ...], options: dict[str, Any]) -> list[Consumer]
     return consumers
 
 
-def _process(consumer: Consumer, limit: int) -> int:
+def _process(consumer: Consumer, limit: int, published: list[Published]) -> int:
     broker = consumer.broker
     settings = replace(consumer.settings, handler_timeout=None)
     executor = Executor(broker.database, broker.codec.loads, settings, broker.events, broker.middleware)
-    worker = inline.process(broker.database, executor, limit, stop_at_failure=True)
+    latest = broker.admin.latest_id()
+
+    def note(event: Event) -> None:
+        nonlocal latest
+        if event.data["queue"] == consumer.queue and threading.current_thread() is thread:
+            before, latest = latest, broker.admin.latest_id()
+            if latest > before:
+                published.append((event.data["type"], before, latest))
+
+    thread, unsubscribe = threading.current_thread(), broker.events.subscribe(note, "message.handled")
+    try:
+        worker = inline.process(broker.database, executor, limit, stop_at_failure=True)
+    finally:
+        unsubscribe()
     if (failure := worker.failure) is None:
         return worker.handled
     if failure.step == "call":

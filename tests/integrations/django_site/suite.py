@@ -45,6 +45,40 @@ class Tests(TransactionTestCase):
     def alive(self, backends):
         return self.broker.database.query("SELECT 1 FROM pg_stat_activity WHERE pid = ANY (%s)", (list(backends),))
 
+    def test_a_declared_stream_and_a_schedule_feed_their_subscriber(self):
+        stream = self.queues.stream("orders", retain=60)
+        self.queues.handler("default", stream=stream, types="Order.*")(lambda m: Order.objects.create(item=m.payload))
+        self.addCleanup(stream.unsubscribe, "default")
+        with suppress(KeyError), transaction.atomic():
+            stream.publish("Order.Placed", "undone")
+            raise KeyError
+        with transaction.atomic():
+            stream.publish_many([Message("Order.Placed", "tea"), Message("Other", "coffee")])
+        self.queues.schedule("clock", 0.05, Message("Order.Repeat", "tick"), queue=stream)
+        consumer, scheduler = self.queues.services()
+        with scheduler:
+            eventually(lambda: scheduler.stats()["published"])
+        drain(consumer, scheduler)
+        assert set(items()) == {"tea", "tick"}
+
+    def test_a_handler_that_is_not_atomic_owns_its_transactions(self):
+        def handle(message):
+            Order.objects.create(item=f"alone {message.attempt}")
+            with transaction.atomic(durable=True):
+                self.queues.publish("t", message.attempt, queue="out")
+            with transaction.atomic():
+                self.queues.publish("t", -message.attempt, queue="out")
+                assert message.attempt > 1
+
+        consumer = self.consumer(handle, atomic=False)
+        self.addCleanup(self.broker.purge, "out")
+        self.queues.publish("t", 1)
+        with self.assertRaises(AssertionError):
+            drain(consumer)
+        assert drain(consumer) == 1
+        assert (items(), self.payloads()) == (["alone 1", "alone 2"], [])
+        assert [message.payload for message in self.broker.peek("out")] == [1, 2, -2]
+
     def test_the_driver_is_the_one_asked_for(self):
         assert connection.Database.__name__ == os.environ["DRIVER"]
 

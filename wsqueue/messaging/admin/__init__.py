@@ -8,6 +8,7 @@ from wsqueue.messaging.admin.activity import Activity, ConsumerSnapshot, IngestS
 from wsqueue.messaging.admin.checkpoints import Checkpoints
 from wsqueue.messaging.admin.counts import Counts
 from wsqueue.messaging.admin.dead_letters import DeadGroup, DeadLetters, DeadSelection
+from wsqueue.messaging.admin.emptying import Emptying
 from wsqueue.messaging.admin.messages import BlockedLine, Messages
 from wsqueue.messaging.admin.schedules import Schedules, ScheduleSnapshot
 
@@ -23,5 +24,5 @@ __all__ = [
 ]
 
 
-class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints, Schedules):
+class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints, Schedules, Emptying):
     """An operator's view of one schema. Its reading methods need no privilege but SELECT."""

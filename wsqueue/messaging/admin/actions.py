@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
 
 _SKIP_AHEAD = f"""
-WITH waiting AS (SELECT id, due FROM wsqueue.message WHERE {SET_ASIDE} AND state IN ('delayed', 'retry'))
+WITH waiting AS (
+    SELECT id, due FROM wsqueue.message WHERE {SET_ASIDE} AND state IN ('delayed', 'retry') AND NOT EXISTS (
+        SELECT FROM unnest(%(types)s::text[], %(after)s::int8[], %(up_to)s::int8[]) spared (of_type, after, up_to)
+        WHERE state = 'delayed' AND type = of_type AND id > after AND id <= up_to
+    )
+)
 UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waiting) - now(), '0')
 WHERE id IN (SELECT id FROM waiting) AND queue = %(queue)s AND state IN ('delayed', 'retry')
 """
@@ -32,9 +37,17 @@ class Actions(AdminBase):
     def set_paused(self, queue: str, paused: bool) -> None:
         self._database.query("SELECT wsqueue.set_paused(%s, %s)", (queue, paused), timeout=None)
 
-    def skip_ahead(self, queue: str) -> None:
-        """For tests: make every waiting message due. All waits shrink by the same amount, which keeps their order."""
-        self._database.query(_SKIP_AHEAD, {"queue": queue})
+    def skip_ahead(self, queue: str, spared: Sequence[tuple[str, int, int]] = ()) -> None:
+        """For tests: make every waiting message due. All waits shrink by the same amount, which keeps their order.
+
+        Each of ``spared`` is a type and two values of :meth:`latest_id`. Such delayed messages go on waiting.
+        """
+        types, after, up_to = ([each[n] for each in spared] for n in range(3))
+        self._database.query(_SKIP_AHEAD, {"queue": queue, "types": types, "after": after, "up_to": up_to})
+
+    def latest_id(self) -> int:
+        """The highest id that has been given to a message, committed or not."""
+        return int(self._database.query("SELECT last_value FROM wsqueue.message_seq")[0][0])
 
     def _act(self, call: str, queue: str, ids: Iterable[int] | None = None) -> int:
         [(changed,)] = self._database.query(f"SELECT {call}", {"queue": queue, "ids": id_array(ids)}, timeout=None)
