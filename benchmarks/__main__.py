@@ -6,6 +6,7 @@ import click
 
 from benchmarks import (
     consume,
+    idle,
     ingest,
     latency,
     limiter,
@@ -30,6 +31,7 @@ SUBJECTS = [
     consume.BENCHMARKS,
     storage.BENCHMARKS,
     latency.BENCHMARKS,
+    idle.BENCHMARKS,
     limiter.BENCHMARKS,
     status.BENCHMARKS,
     steady.BENCHMARKS,
