@@ -22,6 +22,12 @@ def connection(server, proxy):
         yield connection
 
 
+def test_an_error_while_the_server_works_leaves_no_answer_for_the_next_statement(connection):
+    with pytest.raises(ZeroDivisionError):
+        connection.query("SELECT pg_sleep(0.2), 1", sent=lambda: 1 / 0)
+    assert connection.query("SELECT 2") == [(2,)]
+
+
 def test_a_refused_query_is_undone_whole_quotes_no_row_and_keeps_the_connection(connection, schema):
     connection.query(f"CREATE SCHEMA {schema}; CREATE TABLE {schema}.t (x text UNIQUE)")
     pid = connection.query(PID)

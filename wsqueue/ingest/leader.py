@@ -115,7 +115,12 @@ class Leader:
     def _known_ids(self, ids: list[str]) -> Collection[str]:
         """Those of the dedupe ids that the queue will have seen once the batch under way has committed."""
         scope = (self._settings.queue, self._settings.stream is not None)
-        [(known,)] = self._query("SELECT wsqueue.known_ids(wsqueue.dedupe_scope(%s, %s), %s)", *scope, ids)
+        sql = "SELECT wsqueue.known_ids(wsqueue.dedupe_scope(%s, %s), %s)"
+        try:
+            [(known,)] = self._settings.broker.database.query(sql, (*scope, ids))
+        except DatabaseUnavailable:
+            self._commit()  # on a full server, that batch may have the only connection
+            [(known,)] = self._query(sql, *scope, ids)
         return (
             {*known, *{record[DEDUPE_ID] for record in self._sent.records}.intersection(ids)}
             if self._sent

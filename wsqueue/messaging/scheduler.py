@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any
 
 import psycopg2
@@ -29,7 +30,6 @@ from wsqueue.messaging.broker import Broker
 from wsqueue.messaging.schedule import Schedule, ScheduleState, TickPlan
 from wsqueue.messaging.stream import Stream
 from wsqueue.postgres.connections import translate
-from wsqueue.postgres.transaction_connection import TransactionConnection
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +95,8 @@ class SchedulerRun(Run):
         self._broker, self._database = broker, broker.database
         self._events, self._counts = events, counts
         self._timers = {each.name: _Timer(each) for each in schedules}
-        # Not one from the pool, where slow handlers could keep a tick waiting.
-        self._connection = TransactionConnection(self._database.dsn)
+        # Not the handlers' pool, where slow ones could keep a tick waiting.
+        self._pool = self._database.transaction_pool(1)
         self._database.prepare()
         for each in schedules:
             if isinstance(each.queue, Stream):
@@ -119,10 +119,10 @@ class SchedulerRun(Run):
                     refresh = Deadline(REFRESH)
                 wait = min((timer.due.left() for timer in self._timers.values()), default=REFRESH)
                 if wait > _KEEP_CONNECTION:
-                    self._connection.close()
+                    self._pool.close()
                 self.stopping.wait(refresh.left(wait))
         finally:
-            self._connection.close()
+            self._pool.close()
             leave_maintenance()
 
     def wake(self) -> None:
@@ -133,16 +133,16 @@ class SchedulerRun(Run):
 
     def _read(self, names: list[str]) -> list[tuple[str, datetime, ScheduleState]]:
         """Each schedule's name, the time and its state. One that has no row gets one."""
-        found = []
+        found, query = [], partial(self._database.query, via=self._database.services)
         while names:
-            rows, names = self._database.query("SELECT * FROM wsqueue.read_schedules(%s::text[])", [names]), []
+            rows, names = query("SELECT * FROM wsqueue.read_schedules(%s::text[])", [names]), []
             for row in rows:
                 now, name, *state = map(_in_utc, row)
                 if state[0] is not None:
                     found.append((name, now, ScheduleState(*state)))
                     continue
                 new = self._timers[name].schedule.initial_state(now)
-                self._database.query(
+                query(
                     "SELECT wsqueue.declare_schedule(%s, %s, %s, %s, %s)",
                     (name, new.recurrence, new.queue, now, new.next_tick),
                 )
@@ -170,9 +170,9 @@ class SchedulerRun(Run):
 
     def _commit(self, schedule: Schedule, seen: ScheduleState, plan: TickPlan) -> bool:
         """Store the plan's state with its ticks. Returns False if another scheduler came first."""
-        connection, new = self._connection, plan.state
-        connection.begin(_OPENING.format(FROZEN_AFTER * 1000))
+        connection, new = self._pool.acquire(Deadline(REFRESH)), plan.state
         try:
+            connection.begin(_OPENING.format(FROZEN_AFTER * 1000))
             won = drivers.execute(
                 connection.raw,
                 self._database.sql("SELECT wsqueue.advance_schedule(%s, %s, %s, %s, %s, %s, %s, %s)"),
@@ -193,6 +193,8 @@ class SchedulerRun(Run):
             if isinstance(error, psycopg2.Error):
                 raise translate(error, self._database.dsn) from None
             raise
+        finally:
+            self._pool.release(connection)
         return won
 
     def _report(self, name: str, seen: ScheduleState, plan: TickPlan) -> None:

@@ -170,7 +170,11 @@ class InternalConnection(BaseConnection):
         deadline = Deadline(timeout)
         self.send(Statement(sql, params), deadline)
         if sent is not None:
-            sent()
+            try:
+                sent()
+            except BaseException:
+                self.close()  # or its next user would get this statement's answer
+                raise
         return self.receive(deadline)
 
     def bind(self, sql: str, params: Params) -> Statement:

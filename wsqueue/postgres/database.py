@@ -50,8 +50,8 @@ class Database:
     """Connects on first use, and prepares the schema then.
 
     Users' transactions draw on ``transactions``, and single statements on a pool of their own. The statements of
-    consumers, ingests and upkeep draw on ``services``. That pool has no limit, so that none waits for another's lock,
-    and each service borrows one connection at a time. ``renewals`` is the heartbeat's connection. Whatever else must
+    services, and upkeep's, draw on ``services``. That pool has no limit, so that none waits for another's lock, and
+    each service borrows one connection at a time. ``renewals`` is the heartbeat's connection. Whatever else must
     not wait for the others brings its own :meth:`connection` or :meth:`pool`.
     """
 
@@ -63,7 +63,7 @@ class Database:
         internal = partial(InternalConnection, dsn)
         self.renewals = group.add(Pool(internal, 1, essential=True, group=group))
         self.services = group.add(Pool(internal, None, pace=_SERVICES_PACE, essential=True, group=group))
-        self.transactions = group.add(Pool(partial(TransactionConnection, dsn), pool_size, group=group))
+        self.transactions = self.transaction_pool(pool_size)
         self._statements = self.pool(pool_size)
         self.listener = Listener(listen_dsn or dsn, schema)
         self.heartbeat = Heartbeat(weakref.proxy(self))  # no cycle, so that a dropped broker's connections close
@@ -77,6 +77,10 @@ class Database:
     def pool(self, size: int) -> Pool[InternalConnection]:
         """A pool for one user alone, whose connections close with the others."""
         return self._pools.add(Pool(partial(InternalConnection, self.dsn), size))
+
+    def transaction_pool(self, size: int) -> Pool[TransactionConnection]:
+        """The same for transactions. On a full server, the other pools make room for its first connection."""
+        return self._pools.add(Pool(partial(TransactionConnection, self.dsn), size, group=self._pools))
 
     def sql(self, text: str) -> str:
         """SQL that names ``wsqueue.``, for this handle's schema."""
@@ -117,11 +121,13 @@ class Database:
         self, pool: Pool[InternalConnection], deadline: Deadline, before_waiting: Callable[[], None] | None
     ) -> tuple[Pool[InternalConnection], InternalConnection]:
         """A pool that has no connection, and that the server gives none, takes turns with the services."""
-        try:
-            return pool, pool.acquire(deadline, before_waiting)
-        except ServerRefused:
-            if pool is self.services or pool is self.renewals or self.services.empty:
-                raise
+        may_share = pool is not self.services and pool is not self.renewals
+        if not (may_share and pool.refused and self.services.can_serve_caller()):
+            try:
+                return pool, pool.acquire(deadline, before_waiting)
+            except ServerRefused:
+                if not (may_share and self.services.can_serve_caller()):
+                    raise
         return self.services, self.services.acquire(deadline)
 
     def prepare(self) -> None:

@@ -84,6 +84,16 @@ class Pool(Generic[C]):
         """Whether it has no connection, neither idle nor lent."""
         return not (self._idle or self._lent)
 
+    @property
+    def refused(self) -> bool:
+        """Whether it has no connection, and the server had no room for one a moment ago."""
+        return self.empty and self._refusal is not None and time.monotonic() < self._grow_at
+
+    def can_serve_caller(self) -> bool:
+        """Whether it has connections, and none of them is lent to this thread, which might then wait for itself."""
+        with self._lock:
+            return not self.empty and all(loan.thread is not threading.current_thread() for loan in self._lent.values())
+
     def acquire(self, deadline: Deadline, before_waiting: Callable[[], object] | None = None) -> C:
         """Lend an open connection. ``before_waiting`` is called if none is at hand."""
         fork.notice()
@@ -121,7 +131,7 @@ class Pool(Generic[C]):
 
     def _timeout(self) -> PoolTimeout:
         if self._refusal is not None and len(self._lent) < self._size:
-            return PoolTimeout(f"no connection came free in time, and wsqueue {self._refusal}")
+            return PoolTimeout(f"no connection came free in time; {self._refusal}")
         if self._essential:
             return PoolTimeout("no connection came free in time")
         return PoolTimeout(f"all {self._size} pooled connections stayed in use; raise pool_size")
@@ -243,7 +253,7 @@ class Pool(Generic[C]):
             if self._open_count() <= (lent or self._essential) or not (lent or self._idle):
                 return False
             now = time.monotonic()
-            self._refusal, self._grow_at = "has no room for more on the server", now + RETRY_INTERVAL
+            self._refusal, self._grow_at = "the server has no room for more", now + RETRY_INTERVAL
             if not self._idle:
                 self._owed_until = now + RETRY_INTERVAL
                 return True

@@ -27,20 +27,27 @@ class WorkerThreads:
         self._spawn = spawn
         self._work = work
         self._inbox: queue.Queue[ClaimedBatch | None] = queue.Queue()
+        self._short = False  # whether the latest attempt to start a thread failed
         self._warned = False
         self._lock = threading.Lock()  # guards the two below
         self._unstarted = list(reversed(range(len(workers))))  # the numbers of the workers that have no thread
         self._unfinished = 0  # the items in the inbox, and those that threads are working on
 
-    def submit(self, batch: ClaimedBatch) -> None:
-        """Have a thread take up the batch for each of its lines, as far as there are workers."""
-        count = min(len(batch.lines), len(self._workers))
+    def submit(self, batches: list[ClaimedBatch]) -> None:
+        """Have a thread take up each batch for each of its lines, as far as there are workers.
+
+        If the process has no thread to spare, the work waits for those that there are, and the next call tries again.
+        """
+        if not (batches or self._short):
+            return
+        items = [batch for batch in batches for _ in range(min(len(batch.lines), len(self._workers)))]
         with self._lock:
-            self._unfinished += count
+            self._unfinished += len(items)
+            self._short = False
             # All start before any has work: a start waits for the new thread, and so for the GIL.
-            while self._unstarted and self._started < self._unfinished and self._start_thread():
-                self._unstarted.pop()
-        for _ in range(count):
+            while self._unstarted and self._started < self._unfinished and not self._short:
+                self._start_thread()
+        for batch in items:
             self._inbox.put(batch)
 
     def end(self) -> None:
@@ -51,20 +58,16 @@ class WorkerThreads:
     def _started(self) -> int:
         return len(self._workers) - len(self._unstarted)
 
-    def _start_thread(self) -> bool:
+    def _start_thread(self) -> None:
         number = self._unstarted[-1]
         try:
             self._spawn(f"worker-{number + 1}", partial(self._serve, number))
-        except RuntimeError as error:  # the process may have no more threads
-            if not self._started:
-                raise
+        except RuntimeError as error:
             if not self._warned:
-                self._warned = True
-                log.warning(
-                    "a consumer goes on with %d of its %d threads: %s", self._started, len(self._workers), error
-                )
-            return False
-        return True
+                log.warning("a consumer has only %d of its %d threads: %s", self._started, len(self._workers), error)
+            self._short = self._warned = True
+        else:
+            self._unstarted.pop()
 
     def _serve(self, number: int) -> None:
         while self._serve_next(number):

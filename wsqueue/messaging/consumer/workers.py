@@ -82,8 +82,7 @@ class PoolDispatcher(Dispatcher):
     def _start_workers(self) -> None:
         # Busy workers keep the GIL for milliseconds at a time. If they started before the next claim was sent, the
         # server would sit idle until they had finished.
-        for batch in self._unannounced:
-            self.threads.submit(batch)
+        self.threads.submit(self._unannounced)
         self._unannounced.clear()
 
     def _call_database(self, call: Callable[[], object]) -> bool:
