@@ -198,6 +198,7 @@ def test_the_floor_passes_an_open_publisher_and_comes_back_for_its_message(broke
         before = len(seen)
         slow.commit()
         work_off_until_the_floor_passes(broker.publish("t", "next", key="k"))
+        empties(broker)
     assert payloads(seen[before : before + 2]) == ["late", "next"]
 
 

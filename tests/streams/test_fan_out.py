@@ -24,7 +24,7 @@ def test_every_subscriber_gets_every_message_under_one_id(broker, stream, storag
     for queue in "ab":
         stream.subscribe(queue)
     assert stream.publish_many(messages) == 100
-    last = stream.publish("one", 1, key="k", tenant="t")
+    last = stream.publish("one", 1, key="k", tenant="t", priority=1)
     with Consumer(broker, "a", got.extend, batch_size=1000, ordered=True):
         reaches(broker, "a", handled=101)
     copies = [got, broker.peek("b", 1000), drain(broker, "b"), list(stream.read())]

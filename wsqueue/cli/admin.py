@@ -44,7 +44,7 @@ def retry_now(queue: str, ids: tuple[int, ...], every: bool) -> None:
     """End the wait of failed or delayed messages."""
     _one_of({"IDS": ids, "--all": every})
     broker = connect.existing(queue)
-    count = broker.admin.retry_all_now(queue) if every else broker.retry_now(queue, ids)
+    count = broker.admin.retry_all_now(queue) if every else broker.admin.retry_now(queue, ids)
     _report(f"Ended the wait of {counted(count, 'message')}", count, ids, "waiting")
 
 
@@ -60,7 +60,7 @@ def discard(queue: str, ids: tuple[int, ...], error: str | None, dead: bool, yes
     broker = connect.existing(queue)
     if ids:
         _confirm(f"Delete {counted(len(set(ids)), 'message')} from {queue}", yes)
-        count = broker.discard(queue, ids)
+        count = broker.admin.discard(queue, ids)
     else:
         shown, selection = broker.admin.count_dead(DeadSelection(queue, error or None))
         _check_matched(shown, queue, error)

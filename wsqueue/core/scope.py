@@ -42,6 +42,15 @@ class Cancellation(threading.Event):
             self._callbacks.pop(handle, None)
 
 
+class FirstWait:
+    """The longest that a handler's first call of a limiter may wait. A limiter clears it when it grants a call.
+
+    Later calls wait as usual, because refusing one would make the handler repeat those before it.
+    """
+
+    seconds: float | None = None
+
+
 class Scope:
     """One handler call or transaction block. Scopes nest, for example when two databases are in use."""
 
@@ -57,6 +66,8 @@ class Scope:
     deadline: Deadline | None = None
     #: Set when the handler's consumer is told to stop.
     stopping: Cancellation | None = None
+    #: For the handler of a tenant's message.
+    first_wait: FirstWait | None = None
 
     @property
     def conn(self) -> Any:
@@ -67,6 +78,7 @@ class Scope:
         self.outer, self.thread = outer, threading.get_ident()
         if outer is not None:
             self.deadline, self.stopping = self.deadline or outer.deadline, self.stopping or outer.stopping
+            self.first_wait = self.first_wait or outer.first_wait
 
 
 class _ForkGuard:
@@ -116,6 +128,7 @@ class _DetachedScope(Scope):
 
     def __init__(self, original: Scope):
         self.database, self.deadline, self.stopping = original.database, original.deadline, original.stopping
+        self.first_wait = original.first_wait
         self.nest_in(original.outer and _DetachedScope(original.outer))
 
     @property

@@ -102,6 +102,7 @@ class FrameworkIntegration(ABC):
         queue: str = "default",
         conn: Any = None,
         delay: Delay = None,
+        name: str | None = None,
         schema_version: int = 1,
         metadata: dict[str, Any] | None = None,
         key: Key | None = None,
@@ -116,6 +117,7 @@ class FrameworkIntegration(ABC):
             queue=queue,
             conn=conn,
             delay=delay,
+            name=name,
             schema_version=schema_version,
             metadata=metadata,
             key=key,
@@ -165,6 +167,10 @@ class FrameworkIntegration(ABC):
         self._declared[name] += 1
         self._schedules[name] = schedule
         return schedule
+
+    def cancel(self, queue: str, name: str, *, conn: Any = None) -> bool:
+        """:meth:`Broker.cancel <wsqueue.Broker.cancel>`, in the framework's transaction."""
+        return self.broker.cancel(queue, name, conn=conn)
 
     @overload
     def handler(

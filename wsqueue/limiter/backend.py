@@ -98,6 +98,7 @@ class WaitingCall(Waiter):
     wakes_at = 0  # when its thread will wake without being notified
     waiting = False  # whether it counts against max_waiting
     stopping: scope.Cancellation | None = None  # set when the consumer whose handler made the call is told to stop
+    worth_waiting_until = NEVER  # it is refused at once if its turn is expected later than this
     knows_cancelled = False  # from then on it sleeps only to wait for the database's answer
 
     def __init__(self, queue: QueueState, cost: Cost, key: KeyId, start: int, max_wait: int | None):
@@ -111,6 +112,9 @@ class WaitingCall(Waiter):
             # Wait for at most half of what is left of handler_timeout, so that the call itself has time to run.
             if handler.deadline is not None:
                 self.deadline = min(self.deadline, start + nanoseconds(handler.deadline.left() / 2))
+            if handler.first_wait is not None and handler.first_wait.seconds is not None:
+                self.worth_waiting_until = start + nanoseconds(handler.first_wait.seconds)
+                self.deadline = min(self.deadline, self.worth_waiting_until)
 
     @property
     def cancelled(self) -> bool:
@@ -121,6 +125,11 @@ class WaitingCall(Waiter):
         most = self.queue_state.settings.max_waiting
         queue_full = not self.waiting and most is not None and self.queue_state.waiting >= most
         return queue_full or now >= self.deadline or self.cancelled
+
+    def expect_turn(self, at: int, now: int) -> None:
+        """Its turn is expected at this time. If that is not worth waiting for, its time is up."""
+        if self.worth_waiting_until < at < NEVER:
+            self.deadline = min(self.deadline, now)
 
     def set_waiting(self, waiting: bool) -> None:
         self.queue_state.waiting += waiting - self.waiting

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from os import getpid
 
-from wsqueue.core import fork
+from wsqueue.core import fork, scope
 from wsqueue.errors import QueueFull, RateLimitTimeout
 from wsqueue.events import Events
 from wsqueue.limiter.admission import KeyState, PoolState
@@ -24,6 +24,8 @@ from wsqueue.limiter.periods import Calendar
 from wsqueue.limiter.rules import PLAIN, Units
 from wsqueue.limiter.settings import Limit, RatePool
 from wsqueue.limiter.windows import Mark
+
+_current_scope = scope.current.get
 
 
 class MemoryBackend(Backend[Mark]):
@@ -104,6 +106,8 @@ class MemoryBackend(Backend[Mark]):
                 if isinstance(error, (RateLimitTimeout, QueueFull)):
                     self._emit_refusal(call, error)
             raise
+        if (handler := _current_scope()) is not None and handler.first_wait is not None:
+            handler.first_wait.seconds = None
         if self._subscribers:
             self.emit("granted", queue, units or cost, None if call is None else call.start)
         return mark
@@ -118,6 +122,8 @@ class MemoryBackend(Backend[Mark]):
             first, at = self._wake_next(state, now)
             if first is call and at <= now:
                 break
+            if call.worth_waiting_until != NEVER:
+                call.expect_turn(pool.estimate(state, call, now), now)
             if call.must_leave(now):
                 if pool.admits(state, call, now):  # the calls ahead fit too, and their threads have yet to wake
                     break

@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from wsqueue.core import checks, frontend
 from wsqueue.core.checks import Duration
+from wsqueue.errors import TransactionError
 from wsqueue.events import Events
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
+from wsqueue.messaging.admin.base import id_array
+from wsqueue.messaging.admin.messages import STATES, Search
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.idle_poll import IdlePoll
 from wsqueue.messaging.consumer.settings import ConsumerSettings, MessageHandler
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.maintenance import Maintenance
-from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage
+from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage, check_key
 from wsqueue.messaging.middleware import Middleware, MiddlewareChain
 from wsqueue.messaging.publisher import Delay, Publisher
 from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
@@ -31,6 +35,8 @@ from wsqueue.postgres.local import LocalServer
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+_LAST_AFTER = 2**63 - 3  # a range in SQL needs room for two ids above it
 
 
 class Broker(frontend.Displayable):
@@ -141,6 +147,7 @@ class Broker(frontend.Displayable):
         queue: str = "default",
         conn: Any = None,
         delay: Delay = None,
+        name: str | None = None,
         schema_version: int = 1,
         metadata: dict[str, Any] | None = None,
         key: Key | None = None,
@@ -152,6 +159,8 @@ class Broker(frontend.Displayable):
 
         It joins the transaction of ``conn``, else this thread's :meth:`transaction` or handler, else that of the
         broker's ``connection()``, and else commits by itself. ``delay`` is seconds, a timedelta or an aware datetime.
+
+        :param name: it replaces the queue's message of this name, if that is not due yet. See :meth:`cancel`.
         """
         message = Message(
             type,
@@ -163,13 +172,22 @@ class Broker(frontend.Displayable):
             dedupe_id=dedupe_id,
             tenant=tenant,
         )
-        return self.publisher.publish([message], queue, conn, delay)[1]
+        name = None if name is None else check_key("name", name)
+        return self.publisher.publish([message], queue, conn, delay, name=name)[1]
 
     def publish_many(
         self, messages: Iterable[Publishable], *, queue: str = "default", conn: Any = None, delay: Delay = None
     ) -> int:
         """Store all the messages, in order, or none. Returns how many were no duplicates. An iterator is streamed."""
         return self.publisher.publish(messages, queue, conn, delay)[0]
+
+    def cancel(self, queue: str, name: str, *, conn: Any = None) -> bool:
+        """Delete the message that was published with this ``name``, unless it is due. Returns whether there was one.
+
+        It joins the transaction that a publish would.
+        """
+        values = {"queue": checks.name("queue", queue), "name": check_key("name", name)}
+        return bool(self.publisher.execute(conn, "SELECT wsqueue.cancel(%(queue)s, %(name)s)", values)[0])
 
     def transaction(self, isolation: str | None = None) -> AbstractContextManager[Any]:
         """Yield a psycopg2 connection whose transaction this thread's publishes join, and commit at the block's end.
@@ -230,6 +248,40 @@ class Broker(frontend.Displayable):
         everywhere = [message for name in self.queues() for message in self.admin.peek(name, limit, preview)]
         return sorted(everywhere, key=lambda message: message.id)[:limit]
 
+    def get(self, queue: str, id: int) -> StoredMessage | None:
+        """The message with this id, in any state. A handled one is found while its consumer's ``keep`` lasts."""
+        [id] = _ids([id])
+        found = self.admin.find(
+            checks.name("queue", queue), Search(after=min(max(0, id - 1), _LAST_AFTER), through=id), 1
+        )
+        return found[0] if found else None
+
+    def find(
+        self,
+        queue: str,
+        *,
+        key: Key | None = None,
+        type: str | None = None,
+        state: str | None = None,
+        since: datetime | None = None,
+        after: int | None = None,
+        limit: int = 100,
+    ) -> list[StoredMessage]:
+        """The messages that meet all the conditions given, in any state and in the order of their ids.
+
+        :param state: ``ready``, ``running``, ``delayed``, ``retry``, ``dead`` or ``handled``.
+        :param since: only those published from this moment on.
+        :param after: only those with a higher id. For the next page, give the last id of this one.
+        """
+        search = Search(
+            after=checks.optional_integer("after", after, least=0, most=_LAST_AFTER) or 0,
+            key=None if key is None else check_key("key", key),
+            type=None if type is None else checks.name("type", type),
+            state=None if state is None else checks.choice("state", state, STATES),
+            since=checks.optional_moment("since", since),
+        )
+        return self.admin.find(checks.name("queue", queue), search, checks.integer("limit", limit, most=2**31 - 1))
+
     def blocked(self, queue: str, limit: int = 100, *, preview: int | None = None) -> list[BlockedLine]:
         """The lines that a failed message holds, longest first. ``preview`` is as for :meth:`peek`."""
         checks.optional_integer("preview", preview)
@@ -241,17 +293,30 @@ class Broker(frontend.Displayable):
 
     # Administering
 
-    def redrive(self, queue: str, ids: Iterable[int] | None = None) -> int:
-        """Put these dead letters, or all, back in their places with fresh attempts. Returns how many."""
-        return self.admin.redrive(checks.name("queue", queue), None if ids is None else _ids(ids))
+    def redrive(self, queue: str, ids: Iterable[int] | None = None, *, conn: Any = None) -> int:
+        """Put these dead letters, or all, back in their places with fresh attempts. Returns how many.
 
-    def retry_now(self, queue: str, ids: Iterable[int]) -> int:
+        This, :meth:`retry_now` and :meth:`discard` join the transaction that a publish would, which must be at read
+        committed. The queue's consumers claim nothing until it ends.
+        """
+        return self._act("redrive", queue, None if ids is None else _ids(ids), conn)
+
+    def retry_now(self, queue: str, ids: Iterable[int], *, conn: Any = None) -> int:
         """End the wait of these delayed or failed messages. Returns how many were waiting."""
-        return self.admin.retry_now(checks.name("queue", queue), _ids(ids))
+        return self._act("retry_now", queue, _ids(ids), conn)
 
-    def discard(self, queue: str, ids: Iterable[int]) -> int:
+    def discard(self, queue: str, ids: Iterable[int], *, conn: Any = None) -> int:
         """Delete these messages, unless a consumer has them. Returns how many."""
-        return self.admin.discard(checks.name("queue", queue), _ids(ids))
+        return self._act("discard", queue, _ids(ids), conn)
+
+    def _act(self, action: str, queue: str, ids: list[int] | None, conn: Any) -> int:
+        values = {"action": action, "queue": checks.name("queue", queue), "ids": id_array(ids)}
+        changed, refusal = self.publisher.execute(
+            conn, "SELECT * FROM wsqueue.act(%(action)s, %(queue)s, %(ids)s)", values
+        )
+        if refusal is not None:
+            raise TransactionError(refusal)
+        return int(changed)
 
     def discard_dead(self, queue: str, *, error: str | None = None) -> int:
         """Delete the dead letters, or those with this text in their error's first line. Returns how many.

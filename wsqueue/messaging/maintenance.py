@@ -17,6 +17,11 @@ log = logging.getLogger(__name__)
 INTERVAL = 2.0
 #: This often a pass starts from the beginning, for the rows that were locked or uncommitted when it came by.
 FULL_PASS_INTERVAL = 600.0
+
+_STEP = """
+SELECT reached, true = ANY (ARRAY[more, wsqueue.expire_records(), wsqueue.keep_streams()])
+FROM wsqueue.expire_dedupe_ids(%s)
+"""
 _SOON = 0.05
 
 
@@ -59,7 +64,7 @@ class Maintenance(SharedLoop[None]):
         if self._next_full_pass.passed:
             self._expired_up_to, self._next_full_pass = None, Deadline(FULL_PASS_INTERVAL)
         [(self._expired_up_to, more)] = self._database.query(
-            "SELECT reached, wsqueue.keep_streams() OR more FROM wsqueue.expire_dedupe_ids(%s)",
+            _STEP,
             (self._expired_up_to,),
             via=connection,
         )

@@ -20,6 +20,8 @@ from wsqueue.messaging.row import (
     DEDUPE_ID,
     DUE,
     ERROR,
+    ERRORS,
+    FINISHED_AT,
     ID,
     IS_BYTES,
     KEY,
@@ -28,6 +30,7 @@ from wsqueue.messaging.row import (
     PRIORITY,
     PUBLISHED_AT,
     QUEUED_AT,
+    RESULT,
     SCHEMA_VERSION,
     STATE,
     TENANT,
@@ -275,10 +278,22 @@ class StoredMessage(BaseMessage):
 
     attempts: ClassVar[int] = _column(ATTEMPTS, "How many attempts have failed.")
     state: ClassVar[str] = _column(
-        STATE, "``ready``, ``running``, ``delayed``, ``retry``, ``dead``, or in a stream ``kept``."
+        STATE, "``ready``, ``running``, ``delayed``, ``retry``, ``dead``, ``handled``, or in a stream ``kept``."
     )
     error: ClassVar[str | None] = _column(ERROR, "The latest failure: a one-line summary, and then the traceback.")
     due: ClassVar[datetime | None] = _column(DUE, "When it is due if it is delayed or to be retried, or when it died.")
+
+    finished_at: ClassVar[datetime | None] = _column(FINISHED_AT, "When it was acknowledged, if it is ``handled``.")
+
+    @property
+    def errors(self) -> list[str]:
+        """The first line of the error of each failed attempt, oldest first. At most the latest 100 are kept."""
+        return list(self._row[ERRORS] or ())
+
+    @property
+    def result(self) -> Any:
+        """The JSON value that the handler returned, if it is ``handled``."""
+        return codec.loads(self._row[RESULT] or "null")
 
     @property
     def queued_at(self) -> datetime:

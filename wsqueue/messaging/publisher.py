@@ -83,11 +83,18 @@ class Publisher:
         return f"%(destination)s, {expression}, %(dedupe_window)s, %(notify)s, %(brief)s", values
 
     def publish(
-        self, messages: Iterable[Publishable], queue: str, conn: Any, delay: Delay, declared_in: str | None = None
+        self,
+        messages: Iterable[Publishable],
+        queue: str,
+        conn: Any,
+        delay: Delay,
+        declared_in: str | None = None,
+        name: str | None = None,
     ) -> tuple[int, int | None]:
         """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those.
 
-        With ``declared_in``, which is what ``wsqueue.declare_stream`` returned, ``queue`` names a stream.
+        With ``declared_in``, which is what ``wsqueue.declare_stream`` returned, ``queue`` names a stream. ``name`` is
+        that of a single message.
         """
         checks.name("queue", queue)
         due, due_values = _due(delay)
@@ -108,6 +115,10 @@ class Publisher:
             )
             if declared_in:
                 return f"SELECT * FROM wsqueue.append({arguments}, '{declared_in}')", values
+            if name is not None:
+                return f"SELECT * FROM wsqueue.store_named({arguments}, {due}, %(name)s)", values | due_values | {
+                    "name": name
+                }
             return f"SELECT * FROM wsqueue.store({arguments}, {due})", values | due_values
 
         statements = map(statement, chunks)

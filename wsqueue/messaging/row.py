@@ -14,11 +14,16 @@ Record = tuple[Any, ...]
 RECORD_COLUMNS = (
     "payload", "is_bytes", "type", "key", "metadata", "dedupe_id", "priority", "schema_version", "error", "tenant"
 )  # fmt: skip
-#: The columns of a row. ``published_at`` is a Unix time. The last three are read only for operators.
-COLUMNS = (*RECORD_COLUMNS, "id", "attempts", "deferrals", "published_at", "state", "queued_at", "due")
+#: The columns of a row. ``published_at`` is a Unix time. Those from ``state`` on are not read for handlers.
+COLUMNS = (
+    *RECORD_COLUMNS, "id", "attempts", "deferrals", "published_at",
+    "state", "queued_at", "due", "errors", "finished_at", "result",
+)  # fmt: skip
 
 PAYLOAD, IS_BYTES, TYPE, KEY, METADATA, DEDUPE_ID, PRIORITY, SCHEMA_VERSION, ERROR, TENANT = range(len(RECORD_COLUMNS))
-ID, ATTEMPTS, DEFERRALS, PUBLISHED_AT, STATE, QUEUED_AT, DUE = range(len(RECORD_COLUMNS), len(COLUMNS))
+ID, ATTEMPTS, DEFERRALS, PUBLISHED_AT, STATE, QUEUED_AT, DUE, ERRORS, FINISHED_AT, RESULT = range(
+    len(RECORD_COLUMNS), len(COLUMNS)
+)
 
 _DEFAULT_EXPRESSIONS = {"published_at": "date_part('epoch', coalesce(published_at, queued_at))"}
 

@@ -12,13 +12,14 @@ from typing import Any
 
 from wsqueue.messaging import batches
 from wsqueue.messaging.message import StoredMessage
-from wsqueue.messaging.row import ID
+from wsqueue.messaging.row import ID, RESULT, STATE
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
 
 PAGE_MESSAGES = 4000
 FOLLOW_INTERVAL = 0.1
 
+_NOT_IN_STREAMS = [None] * (RESULT - STATE)
 _WINDOW = "SELECT after, through, start::text FROM wsqueue.stream_window(%s, %s, %s)"
 _PAGE = "SELECT * FROM wsqueue.stream_page(%s, %s, %s, %s, %s, %s, %s, %s)"
 # The end is read first. Whoever has drawn an id below it and has not committed is then among the publishers.
@@ -77,7 +78,7 @@ class StreamReader:
             *blocks, (reached, *_) = self.database.query(
                 _PAGE, (self.stream, after, through, start, self.until, self.regex, self.key, most)
             )
-            parts = [batches.from_block(block, "kept", None, None) for block in blocks]
+            parts = [batches.from_block(block, "kept", *_NOT_IN_STREAMS) for block in blocks]
             rows = list(chain.from_iterable(rows for rows, _ in parts))
             bounds = [after + 1, *(edge for _, ids in parts for edge in (ids[0], ids[-1])), reached]
             if any(earlier > later for earlier, later in pairwise(bounds)):  # blocks overlap, or reach beyond the page

@@ -95,7 +95,7 @@ class Dashboard:
             if action in ("pause", "resume"):
                 getattr(broker, action)(queue)
             elif action == "redrive-all":
-                broker.redrive(queue)
+                broker.admin.redrive(queue, None)
             elif action == "redrive":
                 broker.admin.redrive_dead(_shown(request, queue))
             elif action == "discard":

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from wsqueue.core import fork
+from wsqueue.core import fork, scope
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.outage import Outage
 from wsqueue.core.service import start_thread
@@ -92,6 +92,8 @@ class PostgresBackend(Backend[Charge]):
             if isinstance(error, (RateLimitTimeout, QueueFull)):
                 self._emit_refusal(call, error)
             raise
+        if (handler := scope.current.get()) is not None and handler.first_wait is not None:
+            handler.first_wait.seconds = None
         if self._subscribers:
             self.emit("granted", queue, units or cost, call.start)
         return grant
@@ -131,6 +133,8 @@ class PostgresBackend(Backend[Charge]):
                 deadline = max(call.start, self._outage_since) + OUTAGE_TIME
                 if now >= deadline:
                     call.deadline = deadline
+        if call.demand:
+            call.expect_turn(call.demand.available_at.get(call.queue, 0), now)
         if call.must_leave(now):
             raise self._refusal_with_cause(call, now)
         call.set_waiting(True)

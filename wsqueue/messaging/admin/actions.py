@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
 
 _SKIP_AHEAD = f"""
+DELETE FROM wsqueue.tenant_rest WHERE queue = %(queue)s;
 WITH waiting AS (
     SELECT id, due FROM wsqueue.message WHERE {SET_ASIDE} AND state IN ('delayed', 'retry') AND NOT EXISTS (
         SELECT FROM unnest(%(types)s::text[], %(after)s::int8[], %(up_to)s::int8[]) spared (of_type, after, up_to)

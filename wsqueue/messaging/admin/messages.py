@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from wsqueue.messaging.admin.base import (
     HOLDS_LINE,
@@ -15,7 +16,7 @@ from wsqueue.messaging.admin.base import (
     AdminBase,
 )
 from wsqueue.messaging.message import Preview, StoredMessage
-from wsqueue.messaging.row import COLUMNS, DUE, select_list
+from wsqueue.messaging.row import COLUMNS, RESULT, select_list
 from wsqueue.postgres.connections import Row
 
 
@@ -29,11 +30,40 @@ class BlockedLine:
     waiting: int  #: How many messages wait behind it.
 
 
+@dataclass(frozen=True)
+class Search:
+    """The messages with an id above ``after`` and up to ``through`` that meet each other condition that is not None."""
+
+    after: int = 0
+    through: int = 2**63 - 1
+    key: str | None = None
+    type: str | None = None
+    state: str | None = None
+    since: datetime | None = None
+
+
+STATES = ("ready", "running", "delayed", "retry", "dead", "handled")
+
 _PREVIEW = "CASE WHEN %(cut)s IS NULL THEN payload ELSE substr(payload, 1, %(cut)s) END"
 _STATE = f"CASE WHEN {{row}} IN ({RUNNING_IDS}) THEN 'running' WHEN state = 'parked' THEN 'ready' ELSE state::text END"
-_STORED = select_list(
-    DUE, payload=_PREVIEW, state=_STATE.format(row="id"), due="CASE WHEN state <> 'parked' THEN due END"
+_STORED, _PACKED = (
+    select_list(
+        RESULT,
+        payload=_PREVIEW,
+        state=_STATE.format(row=row),
+        due="CASE WHEN state <> 'parked' THEN due END",
+        errors="wsqueue.errors_of(errors, attempts, error)",
+        finished_at="NULL::timestamptz",
+        result="NULL",
+    )
+    for row in ("id", "entry")
 )
+
+_FIND = f"""
+SELECT {select_list(RESULT, payload=_PREVIEW)} FROM wsqueue.find(
+    ROW(%(queue)s, %(after)s, %(through)s, %(key)s, %(type)s, %(state)s, %(since)s, %(limit)s)::wsqueue.search
+)
+"""
 
 # Entries are expanded only as far as the limit reaches.
 _PEEK = f"""
@@ -41,15 +71,19 @@ SET LOCAL jit = off;
 WITH front AS (
     SELECT *, sum({MESSAGES}) OVER (ORDER BY priority, seq) - {MESSAGES} AS before
     FROM (
-        (SELECT * FROM wsqueue.message WHERE {IN_SCAN} ORDER BY priority, seq LIMIT %(limit)s)
+        SELECT m.* FROM generate_series(0, 1) tenants, LATERAL (
+            SELECT * FROM wsqueue.message WHERE {IN_SCAN} AND num_nonnulls(tenant) = tenants
+            ORDER BY priority, seq LIMIT %(limit)s
+        ) m
         UNION ALL SELECT * FROM wsqueue.owed_entries(%(queue)s)
     ) scan
 )
 SELECT {", ".join(COLUMNS)} FROM (
     SELECT {_STORED}, seq FROM front WHERE packed IS NULL
     UNION ALL
-    SELECT {select_list(DUE, payload=_PREVIEW, state=_STATE.format(row="entry"))}, seq FROM (
-        SELECT m.*, e.id AS entry, e.seq + m.id + e.id AS seq, e.attempts, e.deferrals, e.state, e.queued_at, e.due
+    SELECT {_PACKED}, seq FROM (
+        SELECT m.*, e.id AS entry, e.seq + m.id + e.id AS seq, e.attempts, e.deferrals, e.state, e.queued_at, e.due,
+               e.errors
         FROM (SELECT * FROM front WHERE packed IS NOT NULL AND before < %(limit)s OFFSET 0) e,
             LATERAL (SELECT * FROM wsqueue.block WHERE id = -e.id OFFSET 0) k, wsqueue.block_messages(k, e.positions) m
         WHERE m.id NOT IN (SELECT unnest(ids) FROM wsqueue.receipt WHERE queue = %(queue)s)
@@ -99,6 +133,10 @@ class Messages(AdminBase):
         kind = Preview if preview else StoredMessage
         return [kind(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit, preview)]
 
+    def find(self, queue: str, search: Search, limit: int, preview: int | None = None) -> list[StoredMessage]:
+        kind = Preview if preview else StoredMessage
+        return [kind(row, queue, self._loads) for row in self._rows(_FIND, queue, limit, preview, **vars(search))]
+
     def dead_letters(self, queue: str, limit: int) -> list[StoredMessage]:
         return [StoredMessage(row, queue, self._loads) for row in self._rows(_DEAD_LETTERS, queue, limit)]
 
@@ -109,6 +147,6 @@ class Messages(AdminBase):
             lines.append(BlockedLine(key=row[-2], message=first, reason=first.state, waiting=row[-1]))
         return lines
 
-    def _rows(self, sql: str, queue: str, limit: int, preview: int | None = None) -> list[Row]:
+    def _rows(self, sql: str, queue: str, limit: int, preview: int | None = None, **more: object) -> list[Row]:
         cut = preview and preview + -preview % 4  # base64 can be decoded only in groups of four characters
-        return self._database.query(sql, {"queue": queue, "limit": limit, "cut": cut})
+        return self._database.query(sql, {"queue": queue, "limit": limit, "cut": cut, **more})

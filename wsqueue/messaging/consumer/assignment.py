@@ -8,15 +8,24 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
-from wsqueue.core.scope import Cancellation, Scope
+from wsqueue.core.scope import Cancellation, FirstWait, Scope
 from wsqueue.errors import TransactionError
 from wsqueue.messaging.consumer.attempt import Attempt, Progress
 from wsqueue.messaging.consumer.batch import ClaimedBatch
-from wsqueue.messaging.row import ATTEMPTS
+from wsqueue.messaging.row import ATTEMPTS, TENANT
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
 
 Call = Sequence[Row]
+
+#: A tenant's handler waits no longer than this for its first call in a limiter, so that a spent quota holds no threads.
+TENANT_FIRST_WAIT = 1.0
+
+
+def tenant_of(call: Call) -> str | None:
+    """The tenant that all the messages have, if they have one."""
+    tenant: str | None = call[0][TENANT]
+    return tenant if all(row[TENANT] == tenant for row in call) else None
 
 
 class Assignment(Scope):
@@ -42,10 +51,12 @@ class Assignment(Scope):
         #: Whether the calls in hand are parts of one that failed. They do not go stale.
         self.split = False
         self._batch_size = batch_size
+        self.first_wait = FirstWait() if batch.has_tenants else None
 
     def __iter__(self) -> Iterator[Call]:
         batch, calls, lease, stopped = self.batch, self.calls, self.batch.claims.lease, self.stopping.is_set
         lines, fresh_until, clock, one_by_one = batch.lines, batch.fresh_until, time.monotonic, self._batch_size is None
+        first_wait, resting = self.first_wait if batch.has_tenants else None, batch.claims.resting
         while True:
             try:
                 if calls:
@@ -68,6 +79,12 @@ class Assignment(Scope):
                 self.release_calls()
                 batch.release()
                 return
+            if first_wait is not None:
+                if resting and any(now < resting.get(row[TENANT], 0) for row in call):
+                    calls.appendleft(call)
+                    self.release_calls()
+                    continue
+                first_wait.seconds = None if tenant_of(call) is None else TENANT_FIRST_WAIT
             yield call
 
     def _take_batches(self) -> None:

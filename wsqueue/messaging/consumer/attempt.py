@@ -11,6 +11,7 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.messaging import codec, drivers
 from wsqueue.messaging.consumer.batch import ClaimedBatch
+from wsqueue.messaging.consumer.history import kept_argument
 from wsqueue.messaging.consumer.lease import array
 from wsqueue.messaging.row import ID
 from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTransaction
@@ -108,11 +109,20 @@ class Attempt:
         me = f"{claims.lease.id}, {literal(claims.queue)}"
         handled, earlier = (f"'{array([row[ID] for row in rows])}'" for rows in (self.rows, progress.done))
         before = f"{earlier}, {self._locate(progress.committed)}"
+        kept = self._kept() if claims.keep else "NULL"
         if not guard.one_snapshot:
-            return self.database.sql(f"SELECT wsqueue.ack_in_transaction({me}, {handled}, {before}, {self._packed()})")
+            return self.database.sql(
+                f"SELECT wsqueue.ack_in_transaction({me}, {handled}, {before}, {self._packed()}, {kept})"
+            )
         claims.takes_entries = False
-        [(places,)] = self.database.query(f"SELECT wsqueue.locate_for_ack({me}, {handled}, {before})")
-        return self.database.sql(f"SELECT wsqueue.ack_located({me}, {handled}, {literal(places)}, {self._packed()})")
+        [(places,)] = self.database.query(f"SELECT wsqueue.locate_for_ack({me}, {handled}, {before}, {kept})")
+        return self.database.sql(
+            f"SELECT wsqueue.ack_located({me}, {handled}, {literal(places)}, {self._packed()}, {kept})"
+        )
+
+    def _kept(self) -> str:
+        known, ids = self._claim.results, [row[ID] for row in (*self.rows, *self._progress.done)]
+        return literal(kept_argument(self._claims.keep, {each: known[each] for each in ids if each in known}))
 
     def _locate(self, row: Row | None) -> str:
         """The message's id and that of the entry that it came in, as two arguments."""

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from wsqueue.messaging.consumer.claims import Claims
 from wsqueue.messaging.consumer.reports import OpenClaim
-from wsqueue.messaging.row import ID, KEY
+from wsqueue.messaging.row import ID, KEY, TENANT
 from wsqueue.postgres.connections import Row
 
 
@@ -34,7 +34,7 @@ class ClaimedBatch:
     that is suspected of crashing its process.
     """
 
-    __slots__ = ("claim", "claims", "crashes", "fresh_until", "lines")
+    __slots__ = ("claim", "claims", "crashes", "fresh_until", "has_tenants", "lines")
 
     def __init__(self, claims: Claims, claim: OpenClaim, crashes: int, ordered: bool | None, fresh_until: float):
         self.lines: deque[Sequence[Row]] = deque([claim.rows] if ordered else _by_key(claim.rows))
@@ -42,6 +42,8 @@ class ClaimedBatch:
         self.claim = claim
         self.fresh_until = fresh_until
         self.crashes = crashes
+        #: Whether tenants take turns at it. Packed messages have none, and an ordered queue is one line.
+        self.has_tenants = not (ordered or claim.entries) and any(map(itemgetter(TENANT), claim.rows))
 
     def take(self, least: int) -> list[Row]:
         """Whole lines, until they come to ``least`` messages or none is left."""

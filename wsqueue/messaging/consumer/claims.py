@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from wsqueue.messaging import codec
 from wsqueue.messaging.consumer.fetch import fetch
+from wsqueue.messaging.consumer.history import kept_argument
 from wsqueue.messaging.consumer.lease import Lease, array
 from wsqueue.messaging.consumer.prefetch import NOTHING, TICK, Demand
 from wsqueue.messaging.consumer.reports import OpenClaim, Unsent
@@ -26,7 +27,7 @@ Phase = Literal["running", "stopping", "leaving"]
 _ACK_AND_CLAIM = """
 SELECT status, taken, crashes, next_due, stored_turn FROM wsqueue.ack_and_claim(
     %(me)s, %(queue)s, %(turn)s, %(stored_turn)s, %(phase)s, %(quick)s,
-    %(keep)s, %(done)s, %(committed)s, %(failures)s, %(settled)s, %(demand)s, %(lookahead)s, %(suspects)s
+    %(keep)s, %(done)s, %(committed)s, %(failures)s, %(settled)s, %(kept)s, %(demand)s, %(lookahead)s, %(suspects)s
 )
 """
 
@@ -44,6 +45,9 @@ class Claims:
     def __init__(self, database: Database, lease: Lease, settings: ConsumerSettings):
         self.lease = lease
         self.queue = settings.queue
+        self.keep = settings.keep
+        #: The tenants that have just been throttled, each with a time until which none of its messages starts.
+        self.resting: dict[str, float] = {}
         #: How many messages have no outcome that has been collected.
         self.held = 0
         #: The tags of handlers' transactions that the server has to end before it hears of their failure.
@@ -70,6 +74,9 @@ class Claims:
 
     def collect_reports(self, *, settle_all: bool = False) -> None:
         now = time.monotonic()
+        for tenant, until in self.resting.copy().items():
+            if until <= now:
+                del self.resting[tenant]
         for claim in self._open:
             self.out_of_sync |= claim.collect(self._unsent, now, settle=settle_all)
         self._open = [claim for claim in self._open if claim.count]
@@ -97,6 +104,7 @@ class Claims:
         keep = () if phase == "leaving" else itertools.chain.from_iterable(claim.row_ids() for claim in self._open)
         free_bytes = MAX_BYTES - sum(claim.size for claim in self._open)
         block_limit = demand.block_limit if self.takes_entries else 0
+        tenant_cap = self._settings.tenant_concurrency or ""
         arguments = {
             "me": self.lease.id,
             "queue": self.queue,
@@ -109,7 +117,8 @@ class Claims:
             "committed": array(unsent.committed),
             "failures": codec.dumps_plain([each._asdict() for each in unsent.failures]) if unsent.failures else None,
             "settled": codec.dumps_plain(unsent.settled) if unsent.settled else None,
-            "demand": f"({demand.want},{demand.idle},{block_limit},{demand.room},{free_bytes})",
+            "kept": kept_argument(self.keep, unsent.results),
+            "demand": f"({demand.want},{demand.idle},{block_limit},{demand.room},{free_bytes},{tenant_cap})",
             "lookahead": self._settings.poll_interval,
             "suspects": self.lease.suspects(),
         }

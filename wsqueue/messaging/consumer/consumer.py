@@ -44,6 +44,8 @@ class Consumer(Service):
     :param transaction: returns a context manager that yields the connection for a handler's writes.
     :param poll_interval: how often to look for messages that no NOTIFY announced.
     :param lease: for how many seconds a frozen consumer keeps its messages.
+    :param keep: for how long a handled message stays findable, with what the handler returned.
+    :param tenant_concurrency: the most messages of one tenant that this consumer has at a time.
     """
 
     latest_run: ConsumerRun | None
@@ -81,6 +83,8 @@ class Consumer(Service):
         transaction: Begin | None = None,
         poll_interval: Duration = 1,
         lease: Duration = LEASE,
+        keep: Duration | None = None,
+        tenant_concurrency: int | None = None,
     ):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
@@ -100,6 +104,8 @@ class Consumer(Service):
             transaction=transaction,
             poll_interval=checks.seconds("poll_interval", poll_interval),
             lease=checks.seconds("lease", lease),
+            keep=checks.optional_seconds("keep", keep, zero=True),
+            tenant_concurrency=tenant_concurrency,
         )
 
     def _new_run(self) -> ConsumerRun:

@@ -20,6 +20,7 @@ from wsqueue.events import Events
 from wsqueue.messaging.consumer.assignment import Assignment, Call
 from wsqueue.messaging.consumer.attempt import Attempt
 from wsqueue.messaging.consumer.batch import ClaimedBatch
+from wsqueue.messaging.consumer.history import ResultEncoder
 from wsqueue.messaging.consumer.outcomes import Outcome, Reporter, Step, StepFailure
 from wsqueue.messaging.consumer.quarantine import Suspect, quarantine
 from wsqueue.messaging.consumer.settings import ConsumerSettings
@@ -75,6 +76,7 @@ class Executor:
         self._timed: dict[Attempt, Assignment] = {}
         self._timing_out = threading.Lock()  # held while a call is being timed out
         self._needs_begin = settings.transaction is not None or settings.handler_timeout is not None
+        self._results = ResultEncoder(settings.queue)
         self._database = database
         self._loads = loads
         self._handler = middleware.around(settings.handler, _flush)
@@ -123,6 +125,8 @@ class Executor:
                     result = context.run(handler, [Delivery(row, queue, loads, assignment, call) for row in call])
                 if result is not None:
                     checks.ran("handler", result)
+                    if self.settings.keep:
+                        self._results.encode(result, call, assignment.claim.results)
                 if (attempt := assignment.attempt) is not None:
                     step = "commit"
                     context.run(attempt.commit)

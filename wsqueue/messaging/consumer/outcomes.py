@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from wsqueue.errors import Retry, Throttled
 from wsqueue.events import Events
 from wsqueue.messaging.consumer import retries
-from wsqueue.messaging.consumer.assignment import Assignment, Call
+from wsqueue.messaging.consumer.assignment import Assignment, Call, tenant_of
 from wsqueue.messaging.consumer.batch import line_of
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import describe
@@ -23,6 +23,8 @@ from wsqueue.postgres.connections import Row
 log = logging.getLogger(__name__)
 
 Step = Literal["begin", "call", "commit"]
+
+_LOCAL_REST = 1.0  # no claim stays fresh for longer
 
 
 class Outcome(enum.Enum):
@@ -98,12 +100,15 @@ class Reporter:
 
     def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> Outcome:
         claim, calls, text = assignment.claim, assignment.calls, describe(error)
+        rests = tenant_of(call) if isinstance(error, Throttled) and assignment.batch.has_tenants else None
         for row in call:
             if blameless:
                 report = retries.deferral(row, error, text, self._settings)
             else:
                 report = retries.failure(row, error, text, self._settings, alone=len(call) == 1)
-            claim.failures.append(report)
+            if rests is not None:  # for what is claimed already. The database keeps the rest of the time
+                assignment.batch.claims.resting[rests] = time.monotonic() + min(report.delay or 0, _LOCAL_REST)
+            claim.failures.append(report._replace(rests=rests))
             self._announce(row, error, report.delay)
         # Later messages of the same lines have to wait for these.
         ordered = self._settings.ordered

@@ -12,6 +12,8 @@ MAX_CLAIM = 1000
 LINGER = 0.07
 #: Outcomes are reported in groups, at least this often.
 TICK = 0.05
+# If tenants' messages take more seconds than this, none is fetched ahead: whose turn it is depends on what still runs.
+_FAIR_ABOVE = 0.005
 _MEMORY = 0.5  # the weight that older measurements keep
 
 
@@ -37,7 +39,7 @@ class Prefetch:
         self._most = max(MAX_CLAIM, self._per_call)
         self._totals = (0, 0.0)
         self._messages = self._seconds = 0.0
-        self._few_lines = False
+        self._few_lines = self._tenants = False
 
     def measure(self, messages: int, seconds: float) -> None:
         """Learn the handler's speed from running totals. Its own time counts, not the wait for messages."""
@@ -46,9 +48,10 @@ class Prefetch:
             self._seconds = self._seconds * _MEMORY + seconds - self._totals[1]
             self._totals = (messages, seconds)
 
-    def claimed(self, messages: int, lines: int) -> None:
+    def claimed(self, messages: int, lines: int, *, tenants: bool = False) -> None:
         """After a claim of a few long lines, the next messages are likely in those too, and cannot be prefetched."""
         self._few_lines = messages > 8 * lines
+        self._tenants = tenants
 
     def forget(self) -> None:
         """Fetch nothing ahead until the handler has shown its speed again."""
@@ -63,6 +66,8 @@ class Prefetch:
         speed = self._concurrency * self._messages / max(self._seconds, 1e-9)
         capacity, room = int(min(LOOKAHEAD * speed, self._most)), 2 * self._most - held
         ahead = min(capacity, room) if batches_waiting < 2 and (startable or not self._few_lines) else 0
+        if self._tenants and self._seconds > _FAIR_ABOVE * self._messages:
+            ahead = 0
         return Demand(
             want=max(startable, ahead - ahead % self._per_call),
             idle=startable,

@@ -21,6 +21,7 @@ class FailureReport(NamedTuple):
     deferrals: int
     delay: float | None  # None makes it a dead letter
     error: str
+    rests: str | None = None  # the tenant that gets no further message until this one is due
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Unsent:
     failures: list[FailureReport] = field(default_factory=list)
     settled: list[dict[str, Any]] = field(default_factory=list)  # see wsqueue.settlements
     settled_ids: list[Sequence[int]] = field(default_factory=list)  # the messages of each of those entries
+    results: dict[int, str] = field(default_factory=dict)
 
 
 class OpenClaim:
@@ -52,6 +54,8 @@ class OpenClaim:
         self.committed: list[Row] = []  # finished by their handler's transaction
         self.released: list[Row] = []
         self.failures: list[FailureReport] = []
+        #: With ``keep``, the JSON that handlers returned, by id. It is added before the outcome.
+        self.results: dict[int, str] = {}
         self._size = size
         self._untouched_at = now  # the latest time at which no message had an outcome
         #: The messages that have no outcome yet, or None until the claim is settled.
@@ -98,6 +102,7 @@ class OpenClaim:
                 unsent.settled += [{"entry": entry, "unfinished": [], "committed": []} for entry in self.entries]
                 unsent.settled_ids += self.entries.values()
                 unsent.done += self._single_ids()
+                unsent.results |= self.results
                 self._open = set()
                 return True
             if not settle and outcomes < len(self.rows) and now < self._untouched_at + TICK:
@@ -109,6 +114,8 @@ class OpenClaim:
             set(map(_id_of, _take(each))) for each in (self.done, self.committed, self.released)
         )
         failures = _take(self.failures)
+        if self.results:
+            unsent.results |= {each: self.results[each] for each in done if each in self.results}
         settling = self._open is None
         self._open = set(self.message_ids()) if self._open is None else self._open
         self._open.difference_update(done, committed, released, [failure.id for failure in failures])

@@ -46,6 +46,8 @@ class HandlerOptions(TypedDict, total=False):
     handler_timeout: Duration | None
     poll_interval: Duration
     lease: Duration
+    keep: Duration | None
+    tenant_concurrency: int | None
 
 
 class ConsumerOptions(HandlerOptions, total=False):
@@ -69,6 +71,8 @@ class ConsumerSettings:
     transaction: Begin | None = None
     poll_interval: float = 1
     lease: float = LEASE
+    keep: float | None = None
+    tenant_concurrency: int | None = None
 
     def __post_init__(self) -> None:
         checks.name("queue", self.queue)
@@ -82,6 +86,8 @@ class ConsumerSettings:
         checks.optional_function("transaction", self.transaction)
         checks.store_seconds(self, "poll_interval")
         checks.store_seconds(self, "lease")
+        checks.store_seconds(self, "keep", zero=True, optional=True)
+        checks.optional_integer("tenant_concurrency", self.tenant_concurrency, most=1_000_000)
 
     @functools.cached_property
     def retry_delay(self) -> RetryDelay:

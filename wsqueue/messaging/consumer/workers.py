@@ -76,7 +76,7 @@ class PoolDispatcher(Dispatcher):
 
     def _dispatch(self, batch: ClaimedBatch | None, result: ClaimResult) -> None:
         if batch is not None:
-            self._prefetch.claimed(len(batch.claim.rows), len(batch.lines))
+            self._prefetch.claimed(len(batch.claim.rows), len(batch.lines), tenants=batch.has_tenants)
             self._unannounced.append(batch)
 
     def _start_workers(self) -> None:

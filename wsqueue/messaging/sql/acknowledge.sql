@@ -37,19 +37,20 @@ BEGIN
         RETURN true;
     END IF;
     RETURN settled IS NOT NULL AND EXISTS (
-        SELECT FROM wsqueue.settlements(c, settled) s WHERE s.committed <> '{}' AND EXISTS (
-            SELECT unnest(s.committed) EXCEPT SELECT unnest(r.ids) FROM wsqueue.receipt r WHERE r.entry = s.entry AND r.queue = c.queue
+        SELECT FROM wsqueue.settlements(c, settled) s WHERE s.committed || commit_is_lost.committed <> '{}' AND EXISTS (
+            SELECT unnest(s.committed) UNION (SELECT unnest(commit_is_lost.committed) INTERSECT SELECT unnest(s.unfinished))
+            EXCEPT SELECT unnest(r.ids) FROM wsqueue.receipt r WHERE r.entry = s.entry AND r.queue = c.queue
         )
     );
 END
 $$;
 
 -- Settles one of the consumer's entries, and returns its row with the unfinished messages in the entry's place.
-CREATE OR REPLACE FUNCTION wsqueue.settle(c wsqueue.consumer, entry bigint, unfinished bigint[]) RETURNS wsqueue.consumer
-LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION wsqueue.settle(c wsqueue.consumer, entry bigint, unfinished bigint[], kept jsonb)
+RETURNS wsqueue.consumer LANGUAGE plpgsql AS $$
 DECLARE
     place integer := array_position(c.ids, entry);
-    rest record := wsqueue.settle_entry(c.queue, entry, unfinished);
+    rest record := wsqueue.settle_entry(c.queue, entry, unfinished, kept);
 BEGIN
     c.ids := c.ids[:place - 1] || c.ids[place + 1:] || rest.ids;
     c.keys := c.keys[:place - 1] || c.keys[place + 1:] || rest.keys;
@@ -60,7 +61,7 @@ $$;
 
 -- Ends the consumer's claim on all but the rows in `keep`, and returns its row as it should be now.
 CREATE OR REPLACE FUNCTION wsqueue.acknowledge(
-    c wsqueue.consumer, keep bigint[], done bigint[], failures json, settled json
+    c wsqueue.consumer, keep bigint[], done bigint[], failures json, settled json, keeping jsonb
 ) RETURNS wsqueue.consumer LANGUAGE plpgsql AS $$
 DECLARE
     had integer;
@@ -68,13 +69,14 @@ DECLARE
     freed text[];
     freed_in_entries text[];
     report record;
+    retry_at timestamptz;
 BEGIN
     IF 0 > ANY (c.ids) AND wsqueue.any_parked(c.queue) THEN
         freed_in_entries := wsqueue.keys_in_entries(c.queue, ARRAY(SELECT unnest(c.ids) EXCEPT SELECT unnest(keep)));
     END IF;
     IF settled IS NOT NULL THEN
         FOR report IN SELECT * FROM wsqueue.settlements(c, settled) LOOP
-            c := wsqueue.settle(c, report.entry, report.unfinished);
+            c := wsqueue.settle(c, report.entry, report.unfinished, keeping);
         END LOOP;
     END IF;
 
@@ -86,20 +88,25 @@ BEGIN
     FROM (SELECT id, key, id IN (SELECT unnest(keep)) AS kept FROM unnest(c.ids, c.keys) held (id, key) OFFSET 0) held;
 
     IF had > cardinality(c.ids) + coalesce(cardinality(unfinished), 0) THEN
-        DELETE FROM wsqueue.message WHERE id = ANY (done) AND queue = c.queue;
+        PERFORM wsqueue.finish_rows(c.queue, done, keeping);
         c.handled := c.handled + had - cardinality(c.ids) - coalesce(cardinality(unfinished), 0);
     END IF;
     IF failures IS NOT NULL THEN
         FOR report IN
             SELECT * FROM json_to_recordset(failures)
-                failure (id bigint, attempts integer, deferrals integer, delay float8, error text)
+                failure (id bigint, attempts integer, deferrals integer, delay float8, error text, rests text)
             WHERE id = ANY (unfinished)
         LOOP
             UPDATE wsqueue.message
             SET state = CASE WHEN report.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,
                 due = clock_timestamp() + make_interval(secs => coalesce(report.delay, 0)),
-                attempts = report.attempts, deferrals = report.deferrals, crashes = 0, error = report.error
-            WHERE id = report.id AND queue = c.queue;
+                attempts = report.attempts, deferrals = report.deferrals, crashes = 0, error = report.error,
+                errors = CASE WHEN report.attempts > attempts
+                              THEN errors[cardinality(errors) - 98:] || split_part(report.error, chr(10), 1) ELSE errors END
+            WHERE id = report.id AND queue = c.queue RETURNING due INTO retry_at;
+            IF report.rests IS NOT NULL AND FOUND THEN
+                PERFORM wsqueue.rest_tenant(c.queue, report.rests, retry_at);
+            END IF;
         END LOOP;
     END IF;
     IF freed IS NOT NULL AND c.ids <> '{}' THEN

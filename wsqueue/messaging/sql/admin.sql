@@ -73,6 +73,8 @@ BEGIN
     ids := wsqueue.select_idle(of_queue, ids, '{retry,delayed}');
     moment := clock_timestamp();
     UPDATE wsqueue.message SET due = least(due, moment) WHERE id = ANY (ids) AND queue = of_queue;
+    DELETE FROM wsqueue.tenant_rest
+    WHERE queue = of_queue AND tenant = ANY (ARRAY(SELECT tenant FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue));
     RETURN cardinality(ids);
 END
 $$;
@@ -124,6 +126,25 @@ BEGIN
         PERFORM wsqueue.unpack_ids(of_queue, ids);
     END IF;
     RETURN wsqueue.delete_rows(of_queue, wsqueue.select_idle(of_queue, ids, enum_range(NULL::wsqueue.state)));
+END
+$$;
+
+-- Runs an action in a user's transaction, which then holds the queue's lock until it ends. If it returns a `refusal`, it
+-- has done nothing.
+CREATE OR REPLACE FUNCTION wsqueue.act(action text, of_queue text, ids bigint[], OUT changed integer, OUT refusal text)
+LANGUAGE plpgsql AS $$
+DECLARE
+    settings jsonb;
+BEGIN
+    settings := wsqueue.join_transaction(action);
+    changed := CASE action
+        WHEN 'redrive' THEN wsqueue.redrive(of_queue, ids)
+        WHEN 'retry_now' THEN wsqueue.retry_now(of_queue, ids)
+        WHEN 'discard' THEN wsqueue.discard(of_queue, ids)
+    END;
+    PERFORM wsqueue.leave_transaction(settings);
+EXCEPTION WHEN SQLSTATE 'WQ003' THEN
+    refusal := SQLERRM;
 END
 $$;
 

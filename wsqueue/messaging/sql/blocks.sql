@@ -12,26 +12,37 @@
 --
 -- The block of a stream is *shared*: several queues may have an entry for it, and it outlives them (streams.sql).
 
--- Stores a batch as a block, and returns that. Unless its messages have ids and times, it gives them some.
-CREATE OR REPLACE FUNCTION wsqueue.insert_block(
-    b wsqueue.batch, of_stream text DEFAULT NULL, seen_version bigint DEFAULT NULL, queues text[] DEFAULT NULL
-) RETURNS wsqueue.block LANGUAGE plpgsql AS $$
+-- A batch as a block that is not stored yet. Unless its messages have ids and times, it gives them some.
+CREATE OR REPLACE FUNCTION wsqueue.make_block(b wsqueue.batch) RETURNS wsqueue.block
+LANGUAGE plpgsql AS $$
 DECLARE
     drawn bigint[] := coalesce(b.ids, ARRAY(SELECT nextval('wsqueue.message_seq') FROM generate_series(1, b.count)));
     earliest timestamptz := clock_timestamp();
     latest timestamptz := earliest;
-    k wsqueue.block;
 BEGIN
     IF b.times IS NOT NULL THEN
         SELECT min(moment), max(moment) INTO earliest, latest FROM unnest(b.times) moment;
     END IF;
-    k := ROW(
+    RETURN ROW(
         drawn[1], drawn[b.count], earliest, latest, b.count,
         octet_length(b.payloads) + coalesce(octet_length(b.metadata), 0), b.pack,
         CASE WHEN drawn[b.count] - drawn[1] >= b.count THEN drawn END, CASE WHEN latest > earliest THEN b.times END,
         b.common, b.type, b.key, b.dedupe_id, b.priority, b.schema_version, b.is_bytes, b.tenant, b.metadata, b.payloads,
-        of_stream IS NOT NULL, of_stream, seen_version, queues, NULL
-    );
+        false, NULL, NULL, NULL, NULL
+    )::wsqueue.block;
+END
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.insert_block(
+    b wsqueue.batch, of_stream text DEFAULT NULL, seen_version bigint DEFAULT NULL, queues text[] DEFAULT NULL
+) RETURNS wsqueue.block LANGUAGE plpgsql AS $$
+DECLARE
+    k wsqueue.block := wsqueue.make_block(b);
+BEGIN
+    k.shared := of_stream IS NOT NULL;
+    k.stream := of_stream;
+    k.version := seen_version;
+    k.sent_to := queues;
     INSERT INTO wsqueue.block VALUES (k.*);
     RETURN k;
 END
@@ -101,6 +112,15 @@ CREATE OR REPLACE FUNCTION wsqueue.count_of(positions int4multirange) RETURNS in
 LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN coalesce(sum(upper(r) - lower(r)), 0) FROM unnest(positions) r;
+END
+$$;
+
+-- The positions of those of the entry's messages that have these ids.
+CREATE OR REPLACE FUNCTION wsqueue.positions_of(e wsqueue.message, wanted bigint[]) RETURNS int4multirange
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN coalesce(range_agg(int4range(pos, pos + 1)), '{}') FROM wsqueue.entry_ids(e)
+    WHERE wanted <> '{}' AND (id IN (SELECT unnest(wanted))) IS TRUE;
 END
 $$;
 
@@ -212,7 +232,7 @@ $$;
 -- Ends a claimed entry, and returns how many messages it had. Those in `unfinished`, or with null all, become rows
 -- unless they have a receipt. `ids` is that list, and `keys` has the key of each.
 CREATE OR REPLACE FUNCTION wsqueue.settle_entry(
-    of_queue text, entry_id bigint, unfinished bigint[], OUT size integer, OUT ids bigint[], OUT keys text[]
+    of_queue text, entry_id bigint, unfinished bigint[], kept jsonb, OUT size integer, OUT ids bigint[], OUT keys text[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     e wsqueue.message;
@@ -226,8 +246,10 @@ BEGIN
     size := coalesce(e.packed, 0);
     ids := coalesce(unfinished, ARRAY(SELECT id FROM wsqueue.entry_ids(e)));
     IF ids <> '{}' THEN
-        SELECT range_agg(int4range(pos, pos + 1)) INTO wanted FROM wsqueue.entry_ids(e)
-        WHERE (id IN (SELECT unnest(ids))) IS TRUE AND id NOT IN (SELECT unnest(finished));
+        wanted := wsqueue.positions_of(e, ids) - wsqueue.positions_of(e, finished);
+    END IF;
+    IF kept IS NOT NULL AND size > 0 THEN  -- those with a receipt are in the history already
+        PERFORM wsqueue.record_packed(e, e.positions - coalesce(wanted, '{}') - wsqueue.positions_of(e, finished), kept);
     END IF;
     PERFORM wsqueue.unpack(e, wanted, finished => true);
     IF ids <> '{}' THEN

@@ -2,7 +2,10 @@
 
 -- What a consumer asks for. `idle` of the `want` messages could start at once. It can work off an entry of up to
 -- `block_limit` messages quickly enough to take it whole, and has `room` for that many messages in all.
-CREATE TYPE wsqueue.demand AS (want integer, idle integer, block_limit integer, room integer, max_bytes bigint);
+-- `tenant_cap` is the most that it may have of one tenant, or null.
+CREATE TYPE wsqueue.demand AS (
+    want integer, idle integer, block_limit integer, room integer, max_bytes bigint, tenant_cap integer
+);
 
 -- What stands in a claim's way. `claimed` are the rows that consumers have, and `busy` their keys. `lasting` are those of
 -- the keys that may stay busy for a while. `holding` are the states in which a failed message holds its line, or null if
@@ -14,8 +17,14 @@ CREATE TYPE wsqueue.holds AS (
 -- The rows to claim, in the order in which to handle them. Any prefix of it is a valid choice too. `count` includes the
 -- messages of entries. `status` is 'again' if asking again would get further, and 'busy' if it would in a moment.
 CREATE TYPE wsqueue.choice AS (
-    ids bigint[], keys text[], priorities integer[], count integer, size bigint, crashes integer, status text
+    ids bigint[], keys text[], priorities integer[], count integer, size bigint, crashes integer, status text,
+    last_tenant text
 );
+
+CREATE OR REPLACE FUNCTION wsqueue.ask_again() RETURNS wsqueue.choice
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT ROW(NULL, NULL, NULL, 0, 0, 0, 'again', NULL)::wsqueue.choice
+$$;
 
 CREATE OR REPLACE FUNCTION wsqueue.size_of(packed_bytes integer, payload text, metadata text) RETURNS integer
 LANGUAGE sql IMMUTABLE AS $$
@@ -54,11 +63,13 @@ BEGIN
 END
 $$;
 
--- The failed message that holds this key's line, if there is one. This and the next are inlined into their callers.
-CREATE OR REPLACE FUNCTION wsqueue.holder_of(of_queue text, of_key text, holding wsqueue.state[])
+-- The failed message that holds this key's line at a place, if there is one. A dead letter holds only what is behind it,
+-- for an ingest can store one in the middle of a line. This and the next are inlined into their callers.
+CREATE OR REPLACE FUNCTION wsqueue.holder_of(of_queue text, of_key text, holding wsqueue.state[], place bigint)
 RETURNS TABLE (state wsqueue.state) LANGUAGE sql STABLE AS $$
     SELECT m.state FROM wsqueue.message m
     WHERE m.queue = of_queue AND m.key = of_key COLLATE "C" AND m.state IN ('retry', 'dead') AND m.state = ANY (holding)
+      AND (m.state = 'retry' OR m.seq < place) IS NOT FALSE
     ORDER BY m.state LIMIT 1
 $$;
 
@@ -71,14 +82,18 @@ CREATE OR REPLACE FUNCTION wsqueue.scan(q wsqueue.queue, h wsqueue.holds, want i
     SELECT m.id, m.seq, m.key, m.priority, m.crashes, m.packed, wsqueue.size_of(m.packed_bytes, m.payload, m.metadata),
            m.key IS NOT NULL AND m.key IN (SELECT unnest(h.busy)),
            CASE WHEN m.key IS NOT NULL AND h.holding IS NOT NULL AND NOT q.ordered
-                THEN (SELECT state FROM wsqueue.holder_of(q.name, m.key, h.holding)) END
+                THEN (SELECT state FROM wsqueue.holder_of(q.name, m.key, h.holding, m.seq)) END
     FROM wsqueue.ready(q) m
     WHERE NOT by_place AND m.id NOT IN (SELECT unnest(h.claimed))
     UNION ALL (
-        SELECT m.*, false, NULL FROM wsqueue.ready_priorities(q, 2147483647) used, LATERAL (
+        SELECT m.*, false, NULL FROM (
+            SELECT 0 AS tenants, * FROM wsqueue.ready_priorities(q, 2147483647)
+            UNION ALL SELECT 1, priority, 0 FROM wsqueue.tenant_priorities(q.name)
+        ) used, LATERAL (
             SELECT id, seq, key, priority, crashes, packed, wsqueue.size_of(packed_bytes, payload, metadata)
             FROM wsqueue.message
-            WHERE queue = q.name AND state = 'ready' AND priority = used.priority AND seq >= used.first_seq
+            WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = used.tenants AND priority = used.priority
+              AND seq >= used.first_seq
             ORDER BY seq LIMIT want
         ) m
         WHERE by_place
@@ -143,7 +158,7 @@ BEGIN
     IF h.holding IS NOT NULL OR NOT keeps_order THEN
         conflicts := conflicts || ARRAY(
             SELECT line.key FROM (SELECT DISTINCT key FROM wsqueue.entry_keys(e) OFFSET 0) line
-            WHERE (h.holding IS NOT NULL AND EXISTS (SELECT FROM wsqueue.holder_of(q.name, line.key, h.holding) OFFSET 0))
+            WHERE (h.holding IS NOT NULL AND EXISTS (SELECT FROM wsqueue.holder_of(q.name, line.key, h.holding, NULL) OFFSET 0))
                OR (NOT keeps_order AND (
                    SELECT m.seq FROM wsqueue.line_floor(q, line.key) start, LATERAL (
                        SELECT seq FROM wsqueue.message
@@ -161,8 +176,9 @@ $$;
 -- An urgent row pulls the earlier messages of its key out of the entries before it, from the place `horizon` on. That
 -- means reading the keys of all those entries, which is done once for each row, in steps of at most a quarter second.
 -- Every 16th entry is unpacked whole, so that many such rows cost little more than unpacking everything once.
+-- Returns the place that it reached. The rows remember that only as far as no entry can still commit.
 CREATE OR REPLACE FUNCTION wsqueue.pull_out_of_entries(q wsqueue.queue, ids bigint[], horizon bigint, claimed bigint[])
-RETURNS void LANGUAGE plpgsql AS $$
+RETURNS bigint LANGUAGE plpgsql AS $$
 DECLARE
     pulling record;
     e wsqueue.message;
@@ -174,7 +190,7 @@ BEGIN
     INTO pulling FROM wsqueue.message
     WHERE id = ANY (ids) AND queue = q.name AND (key IS NOT NULL AND seq >= greatest(horizon, searched_to)) IS TRUE;
     IF pulling.ids IS NULL THEN
-        RETURN;
+        RETURN NULL;
     END IF;
     reached := pulling.high;
     FOR e IN SELECT * FROM wsqueue.keyed_entries(q, pulling.low, claimed) LOOP
@@ -186,22 +202,33 @@ BEGIN
         searched := searched + 1;
         e := CASE WHEN searched % 16 = 0 THEN wsqueue.unpack(e, e.positions) ELSE wsqueue.unpack_keys(e, pulling.keys) END;
     END LOOP;
-    UPDATE wsqueue.message SET searched_to = greatest(searched_to, reached) WHERE id = ANY (pulling.ids) AND queue = q.name;
+    UPDATE wsqueue.message SET searched_to = greatest(searched_to, least(reached, wsqueue.committed_below(q)))
+    WHERE id = ANY (pulling.ids) AND queue = q.name;
+    IF searched > 4 AND reached > q.drawn + 1 THEN  -- the next raise of the floors moves that bound
+        UPDATE wsqueue.queue SET churn = 1000000 WHERE name = q.name;
+    END IF;
+    RETURN reached;
 END
 $$;
 
 -- For a scan that does not keep order: the rows that it met only show whose turn it is, and each of their lines gives as
--- many from its start. A line that has just been unparked gives more, because its other messages are not in the scan.
-CREATE OR REPLACE FUNCTION wsqueue.from_line_starts(q wsqueue.queue, met wsqueue.choice, want integer, claimed bigint[])
-RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
+-- many from its start. The lines that have just been unparked share `extra` more, because their other messages are not in
+-- the scan.
+CREATE OR REPLACE FUNCTION wsqueue.from_line_starts(
+    q wsqueue.queue, met wsqueue.choice, want integer, h wsqueue.holds, extra integer
+) RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
 DECLARE
     chosen wsqueue.choice := met;
-    -- No row before the horizon can follow a packed message of its line, not even one that commits during this claim.
+    claimed bigint[] := h.claimed;
     next_place bigint := (SELECT last_value + 1 FROM wsqueue.message_seq);
+    recent bigint := wsqueue.committed_below(q);
+    recent_entries bigint[] := ARRAY(SELECT id FROM wsqueue.keyed_entries(q, recent, claimed));
+    -- No row before the horizon can follow a packed message of its line.
     horizon bigint := least(next_place, (SELECT seq FROM wsqueue.keyed_entries(q, 0, claimed) LIMIT 1));
+    reached bigint;
 BEGIN
     IF horizon < next_place THEN
-        PERFORM wsqueue.pull_out_of_entries(q, met.ids, horizon, claimed);
+        reached := wsqueue.pull_out_of_entries(q, met.ids, horizon, claimed);
     END IF;
     WITH turns AS MATERIALIZED (
         SELECT given.turn, m.* FROM unnest(met.ids) WITH ORDINALITY given (id, turn), LATERAL (
@@ -209,8 +236,16 @@ BEGIN
             FROM wsqueue.message WHERE id = given.id AND queue = q.name OFFSET 0
         ) m
     ), lines AS (
-        SELECT key, min(turn) AS turn, greatest(horizon, max(searched_to)) AS before,
-               count(*) + CASE WHEN bool_or(woken) THEN want / (SELECT count(*) FROM turns WHERE woken) ELSE 0 END AS n
+        SELECT key, min(turn) AS turn, least(
+                   greatest(horizon, max(searched_to), CASE WHEN bool_or(seq >= greatest(horizon, searched_to)) THEN reached END),
+                   CASE WHEN 'dead' = ANY (h.holding) THEN (
+                       SELECT min(seq) FROM (
+                           SELECT seq FROM wsqueue.message m
+                           WHERE m.queue = q.name AND m.key = turns.key COLLATE "C" AND m.state = 'dead' OFFSET 0
+                       ) letters
+                   ) END
+               ) AS before,
+               count(*) + CASE WHEN bool_or(woken) THEN extra / (SELECT count(*) FROM turns WHERE woken) ELSE 0 END AS n
         FROM turns WHERE key IS NOT NULL GROUP BY key
     )
     SELECT array_agg(id), array_agg(key), count(*), sum(size), max(crashes)
@@ -229,10 +264,32 @@ BEGIN
         ) m
         ORDER BY turn, seq LIMIT want
     ) taken;
-    IF chosen.count < met.count THEN
+    IF EXISTS (SELECT FROM wsqueue.keyed_entries(q, recent, claimed || recent_entries) WHERE seq < next_place) THEN
+        RETURN wsqueue.ask_again();  -- that entry has committed during the search
+    ELSIF chosen.count < met.count THEN
         chosen.status := 'again';  -- the search through the entries is not finished
     END IF;
     RETURN chosen;
+END
+$$;
+
+-- Parks the rows that a claim has passed over behind failed messages, if they are many or it is `starving`. A line that
+-- is merely busy will be free in a moment, so rows `behind_busy` are parked only if a slow consumer has their line.
+CREATE OR REPLACE FUNCTION wsqueue.park(
+    q wsqueue.queue, h wsqueue.holds, behind_failed bigint[], behind_busy bigint[], starving boolean
+) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF behind_busy <> '{}' AND h.lasting <> '{}' THEN
+        behind_failed := behind_failed || ARRAY(
+            SELECT id FROM wsqueue.message
+            WHERE id = ANY (behind_busy) AND queue = q.name AND (key IN (SELECT unnest(h.lasting))) IS TRUE
+        );
+    END IF;
+    IF cardinality(behind_failed) <= (CASE WHEN starving THEN 0 ELSE 64 END) THEN
+        RETURN false;
+    END IF;
+    UPDATE wsqueue.message SET state = 'parked', due = clock_timestamp() WHERE id = ANY (behind_failed) AND queue = q.name;
+    RETURN true;
 END
 $$;
 
@@ -260,7 +317,7 @@ DECLARE
     behind_busy bigint[] := '{}';
 BEGIN
     IF q.ordered THEN
-        by_place := (SELECT count(*) FROM wsqueue.ready_priorities(q, 2)) > 1;
+        by_place := (SELECT count(*) FROM wsqueue.ready_priorities(q, 2)) > 1 OR wsqueue.has_tenants(q.name);
         held_at := CASE WHEN h.holding IS NOT NULL THEN wsqueue.held_at(q, h.holding) END;
     END IF;
     FOR m IN SELECT * FROM wsqueue.scan(q, h, d.want, by_place) LOOP
@@ -324,25 +381,20 @@ BEGIN
         EXIT WHEN taken >= d.want OR size > d.max_bytes;
     END LOOP;
 
-    -- A line that is merely busy will be free in a moment. Its messages are parked only if they hide the rest of the
-    -- queue from an idle worker, and a slow consumer has it.
-    IF passed >= 4000 AND taken < d.idle AND h.lasting <> '{}' THEN
-        behind_failed := behind_failed || ARRAY(
-            SELECT id FROM wsqueue.message
-            WHERE id = ANY (behind_busy) AND queue = q.name AND (key IN (SELECT unnest(h.lasting))) IS TRUE
-        );
+    IF q.ordered AND NOT by_place AND taken > 0 AND (SELECT count(*) FROM wsqueue.ready_priorities(q, 2)) > 1 THEN
+        RETURN wsqueue.ask_again();  -- a second priority has committed just before the scan began
     END IF;
-    IF cardinality(behind_failed) > (CASE WHEN taken = 0 THEN 0 ELSE 64 END) THEN
-        UPDATE wsqueue.message SET state = 'parked', due = clock_timestamp() WHERE id = ANY (behind_failed) AND queue = q.name;
+    -- Busy lines count only if they hide the rest of the queue from an idle worker.
+    IF passed > 0 AND wsqueue.park(q, h, behind_failed, CASE WHEN passed >= 4000 AND taken < d.idle THEN behind_busy END, taken = 0) THEN
         status := coalesce(status, CASE WHEN passed >= 4000 THEN 'again' END);
     ELSIF passed >= 4000 AND cardinality(h.busy) > cardinality(h.lasting) THEN
         status := coalesce(status, 'busy');
     END IF;
 
     IF has_keyed_rows AND NOT keeps_order THEN
-        RETURN wsqueue.from_line_starts(q, ROW(ids, keys, priorities, taken, size, crashes, status), d.want, h.claimed);
+        RETURN wsqueue.from_line_starts(q, ROW(ids, keys, priorities, taken, size, crashes, status, NULL), d.want, h, d.want);
     END IF;
-    RETURN ROW(ids, keys, priorities, taken, size, crashes, status)::wsqueue.choice;
+    RETURN ROW(ids, keys, priorities, taken, size, crashes, status, NULL)::wsqueue.choice;
 END
 $$;
 

@@ -8,7 +8,7 @@
 -- *line* is the messages of one key, or with `ordered` the whole queue. The scan passes over the lines that are held,
 -- by a consumer or by a failed message, and parks long ones (lines.sql). If it can meet a line in the middle, as when
 -- there are several priorities, the claim takes that line from its start instead (choose.sql). A row of the scan may be
--- an entry that stands for a block of messages (blocks.sql).
+-- an entry that stands for a block of messages (blocks.sql). If messages have tenants, those take turns (tenants.sql).
 
 -- Chooses rows for a consumer, within its limits. The status is as wsqueue.ack_and_claim returns it.
 CREATE OR REPLACE FUNCTION wsqueue.claim(q wsqueue.queue, c wsqueue.consumer, d wsqueue.demand) RETURNS wsqueue.choice
@@ -18,19 +18,28 @@ DECLARE
     h wsqueue.holds := wsqueue.find_holds(q, c);
     chosen wsqueue.choice;
     last_chance integer := greatest(1, c.max_crashes - 1);
+    has_tenants boolean := wsqueue.has_tenants(q.name);
     n integer;
 BEGIN
     IF q.ordered AND h.claimed <> '{}' THEN
         RETURN chosen;
     END IF;
-    FOR pass IN 1..4 LOOP
-        chosen := wsqueue.choose(q, d, h);
-        EXIT WHEN chosen.status IS DISTINCT FROM 'unpacked';
-        chosen.status := 'again';
-    END LOOP;
-    -- A publisher that has committed meanwhile may have earlier messages of these lines under the floors, or in a stream.
-    IF (q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}') OR (q.subscribed AND wsqueue.is_owed(q.name)) THEN
-        RETURN ROW(NULL, NULL, NULL, 0, 0, 0, 'again')::wsqueue.choice;
+    IF (has_tenants OR d.tenant_cap IS NOT NULL) AND NOT q.ordered THEN
+        chosen := wsqueue.choose_fairly(q, c, d, h);
+    ELSE
+        FOR pass IN 1..4 LOOP
+            chosen := wsqueue.choose(q, d, h);
+            EXIT WHEN chosen.status IS DISTINCT FROM 'unpacked';
+            chosen.status := 'again';
+        END LOOP;
+    END IF;
+    -- A publisher that has committed meanwhile may have earlier messages of these lines where the scan did not look: under
+    -- the floors, in a stream, or with a tenant. Or an ingest may have committed a dead letter that holds one of them.
+    IF (q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}') OR (q.subscribed AND wsqueue.is_owed(q.name))
+        OR (chosen.count > 0 AND NOT has_tenants AND wsqueue.has_tenants(q.name))
+        OR (chosen.count > 0 AND h.holding IS NULL AND NOT c.skip_dead AND wsqueue.first_due(q, 'dead') IS NOT NULL)
+    THEN
+        RETURN wsqueue.ask_again();
     END IF;
 
     IF chosen.size > d.max_bytes OR chosen.crashes > 0 THEN
@@ -62,14 +71,15 @@ $$;
 -- client that froze while reading payloads would keep the queue locked.
 --
 -- `phase` is 'running', 'stopping' or 'leaving'. `quick` says that the consumer will be done in a moment with all that it
--- has. `last_stored_turn` is the `stored_turn` of its previous answer. The status is null or one of these:
+-- has. `last_stored_turn` is the `stored_turn` of its previous answer. `kept` is for history.sql. The status is
+-- null or one of these:
 --
 --   lost     the lease is gone              paused   the queue is paused
 --   again    there is more: ask at once     busy     there is more when a quick consumer has freed its keys
 --   suspect  the one message taken has been through `crashes` deaths, and is to run in quarantine
 CREATE OR REPLACE FUNCTION wsqueue.ack_and_claim(
     me bigint, of_queue text, this_turn bigint, last_stored_turn bigint, phase text, quick boolean,
-    keep bigint[], done bigint[], committed bigint[], failures json, settled json,
+    keep bigint[], done bigint[], committed bigint[], failures json, settled json, kept jsonb,
     d wsqueue.demand, lookahead float8, suspects jsonb,
     OUT status text, OUT taken bigint[], OUT crashes integer, OUT next_due float8, OUT stored_turn bigint
 ) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
@@ -93,7 +103,7 @@ BEGIN
 
     changed := cardinality(c.ids) > cardinality(keep) OR settled IS NOT NULL;
     IF changed THEN
-        c := wsqueue.acknowledge(c, keep, done || committed, failures, settled);
+        c := wsqueue.acknowledge(c, keep, done || committed, failures, settled, kept);
     END IF;
     IF phase = 'leaving' THEN
         PERFORM wsqueue.deregister(c);
@@ -124,7 +134,7 @@ BEGIN
         UPDATE wsqueue.consumer
         SET turn = this_turn, stopping = phase = 'stopping', ids = c.ids || taken, keys = c.keys || chosen.keys,
             handled = c.handled, quick_until = c.quick_until, churn = churn + 8 + coalesce(cardinality(taken), 0),
-            isolated = CASE WHEN isolated = ANY (c.ids) THEN isolated END
+            last_tenant = coalesce(chosen.last_tenant, last_tenant), isolated = CASE WHEN isolated = ANY (c.ids) THEN isolated END
         WHERE queue = of_queue AND generation >= q.generation AND id = me RETURNING turn INTO stored_turn;
     END IF;
 END

@@ -58,7 +58,9 @@ CREATE OR REPLACE FUNCTION wsqueue.deregister(c wsqueue.consumer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM wsqueue.consumer WHERE queue = c.queue AND generation >= c.generation AND id = c.id;
-    UPDATE wsqueue.queue SET handled = handled + c.handled, churn = churn + c.churn + 8 WHERE name = c.queue;
+    UPDATE wsqueue.queue
+    SET handled = handled + c.handled, churn = churn + c.churn + 8, last_tenant = coalesce(c.last_tenant, last_tenant)
+    WHERE name = c.queue;
     PERFORM wsqueue.notify('queue:' || c.queue);
 END
 $$;
@@ -73,7 +75,7 @@ DECLARE
 BEGIN
     PERFORM wsqueue.end_transactions(c.id, c.id + 1048575);
     FOR entry IN SELECT id FROM unnest(c.ids) id WHERE id < 0 ORDER BY id LOOP
-        c := wsqueue.settle(c, entry, NULL);
+        c := wsqueue.settle(c, entry, NULL, NULL);
     END LOOP;
     -- This update also keeps a handler that still runs from committing: see wsqueue.ack_in_transaction.
     UPDATE wsqueue.message SET crashes = crashes + crashed::integer WHERE id = ANY (c.ids) AND queue = c.queue;

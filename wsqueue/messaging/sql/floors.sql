@@ -9,14 +9,14 @@
 --   due_floors          by state: no row that is set aside has an earlier `due`
 --   generation          the rows of the queue's consumers, which change with every claim, have at least this
 --
--- They are raised now and then, and lowered when a message comes back under them.
+-- The first two cover only the rows without a tenant. They are all raised now and then, and lowered when a message comes back under them.
 --
 -- A raise passes over what open transactions have published. It remembers those in `open_publishers`, each with the
 -- earliest place and time that its messages can have, and the floors drop to that once it has ended. `drawn` and
 -- `raised_at` are the sequence's value and the time at the latest raise. `churn` counts the work since then.
 
--- The queue's ready rows from a priority on, by priority and then place. It is inlined into its callers, and reads only
--- as far as they do.
+-- The queue's ready rows without a tenant from a priority on, by priority and then place. It is inlined into its callers,
+-- and reads only as far as they do.
 CREATE OR REPLACE FUNCTION wsqueue.ready(q wsqueue.queue, from_priority bigint DEFAULT -2147483648)
 RETURNS SETOF wsqueue.message LANGUAGE sql STABLE AS $$
     SELECT m.* FROM ROWS FROM (
@@ -24,7 +24,7 @@ RETURNS SETOF wsqueue.message LANGUAGE sql STABLE AS $$
         unnest(array_append(q.priorities::bigint[], 2147483648))
     ) stretch (low, floor, high), LATERAL (
         SELECT * FROM wsqueue.message
-        WHERE queue = q.name AND state = 'ready' AND priority < stretch.high
+        WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = 0 AND priority < stretch.high
           AND (priority, seq) >= (greatest(stretch.low, from_priority), (stretch.low >= from_priority)::integer * stretch.floor)
         ORDER BY priority, seq OFFSET 0
     ) m
@@ -92,6 +92,12 @@ BEGIN
 END
 $$;
 
+-- No open transaction has published a message with an earlier place than this.
+CREATE OR REPLACE FUNCTION wsqueue.committed_below(q wsqueue.queue) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT least(q.drawn + 1, min((value->>0)::bigint)) FROM jsonb_each(q.open_publishers)
+$$;
+
 -- Locks the queue, and returns its row with floors that can be trusted. `afresh` is for a new consumer, before whose
 -- start the database may have been restored from a dump, which makes transaction ids meaningless.
 CREATE OR REPLACE FUNCTION wsqueue.open_queue(of_queue text, afresh boolean DEFAULT false) RETURNS wsqueue.queue
@@ -111,7 +117,10 @@ BEGIN
     END IF;
     IF lowest IS NOT NULL THEN
         UPDATE wsqueue.queue
-        SET open_publishers = open_publishers - ended, floor = least(floor, lowest),
+        -- `afresh` forgets publishers that are still open, and the next raise must give them the same earliest place.
+        SET drawn = CASE WHEN afresh THEN least(drawn, lowest - 1) ELSE drawn END,
+            churn = CASE WHEN lowest + 1024 < drawn THEN 1000000 ELSE churn END,
+            open_publishers = open_publishers - ended, floor = least(floor, lowest),
             floors = wsqueue.floors_down_to(floors, lowest), due_floors = (
                 SELECT coalesce(jsonb_object_agg(key, least(value::timestamptz, earliest)), '{}')
                 FROM jsonb_each_text(due_floors)
@@ -174,8 +183,8 @@ BEGIN
     new_floors := ARRAY(
         SELECT least(last_drawn + 1, (
             SELECT seq FROM wsqueue.message
-            WHERE queue = q.name AND state = 'ready' AND priority = tracked.priority AND seq >= tracked.floor
-              AND id NOT IN (SELECT unnest(claimed))
+            WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = 0 AND priority = tracked.priority
+              AND seq >= tracked.floor AND id NOT IN (SELECT unnest(claimed))
             ORDER BY seq LIMIT 1
         )) FROM unnest(q.priorities, q.floors) tracked (priority, floor)
     );

@@ -76,15 +76,22 @@ END
 $$;
 
 -- Puts the most urgent parked message of each of these lines back in the scan, or the first of them if several are as
--- urgent. When the scan meets it, the claim takes its line from the start, parked messages included.
+-- urgent. When the scan meets it, the claim takes its line from the start, parked messages included. If the line
+-- has a dead letter, which may hold that message, the first one before the letter is put back too.
 CREATE OR REPLACE FUNCTION wsqueue.unpark(of_queue text, keys text[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM wsqueue.make_ready(of_queue, ARRAY(
         SELECT urgent.id FROM (SELECT DISTINCT unnest(keys)) line (key), LATERAL (
-            SELECT m.id FROM wsqueue.message m
+            (SELECT m.id FROM wsqueue.message m
             WHERE m.queue = of_queue AND m.key = line.key COLLATE "C" AND m.state = 'parked'
-            ORDER BY m.priority, m.seq LIMIT 1
+            ORDER BY m.priority, m.seq LIMIT 1)
+            UNION
+            SELECT first.id FROM wsqueue.holder_of(of_queue, line.key, '{dead}', NULL), LATERAL (
+                SELECT m.id, m.state, m.seq FROM wsqueue.message m
+                WHERE m.queue = of_queue AND m.key = line.key COLLATE "C" AND m.state IN ('ready', 'parked') ORDER BY m.seq LIMIT 1
+            ) first
+            WHERE first.state = 'parked' AND NOT EXISTS (SELECT FROM wsqueue.holder_of(of_queue, line.key, '{dead}', first.seq) OFFSET 0)
         ) urgent
     ));
 END
@@ -123,12 +130,16 @@ BEGIN
         FOREACH joining IN ARRAY ARRAY(
             SELECT id FROM wsqueue.message
             WHERE queue = q.name AND state = 'delayed' AND due BETWEEN next_delayed AND moment ORDER BY due, seq LIMIT 1000
+            FOR UPDATE SKIP LOCKED
         ) LOOP
             UPDATE wsqueue.message
             SET state = 'ready', published_at = queued_at, queued_at = due, due = NULL, seq = nextval('wsqueue.message_seq')
             WHERE id = joining AND queue = q.name;
         END LOOP;
         next_delayed := wsqueue.first_due(q, 'delayed', until);
+        IF joining IS NULL THEN  -- an open transaction is replacing or cancelling all that are due
+            next_delayed := moment + '0.05 s';
+        END IF;
     END IF;
     RETURN extract(epoch FROM least(next_retry, next_delayed) - moment);
 END

@@ -19,3 +19,26 @@ EXCEPTION WHEN lock_not_available THEN
     more := false;
 END
 $$;
+
+-- Deletes some history that has expired, and the names and rests that are over. Returns whether there is more to do now.
+CREATE OR REPLACE FUNCTION wsqueue.expire_records() RETURNS boolean
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    histories integer;
+    names integer;
+BEGIN
+    DELETE FROM wsqueue.history WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM wsqueue.history WHERE expires < moment ORDER BY expires LIMIT 2000 FOR UPDATE SKIP LOCKED
+    ));
+    GET DIAGNOSTICS histories = ROW_COUNT;
+    DELETE FROM wsqueue.named_delay WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM wsqueue.named_delay WHERE due < moment - interval '1 min' ORDER BY due LIMIT 2000 FOR UPDATE SKIP LOCKED
+    ));
+    GET DIAGNOSTICS names = ROW_COUNT;
+    DELETE FROM wsqueue.tenant_rest WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM wsqueue.tenant_rest WHERE until < moment FOR UPDATE SKIP LOCKED
+    ));
+    RETURN 2000 IN (histories, names);
+END
+$$;

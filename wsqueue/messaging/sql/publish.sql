@@ -157,13 +157,13 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.publish(
     queue text, type text, payload anycompatible, key text DEFAULT NULL, priority integer DEFAULT 0,
     delay interval DEFAULT NULL, dedupe_id text DEFAULT NULL, schema_version integer DEFAULT 1,
-    metadata jsonb DEFAULT NULL, dedupe_window interval DEFAULT '1 hour', tenant text DEFAULT NULL
+    metadata jsonb DEFAULT NULL, dedupe_window interval DEFAULT '1 hour', tenant text DEFAULT NULL, name text DEFAULT NULL
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN last_id FROM wsqueue.store(
+    RETURN last_id FROM wsqueue.store_named(
         queue,
         ARRAY[wsqueue.single('queue', queue, type, payload, key, priority, dedupe_id, schema_version, metadata, tenant, delay)],
-        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0')
+        extract(epoch FROM dedupe_window), true, false, clock_timestamp() + nullif(delay, '0'), name
     );
 END
 $$;

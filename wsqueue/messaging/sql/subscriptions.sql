@@ -19,7 +19,7 @@ $$;
 
 -- What is owed to the queue, as entries, for those who only look.
 CREATE OR REPLACE FUNCTION wsqueue.owed_entries(of_queue text) RETURNS SETOF wsqueue.message
-LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     RETURN QUERY
     SELECT e.* FROM wsqueue.owed(of_queue) o, wsqueue.entry_for(o.k, of_queue, wsqueue.matching(o.k, o.regex)) e

@@ -40,16 +40,20 @@ $$;
 
 -- `packed` lists entries in the order of their ids, each with the ids of finished messages. Writes a receipt for each
 -- entry that is not settled yet. Returns those of the `handled` messages that have none, and therefore are rows.
-CREATE OR REPLACE FUNCTION wsqueue.write_receipts(me bigint, of_queue text, handled bigint[], packed json)
+CREATE OR REPLACE FUNCTION wsqueue.write_receipts(me bigint, of_queue text, handled bigint[], packed json, kept jsonb)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
+    e wsqueue.message;
     finished record;
 BEGIN
     FOR finished IN SELECT * FROM json_to_recordset(packed) listed (entry bigint, ids bigint[]) LOOP
-        PERFORM FROM wsqueue.message WHERE id = finished.entry AND queue = of_queue FOR KEY SHARE;
+        SELECT * INTO e FROM wsqueue.message WHERE id = finished.entry AND queue = of_queue FOR KEY SHARE;
         IF FOUND THEN
             PERFORM wsqueue.require_claim(me, of_queue, finished.entry, true);
             INSERT INTO wsqueue.receipt VALUES (of_queue, finished.entry, finished.ids[1], finished.ids) ON CONFLICT DO NOTHING;
+            IF FOUND AND kept IS NOT NULL THEN
+                PERFORM wsqueue.record_packed(e, wsqueue.positions_of(e, finished.ids), kept);
+            END IF;
             handled := ARRAY(SELECT unnest(handled) EXCEPT SELECT unnest(finished.ids));
         END IF;
     END LOOP;
@@ -61,19 +65,19 @@ $$;
 -- transaction since its last one. They are removed too, or after a crash they would come again, out of order.
 -- `previous` is the first message of that last transaction. If it is back, a failover has lost that commit.
 CREATE OR REPLACE FUNCTION wsqueue.ack_in_transaction(
-    me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint, packed json
+    me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint, packed json,
+    kept jsonb
 ) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     deleted integer;
 BEGIN
     IF packed IS NOT NULL THEN
-        handled := wsqueue.write_receipts(me, of_queue, handled, packed);
+        handled := wsqueue.write_receipts(me, of_queue, handled, packed, kept);
     END IF;
     IF earlier <> '{}' THEN
-        DELETE FROM wsqueue.message WHERE id = ANY (earlier) AND queue = of_queue;
+        PERFORM wsqueue.finish_rows(of_queue, earlier, kept);
     END IF;
-    DELETE FROM wsqueue.message WHERE id = ANY (handled) AND queue = of_queue;
-    GET DIAGNOSTICS deleted = ROW_COUNT;
+    deleted := wsqueue.finish_rows(of_queue, handled, kept);
     PERFORM wsqueue.require_claim(
         me, of_queue, handled[1],
         deleted = cardinality(handled) AND (previous IS NULL OR NOT wsqueue.is_unfinished(of_queue, previous, previous_entry))
@@ -88,35 +92,43 @@ $$;
 -- Runs outside the handler's transaction. It deletes the `earlier` messages that the consumer still has, and returns
 -- where the rows of the `handled` ones are. It returns null if the `previous` commit is lost.
 CREATE OR REPLACE FUNCTION wsqueue.locate_for_ack(
-    me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint
+    me bigint, of_queue text, handled bigint[], earlier bigint[], previous bigint, previous_entry bigint, kept jsonb
 ) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     IF wsqueue.is_unfinished(of_queue, previous, previous_entry) THEN
         RETURN NULL;
     END IF;
-    DELETE FROM wsqueue.message WHERE queue = of_queue AND id = ANY (ARRAY(
+    PERFORM wsqueue.finish_rows(of_queue, ARRAY(
         SELECT unnest(earlier) INTERSECT SELECT unnest(ids) FROM wsqueue.consumers(of_queue) WHERE id = me
-    ));
+    ), kept);
     RETURN ARRAY(SELECT ctid FROM wsqueue.message WHERE id = ANY (handled) AND queue = of_queue);
 END
 $$;
 
 -- The last statement of the handler's transaction. It reads no row but those that it deletes. Whoever takes a message
 -- from a running handler updates its row, which moves it.
-CREATE OR REPLACE FUNCTION wsqueue.ack_located(me bigint, of_queue text, handled bigint[], places tid[], packed json)
-RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+CREATE OR REPLACE FUNCTION wsqueue.ack_located(
+    me bigint, of_queue text, handled bigint[], places tid[], packed json, kept jsonb
+) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     place tid;
-    deleted integer := 0;
+    m wsqueue.message;
+    deleted wsqueue.message[] := '{}';
 BEGIN
     IF packed IS NOT NULL THEN
-        handled := wsqueue.write_receipts(me, of_queue, handled, packed);
+        handled := wsqueue.write_receipts(me, of_queue, handled, packed, kept);
     END IF;
     FOREACH place IN ARRAY coalesce(places, '{}') LOOP
         DELETE FROM wsqueue.message   -- not by the index
-        WHERE ctid = place AND array_position(handled, id) IS NOT NULL AND (queue = of_queue) IS TRUE;
-        deleted := deleted + FOUND::integer;
+        WHERE ctid = place AND array_position(handled, id) IS NOT NULL AND (queue = of_queue) IS TRUE
+        RETURNING * INTO m;
+        IF FOUND THEN
+            deleted := array_append(deleted, m);
+        END IF;
     END LOOP;
-    PERFORM wsqueue.require_claim(me, of_queue, handled[1], places IS NOT NULL AND deleted = cardinality(handled));
+    IF kept IS NOT NULL THEN
+        PERFORM wsqueue.record_rows(of_queue, deleted, kept);
+    END IF;
+    PERFORM wsqueue.require_claim(me, of_queue, handled[1], places IS NOT NULL AND cardinality(deleted) = cardinality(handled));
 END
 $$;

@@ -1,0 +1,185 @@
+"""Tenants take turns, and one that is throttled holds up nobody."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+
+import pytest
+
+from tests.messaging.conftest import drain, payloads, reaches
+from tests.support import eventually
+from wsqueue import (
+    CallQueue,
+    Consumer,
+    Limit,
+    Message,
+    RateLimiter,
+    RateLimitTimeout,
+    RatePool,
+    Reject,
+    Throttled,
+    testing,
+)
+
+
+def publish(broker, **counts):
+    for tenant, count in counts.items():
+        broker.publish_many(Message("t", n, tenant=None if tenant == "none" else tenant) for n in range(count))
+
+
+def tenants(messages):
+    return "".join(message.tenant or "-" for message in messages)
+
+
+def test_tenants_take_turns_and_those_without_one_are_one(broker, storage):
+    publish(broker, a=30, none=20, b=2, c=1)
+    got = []
+    for _ in range(10):  # each call is a new consumer
+        broker.process("default", got.append)
+    got += drain(broker)
+    assert tenants(got) == "abc-ab" + "-a" * 19 + "a" * 9
+    assert payloads(message for message in got if message.tenant == "a") == list(range(30))
+
+
+def test_priority_comes_before_turns_and_a_keys_order_before_both(broker):
+    broker.publish("t", "first of the key", tenant="z", key="k", priority=5)
+    publish(broker, a=2)
+    broker.publish("t", "urgent", tenant="a", priority=-1)
+    broker.publish("t", "second of the key", tenant="b", key="k")
+    got = payloads(drain(broker))
+    assert got[0] == "urgent" and got.index("first of the key") < got.index("second of the key") and len(got) == 5
+
+
+def test_a_free_thread_goes_to_the_tenant_with_the_fewest_running(broker, inbox):
+    release = {n: threading.Event() for n in range(100)}
+
+    def handler(message):
+        inbox(message)
+        release[message.id].wait(60)
+
+    publish(broker, a=20)
+    with Consumer(broker, "default", handler):
+        first = [inbox.get() for _ in range(4)]
+        publish(broker, b=20)
+        later = []
+        time.sleep(0.02)  # for a quicker handler the consumer would fetch ahead
+        for message in first[:3]:
+            release[message.id].set()
+            later.append(inbox.get())
+        for event in release.values():
+            event.set()
+    assert tenants(later) == "bba"
+
+
+def test_tenant_concurrency_caps_each_tenant(broker):
+    running, most, lock = Counter(), Counter(), threading.Lock()
+    all_at_work = threading.Barrier(6, timeout=20)
+
+    def handler(message):
+        with lock:
+            running[message.tenant] += 1
+            most[message.tenant] = max(most[message.tenant], running[message.tenant])
+        all_at_work.wait()
+        with lock:
+            running[message.tenant] -= 1
+
+    publish(broker, a=20, b=20, none=20)
+    with Consumer(broker, "default", handler, concurrency=10, tenant_concurrency=2, max_attempts=1):
+        reaches(broker, handled=60)
+    assert most == {"a": 2, "b": 2, None: 2}
+
+
+@pytest.mark.parametrize("batch_size", [None, 10])
+def test_a_throttled_tenant_rests_and_its_backlog_costs_no_deliveries(broker, batch_size):
+    deliveries = Counter()
+
+    def handler(given):
+        call = given if batch_size else [given]
+        deliveries[call[0].tenant] += 1
+        if call[0].tenant == "spent" and call[0].payload >= 300:
+            raise Throttled("quota", retry_after=3600)
+
+    publish(broker, spent=5000)
+    with Consumer(broker, "default", handler, batch_size=batch_size) as consumer:
+        eventually(lambda: consumer.stats()["retried"] and not broker.stats()["running"])
+        before = deliveries["spent"]
+        broker.publish_many(Message("t", n, tenant="small", priority=1) for n in range(50))
+        eventually(lambda: deliveries["small"] and not broker.find("default", state="ready", after=5000))
+        assert consumer.stats()["retried"] <= 4 * (batch_size or 1) and deliveries["spent"] == before
+    assert drain(broker) == []
+    broker.retry_now("default", [broker.find("default", state="retry")[0].id])
+    assert broker.process("default", print) == 1
+
+
+def test_a_rest_ends_by_itself_and_drain_does_not_wait_for_it(broker):
+    waits = iter([0.2, 3600])
+
+    def handler(message):
+        if message.payload == 0 and (wait := next(waits, None)):
+            raise Throttled("quota", retry_after=wait)
+
+    publish(broker, a=3)
+    with Consumer(broker, "default", handler, concurrency=1, poll_interval=600) as consumer:
+        eventually(lambda: consumer.stats()["retried"] == 2)
+    assert testing.drain(broker, "default", handler) == 3
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_only_the_first_limiter_call_of_a_tenants_handler_is_refused_at_once(broker, shared):
+    pools = {"hourly": RatePool(Limit(1, per=3600)), "brief": RatePool(Limit(1, per=1.3))}
+    refused = []
+
+    def handler(message):
+        began = time.monotonic()
+        try:
+            for _ in range(message.payload):
+                limiter.run(int, message.type, key=message.tenant)
+        except RateLimitTimeout as error:
+            refused.append((message.tenant, round(error.retry_after, -2), time.monotonic() - began < 0.9))
+            raise
+
+    with RateLimiter(pools, {name: CallQueue(name) for name in pools}, broker=broker if shared else None) as limiter:
+        broker.publish_many(Message("hourly", 1, tenant="spent") for _ in range(100))
+        broker.publish("brief", 2, tenant="twice")
+        with Consumer(broker, "default", handler, concurrency=1):
+            reaches(broker, handled=2, delayed=1)
+    assert refused == [("spent", 3600, True)]
+
+
+def test_a_failed_key_holds_only_its_line_among_tenants(broker):
+    def handler(message):
+        if message.payload == "bad":
+            raise Reject
+
+    broker.publish("t", "bad", tenant="a", key="k")
+    broker.publish_many(Message("t", n, tenant="ab"[n % 2], key="k") for n in range(9000))
+    publish(broker, a=3, b=3)
+    with Consumer(broker, "default", handler):
+        reaches(broker, handled=6, dead=1)
+    broker.redrive("default")
+    got = []
+    broker.process("default", got.append, limit=20)
+    assert payloads(got) == ["bad", *range(19)]
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_keys_and_ordered_queues_keep_their_order_across_tenants_and_blocks(broker, storage, ordered):
+    got, wanted = defaultdict(list), defaultdict(list)
+
+    def handler(message):
+        got[None if ordered else message.key].append(message.payload)
+
+    with ExitStack() as consumers:
+        for _ in range(2):
+            consumers.enter_context(Consumer(broker, "default", handler, ordered=ordered))
+        for start in range(0, 1200, 100):
+            messages = [
+                Message("t", n, key=n % 11, tenant=n % 7 if start % 300 else None, priority=start // 100 % 2)
+                for n in range(start, start + 100)
+            ]
+            broker.publish_many(messages)
+            for message in messages:
+                wanted[None if ordered else message.key].append(message.payload)
+        reaches(broker, handled=1200, timeout=60)
+    assert got == wanted

@@ -1,0 +1,229 @@
+-- Taking turns among tenants. Everything here needs the queue's lock.
+--
+-- While a queue has ready rows with a tenant, a claim does not scan it in order of place. Within each priority it goes
+-- round the tenants in the order of their names, from the one that had the latest turn, and takes one row from each that
+-- has nothing running. If it has gone all the way round and wants more, it fills up those that have the fewest. So a
+-- claim reads about as many tenants as it takes messages. The rows without a tenant are the tenant ''.
+--
+-- A tenant *rests* after its handler was throttled, and is passed over until then.
+
+CREATE OR REPLACE FUNCTION wsqueue.has_tenants(of_queue text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM wsqueue.message WHERE queue = of_queue AND tenant IS NOT NULL AND due IS NULL);
+END
+$$;
+
+-- The priorities that have ready rows with a tenant. It is inlined into its callers, and reads only as far as they do.
+CREATE OR REPLACE FUNCTION wsqueue.tenant_priorities(of_queue text) RETURNS TABLE (priority integer)
+LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE used (priority) AS (
+        SELECT -2147483649
+        UNION ALL
+        SELECT (
+            SELECT m.priority FROM wsqueue.message m
+            WHERE m.queue = of_queue AND m.tenant IS NOT NULL AND m.due IS NULL AND m.priority > used.priority
+            ORDER BY m.priority LIMIT 1
+        ) FROM used WHERE used.priority IS NOT NULL
+    )
+    SELECT priority::integer FROM used WHERE priority >= -2147483648
+$$;
+
+CREATE OR REPLACE FUNCTION wsqueue.rest_tenant(of_queue text, of_tenant text, rest_until timestamptz) RETURNS void
+LANGUAGE sql AS $$
+    INSERT INTO wsqueue.tenant_rest AS r VALUES (of_queue, of_tenant, rest_until)
+    ON CONFLICT (queue, tenant) DO UPDATE SET until = greatest(r.until, excluded.until)
+$$;
+
+-- Up to `most` of a tenant's rows of one priority that are free to be taken, behind the place `reached`, which it moves
+-- on. It unpacks the entries that it meets, and parks rows by the same rules as wsqueue.choose. `parked` says that it has.
+CREATE OR REPLACE FUNCTION wsqueue.free_rows(
+    q wsqueue.queue, h wsqueue.holds, of_priority integer, of_tenant text, most integer,
+    INOUT reached bigint, OUT ids bigint[], OUT parked boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    m record;
+    passed integer := 0;
+    behind_failed bigint[] := '{}';
+    behind_busy bigint[] := '{}';
+BEGIN
+    ids := '{}';
+    <<scanning>> LOOP
+        FOR m IN
+            SELECT r.id, r.seq, r.packed, r.key IS NOT NULL AND r.key IN (SELECT unnest(h.busy)) AS is_busy,
+                   CASE WHEN r.key IS NOT NULL AND h.holding IS NOT NULL
+                        THEN (SELECT state FROM wsqueue.holder_of(q.name, r.key, h.holding, r.seq)) END AS held_by
+            FROM ((
+                SELECT id, seq, key, packed FROM wsqueue.message
+                WHERE of_tenant <> '' AND queue = q.name AND priority = of_priority AND tenant = of_tenant COLLATE "C"
+                  AND due IS NULL AND seq > reached
+                ORDER BY seq
+            ) UNION ALL (
+                SELECT id, seq, key, packed FROM wsqueue.message
+                WHERE of_tenant = '' AND queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = 0
+                  AND priority = of_priority AND seq > greatest(reached, q.floors[array_position(q.priorities, of_priority)] - 1)
+                ORDER BY seq
+            )) r
+            WHERE r.id NOT IN (SELECT unnest(h.claimed))
+        LOOP
+            IF m.packed IS NOT NULL THEN
+                PERFORM wsqueue.unpack(e, e.positions) FROM wsqueue.message e WHERE id = m.id AND queue = q.name;
+                CONTINUE scanning;
+            END IF;
+            reached := m.seq;
+            IF m.held_by IS NULL AND NOT m.is_busy THEN
+                ids := array_append(ids, m.id);
+            ELSE
+                passed := passed + 1;
+                IF m.held_by IS NULL THEN
+                    behind_busy := array_append(behind_busy, m.id);
+                ELSIF m.held_by = 'retry' OR NOT h.skipped_by_others THEN
+                    behind_failed := array_append(behind_failed, m.id);
+                END IF;
+            END IF;
+            EXIT WHEN cardinality(ids) >= most OR passed >= 4000;
+        END LOOP;
+        EXIT;
+    END LOOP;
+    parked := passed > 0 AND wsqueue.park(q, h, behind_failed, CASE WHEN passed >= 4000 THEN behind_busy END, ids = '{}');
+END
+$$;
+
+-- How many of these rows' messages each tenant has.
+CREATE OR REPLACE FUNCTION wsqueue.count_by_tenant(of_queue text, row_ids bigint[]) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN coalesce(jsonb_object_agg(name, count), '{}') FROM (
+        SELECT coalesce(tenant, '') AS name, sum(coalesce(packed, 1)) AS count FROM wsqueue.message
+        WHERE id = ANY (row_ids) AND queue = of_queue GROUP BY 1
+    ) counts;
+END
+$$;
+
+-- Up to `want` free rows of one priority, in the order of their turns. `running` counts what all consumers have of each
+-- tenant, and `own` what this one has, which `cap` bounds. `more` says that a further claim may find more.
+CREATE OR REPLACE FUNCTION wsqueue.take_turns(
+    q wsqueue.queue, h wsqueue.holds, of_priority integer, want integer, running jsonb, own jsonb, cap integer,
+    INOUT last_tenant text, OUT ids bigint[], OUT more boolean
+) LANGUAGE plpgsql AS $$
+DECLARE
+    start text COLLATE "C" := coalesce(last_tenant, '');
+    at text COLLATE "C" := start;
+    wrapped boolean := false;
+    head record;
+    found_rows record;
+    count integer;
+    -- The tenants that may have more, in the order of the round: what each has, may still get, and has been read up to.
+    names text[] := '{}';
+    counts integer[] := '{}';
+    rooms integer[] := '{}';
+    places bigint[] := '{}';
+    -- For each of `ids`, its tenant's index in those, and how many that tenant had before it.
+    turns integer[] := '{}';
+    ranks integer[] := '{}';
+    level integer;
+    share integer;
+BEGIN
+    ids := '{}';
+    more := false;
+    WHILE cardinality(ids) < want LOOP
+        SELECT m.tenant, m.id, m.seq, m.key, EXISTS (
+            SELECT FROM wsqueue.tenant_rest r WHERE r.queue = q.name AND r.tenant = m.tenant AND r.until > clock_timestamp()
+            OFFSET 0
+        ) AS rests INTO head
+        FROM wsqueue.message m
+        WHERE m.queue = q.name AND m.priority = of_priority AND m.tenant > at AND m.due IS NULL
+        ORDER BY m.tenant, m.seq LIMIT 1;
+        EXIT WHEN wrapped AND (NOT FOUND OR head.tenant > start);
+        wrapped := wrapped OR NOT FOUND;
+        at := coalesce(head.tenant, '');
+        CONTINUE WHEN head.rests OR (own->at)::integer >= cap;
+
+        count := coalesce((running->at)::integer, 0);
+        IF count > 0 THEN
+            head.seq := 0;
+        ELSIF head.id IS NULL OR head.key IS NOT NULL THEN
+            found_rows := wsqueue.free_rows(q, h, of_priority, at, 1, 0);
+            more := more OR found_rows.parked;
+            CONTINUE WHEN found_rows.ids = '{}';
+            head.id := found_rows.ids[1];
+            head.seq := found_rows.reached;
+        END IF;
+        names := array_append(names, at);
+        counts := array_append(counts, greatest(count, 1));
+        rooms := array_append(rooms, coalesce(cap, want) - coalesce((CASE WHEN cap > 0 THEN own->at END)::integer, 0) - (count = 0)::integer);
+        places := array_append(places, head.seq);
+        IF count = 0 THEN
+            ids := array_append(ids, head.id);
+            turns := array_append(turns, cardinality(names));
+            ranks := array_append(ranks, 0);
+        END IF;
+    END LOOP;
+
+    -- Fill up to a level that would be enough if all had that many, and again until `want` rows lie under the level.
+    level := 1;
+    WHILE cardinality(ids) < want LOOP
+        SELECT greatest(level + 1, ceil((want - cardinality(ids) + sum(c))::float8 / count(*))) INTO level
+        FROM unnest(counts, rooms) open (c, room) WHERE room > 0 HAVING count(*) > 0;
+        EXIT WHEN NOT FOUND;
+        FOR turn IN 1..cardinality(names) LOOP
+            share := least(level - counts[turn], rooms[turn], want);
+            CONTINUE WHEN share <= 0;
+            found_rows := wsqueue.free_rows(q, h, of_priority, names[turn], share, places[turn]);
+            more := more OR found_rows.parked;
+            count := cardinality(found_rows.ids);
+            ids := ids || found_rows.ids;
+            turns := turns || array_fill(turn, ARRAY[count]);
+            ranks := ranks || ARRAY(SELECT generate_series(counts[turn], counts[turn] + count - 1));
+            counts[turn] := counts[turn] + count;
+            rooms[turn] := CASE WHEN count < share THEN 0 ELSE rooms[turn] - count END;
+            places[turn] := found_rows.reached;
+        END LOOP;
+    END LOOP;
+
+    IF ids <> '{}' THEN
+        SELECT array_agg(id), names[(array_agg(turn))[count(*)]] INTO ids, last_tenant
+        FROM (SELECT * FROM unnest(ids, turns, ranks) t (id, turn, rank) ORDER BY rank, turn LIMIT want) taken;
+    END IF;
+END
+$$;
+
+-- What wsqueue.choose is for a queue without tenants.
+CREATE OR REPLACE FUNCTION wsqueue.choose_fairly(q wsqueue.queue, c wsqueue.consumer, d wsqueue.demand, h wsqueue.holds)
+RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
+DECLARE
+    chosen wsqueue.choice;
+    taken bigint[] := '{}';
+    of_priority integer;
+    round record;
+BEGIN
+    chosen.last_tenant := coalesce(c.last_tenant, q.last_tenant);
+    FOR of_priority IN
+        SELECT priority FROM wsqueue.tenant_priorities(q.name) UNION SELECT priority FROM wsqueue.ready_priorities(q, 2147483647)
+        ORDER BY 1
+    LOOP
+        round := wsqueue.take_turns(
+            q, h, of_priority, d.want - cardinality(taken), wsqueue.count_by_tenant(q.name, h.claimed || taken),
+            CASE WHEN d.tenant_cap IS NOT NULL THEN wsqueue.count_by_tenant(q.name, c.ids || taken) END, d.tenant_cap,
+            chosen.last_tenant
+        );
+        taken := taken || round.ids;
+        chosen.last_tenant := round.last_tenant;
+        chosen.priorities := array_append(chosen.priorities, of_priority);
+        chosen.status := CASE WHEN round.more THEN 'again' END;
+        EXIT WHEN round.more OR cardinality(taken) >= d.want;
+    END LOOP;
+
+    SELECT array_agg(m.id), array_agg(m.key), count(*), sum(m.size), max(m.crashes)
+    INTO chosen.ids, chosen.keys, chosen.count, chosen.size, chosen.crashes
+    FROM unnest(taken) given, LATERAL (
+        SELECT id, key, crashes, wsqueue.size_of(NULL, payload, metadata) AS size FROM wsqueue.message
+        WHERE id = given AND queue = q.name OFFSET 0
+    ) m;
+    IF array_remove(chosen.keys, NULL) <> '{}' THEN
+        q.floor := 0;  -- it knows nothing of the rows of tenants
+        RETURN wsqueue.from_line_starts(q, chosen, chosen.count, h, extra => 0);
+    END IF;
+    RETURN chosen;
+END
+$$;
