@@ -1,12 +1,15 @@
 """What a handler writes commits with its message's removal, or not at all."""
 
+import io
 import select
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 import psycopg
 import psycopg2
+import psycopg2.extras
 import pytest
 import sqlalchemy
 from sqlalchemy import orm
@@ -276,3 +279,91 @@ def test_a_stopped_consumer_signs_off_although_a_timed_out_thread_is_stuck(broke
     reaches(broker, consumers=0)
     release.set()
     assert consumer.wait(20)
+
+
+# On a connection that has just been used, BEGIN waits for the first statement.
+
+
+def on_a_warm_connection(broker, handler):
+    """Returns whether the handler finished its message."""
+    broker.publish("t", 1)
+    with broker.transaction() as conn:
+        conn.cursor().execute("SELECT 1")
+    return broker.process("default", handler)
+
+
+def test_begin_shares_a_round_trip_with_the_first_statement(broker, server, monkeypatch):
+    def handler(message):
+        cursor = message.conn.cursor()
+        seen.append(open_transactions(server))
+        cursor.execute("SELECT %s", ["100%"])
+        seen.extend([cursor.fetchall(), open_transactions(server)])
+
+    monkeypatch.setattr("wsqueue.postgres.transaction_connection._TRUSTED_IF_SILENT_FOR", 60)
+    seen = []
+    assert on_a_warm_connection(broker, handler)
+    before, rows, [(query,)] = seen
+    assert (before, rows) == ([], [("100%",)]) and query.startswith("BEGIN") and query.endswith("SELECT '100%'")
+
+
+class OwnCursor(psycopg2.extensions.cursor):
+    def execute(self, query, vars=None):
+        assert query.startswith("INSERT")
+        psycopg2.extensions.cursor.execute(self, query, vars)
+
+
+def from_threads(conn, sql):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: conn.cursor().execute(sql), range(4)))
+
+
+def test_any_first_statement_is_inside_the_transaction(broker, effects, server):
+    table, sql = effects.table, f"INSERT INTO {effects.table} (value) VALUES (1)"
+    routes = [
+        lambda conn: conn.cursor().execute(sql),
+        lambda conn: conn.cursor().execute(sql.encode()),
+        lambda conn: conn.cursor().execute(f"-- a comment\n{sql}"),
+        lambda conn: conn.cursor().executemany(sql, [()]),
+        lambda conn: conn.cursor().copy_expert(f"COPY {table} (value) FROM STDIN", io.StringIO("1\n")),
+        lambda conn: conn.cursor().callproc("lo_create", [0]),
+        lambda conn: conn.cursor("named").execute("SELECT 1"),
+        lambda conn: conn.cursor(cursor_factory=psycopg2.extras.DictCursor).execute(sql),
+        lambda conn: conn.cursor(cursor_factory=OwnCursor).execute(sql),
+        lambda conn: conn.lobject(),
+        lambda conn: broker.publish("t", 1, queue="next", conn=conn),
+        lambda conn: from_threads(conn, sql),
+    ]
+    for route in routes:
+        with broker.transaction() as conn:
+            conn.cursor().execute("SELECT 1")
+        with pytest.raises(KeyError), broker.transaction() as conn:
+            route(conn)
+            assert len(open_transactions(server)) == 1
+            raise KeyError
+    assert (effects.read(), drain(broker, "next")) == ([], [])
+
+
+@pytest.mark.parametrize("statement", ["SELEKT 1", "SELECT 1 / 0"])
+def test_a_first_statement_that_fails_spoils_the_transaction(broker, effects, statement):
+    def handler(message):
+        for sql in (statement, f"INSERT INTO {effects.table} (value) VALUES (1)"):
+            with suppress(psycopg2.Error):
+                message.conn.cursor().execute(sql)
+
+    assert not on_a_warm_connection(broker, handler)
+    [message] = broker.peek()
+    assert (message.state, effects.read()) == ("retry", []) and "caught and ignored" in message.error
+
+
+def test_a_handler_that_leaves_its_connection_unused_still_finishes_its_message(broker, server):
+    assert on_a_warm_connection(broker, lambda message: message.conn.cursor().close())
+    assert (broker.peek(), open_transactions(server)) == ([], [])
+
+
+def test_a_connection_that_died_just_after_its_use_costs_no_attempt(broker, server, effects):
+    broker.publish("t", 1)
+    with broker.transaction() as conn:
+        conn.cursor().execute("SELECT 1")
+        pid = conn.get_backend_pid()
+    assert server.sql("SELECT pg_terminate_backend(%s, 5000)", [pid]) == [(True,)]
+    assert broker.process("default", lambda message: effects.write(message.conn, 1)) == 1

@@ -7,7 +7,7 @@ from typing import Any
 import psycopg2.extensions
 
 from wsqueue.postgres.connections import Params, Row
-from wsqueue.postgres.transaction_connection import SupervisedConnection
+from wsqueue.postgres.supervised import SupervisedConnection, opening_cursor
 
 _IDLE = 0  # libpq's transaction status
 
@@ -63,7 +63,7 @@ def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
     """Run statements and return the first row of the last, as a tuple whatever kind of rows the owner prefers."""
     cursor: Any
     if isinstance(raw, SupervisedConnection):
-        cursor = psycopg2.extensions.cursor(raw)  # one that its supervisor does not watch
+        cursor = opening_cursor(psycopg2.extensions.cursor)(raw)  # one that its supervisor does not watch
     elif hasattr(raw, "row_factory"):
         import psycopg
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import time
 from contextlib import suppress
-from typing import Any
 
 import psycopg2
-from psycopg2 import extensions
 
-from wsqueue.core import fork
+from wsqueue.core import fork, selector
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres.connections import BaseConnection, literal, translate
+from wsqueue.postgres.supervised import SupervisedConnection
 
 #: Whether the server can only read, as after a failover. A user's SET TRANSACTION READ ONLY does not change this.
 SERVER_READ_ONLY = "pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool"
@@ -35,30 +36,9 @@ _BEFORE_COMMIT = (
 _AFTER_COMMIT = "RESET ALL; {settings} SELECT pg_advisory_unlock_all()"
 _ROLLBACK = "ROLLBACK; DISCARD SEQUENCES; DEALLOCATE ALL; SELECT pg_advisory_unlock_all()"  # it undoes the rest
 
-
-def _supervised(name: str) -> Any:
-    method = getattr(extensions.connection, name)
-
-    def call(self: SupervisedConnection, *args: Any, **options: Any) -> Any:
-        if self.supervisor is not None:
-            self.supervisor.refuse(f"{name}()")
-        return method(self, *args, **options)
-
-    return call
-
-
-class SupervisedConnection(extensions.connection):
-    """psycopg2's connection. While it has a ``supervisor``, that makes its cursors and refuses commit and the like."""
-
-    supervisor: Any = None
-
-    def cursor(self, *args: Any, **options: Any) -> Any:
-        make = super().cursor if self.supervisor is None else self.supervisor.cursor
-        return make(*args, **options)
-
-    commit, rollback, close, reset = map(_supervised, ("commit", "rollback", "close", "reset"))
-    set_session, set_isolation_level = map(_supervised, ("set_session", "set_isolation_level"))
-    set_client_encoding = _supervised("set_client_encoding")  # which rolls back
+# A connection is taken to be alive for this many seconds after its last commit: without a look at its socket, and if
+# that shows no hang-up. The first is shorter than a transaction, during which it can die unnoticed anyway.
+_TRUSTED_FOR, _TRUSTED_IF_SILENT_FOR = 0.001, 1.0
 
 
 class TransactionConnection(BaseConnection):
@@ -73,14 +53,24 @@ class TransactionConnection(BaseConnection):
     #: Whether the default isolation level is repeatable read or serializable.
     one_snapshot = False
 
+    _committed_at = -math.inf
+
     def open(self, deadline: Deadline) -> None:
         """It blocks in the driver, so the DSN's ``connect_timeout`` applies and the deadline does not."""
         with self._translating_errors():
             self._connect()
 
-    def begin(self, sql: str) -> None:
+    def begin(self, sql: str, *, may_defer: bool = False) -> None:
+        """Begin a transaction with ``sql``. With ``may_defer``, that can wait for the first statement.
+
+        It does not wait on a connection that may be dead, which can be replaced only before the user has it. Nor does
+        it wait if ``sql`` takes the snapshot of the whole transaction.
+        """
         fork.notice()
         if self.raw is not None:
+            if may_defer and not self.one_snapshot and self._seems_alive():
+                self.raw.opening = "BEGIN; " + sql
+                return
             promptly = Deadline(1)
             try:
                 self._cursor.execute("BEGIN; " + sql)
@@ -92,6 +82,12 @@ class TransactionConnection(BaseConnection):
         with self._translating_errors():
             self._connect()
             self._cursor.execute("BEGIN; " + sql)
+
+    def _seems_alive(self) -> bool:
+        idle = time.monotonic() - self._committed_at
+        if self.raw.closed or idle > _TRUSTED_IF_SILENT_FOR:
+            return False
+        return idle < _TRUSTED_FOR or not selector.ready({self.raw.fileno(): selector.READ}, 0)
 
     def _connect(self) -> None:
         try:
@@ -112,8 +108,11 @@ class TransactionConnection(BaseConnection):
 
         What the server refuses is the user's doing, and stays the driver's own error.
         """
+        if self._cancel_opening():
+            return
         try:
             self._cursor.execute(f"{self._before_commit}; {sql}; COMMIT; {self._after_commit}")
+            self._committed_at = time.monotonic()
         except psycopg2.Error as error:
             if self.raw.closed:
                 self.close()
@@ -123,12 +122,18 @@ class TransactionConnection(BaseConnection):
     def server_is_read_only(self) -> bool:
         """Roll back, and ask the same server. If it does not answer, it cannot write either."""
         if self.raw is not None:
+            self._cancel_opening()
             with suppress(DatabaseError), self._translating_errors():
                 self._cursor.execute(f"ROLLBACK; BEGIN; SELECT {SERVER_READ_ONLY}")
                 return bool(self._cursor.fetchone()[0])
         return True
 
+    def _cancel_opening(self) -> bool:
+        """Returns whether the transaction never reached the server."""
+        opening, self.raw.opening = self.raw.opening, None
+        return opening is not None
+
     def rollback(self) -> None:
-        if self.raw is not None:
+        if self.raw is not None and not self._cancel_opening():
             with suppress(DatabaseError), self._translating_errors():
                 self._cursor.execute(_ROLLBACK)

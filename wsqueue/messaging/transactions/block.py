@@ -41,7 +41,8 @@ def block(database: Database, orphans: Orphans, isolation: str | None) -> Iterat
     tag, opening = orphans.opening()
     if isolation is not None:
         opening = f"SET TRANSACTION ISOLATION LEVEL {isolation}; {opening}"
-    transaction = PooledTransaction(database, database.transactions.acquire(Deadline(TIMEOUT)), opening)
+    connection = database.transactions.acquire(Deadline(TIMEOUT))
+    transaction = PooledTransaction(database, connection, opening, may_defer=isolation is None)
     try:
         with scope.entered(BlockScope(database, transaction)):
             yield transaction.conn

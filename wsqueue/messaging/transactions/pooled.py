@@ -17,6 +17,7 @@ from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.guard import Guard, ignored_error, watched
 from wsqueue.postgres.connections import READ_ONLY
 from wsqueue.postgres.database import Database
+from wsqueue.postgres.supervised import opening_cursor
 from wsqueue.postgres.transaction_connection import TransactionConnection
 
 
@@ -60,13 +61,17 @@ class PooledGuard(Guard):
         self.attach(raw)
         raw.supervisor = self
 
+    def check(self) -> None:
+        if self.raw.opening is None or self.ended is not None:
+            super().check()
+
     def live(self) -> Any:
         if self.raw.supervisor is not self:
             raise TransactionError("this connection's transaction has ended, and the connection with it")
         return self.raw
 
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
-        kind = watched(cursor_factory or extensions.cursor)
+        kind = watched(opening_cursor(cursor_factory or extensions.cursor))
         cursor = extensions.connection.cursor(self.live(), name, kind, **options)
         self._cursors.add(weakref.ref(cursor, self._cursors.discard))
         return cursor
@@ -86,13 +91,13 @@ class PooledTransaction:
 
     may_skip_commit = False
 
-    def __init__(self, database: Database, connection: TransactionConnection, opening: str):
+    def __init__(self, database: Database, connection: TransactionConnection, opening: str, *, may_defer: bool = True):
         self._database = database
         self._connection = connection
         self._lock = threading.Lock()  # guards _ours: the connection goes back to the pool or is written off, not both
         self._ours = True
         try:
-            connection.begin(opening)
+            connection.begin(opening, may_defer=may_defer)
         except BaseException:
             connection.close()
             self._give_back()
@@ -109,7 +114,8 @@ class PooledTransaction:
             raise TransactionError("a transaction cannot be carried into a forked child")
         guard.check()
         try:
-            closing = "" if acknowledge is None or guard.has_only_read() else acknowledge(guard)
+            unused = guard.raw.opening is not None
+            closing = "" if acknowledge is None or unused or guard.has_only_read() else acknowledge(guard)
             guard.release()
             self._connection.commit(closing)
         except psycopg2.Error as error:
