@@ -239,3 +239,10 @@ def test_a_stream_is_deleted_only_without_subscribers_whose_messages_stay(broker
     assert broker.streams() == [] and payloads(drain(broker, "q")) == list(range(101))
     upkeep(broker)
     assert [count(broker, table) for table in ("block", "released_block", "dedupe")] == [0, 0, 0]
+
+
+def test_the_event_of_a_publish_names_the_stream(broker, stream):
+    events = []
+    broker.events.subscribe(events.append)
+    stream.publish("t", 1)
+    assert events == [("message.published", {"stream": "trades", "count": 1})]

@@ -14,7 +14,7 @@ from tests.messaging.conftest import drain, payloads
 from tests.messaging.test_blocks import fields, varied
 from tests.streams.conftest import age, count, now, numbered, upkeep
 from tests.support import eventually
-from wsqueue import Consumer, Message, testing
+from wsqueue import Consumer, Message, StreamError, testing
 
 
 @pytest.fixture
@@ -180,3 +180,34 @@ def test_any_running_service_does_the_upkeep(broker):
     with Consumer(broker, "unrelated", print):
         eventually(lambda: count(broker, "block") == 0)
     assert stream.stats()["upkeep_age"] < 20
+
+
+@pytest.mark.parametrize("since", [None, "earliest"])
+def test_follow_begins_with_a_message_whose_publish_is_still_open(stream, dsn, since):
+    following = stream.follow() if since is None else None
+    with closing(psycopg2.connect(dsn)) as conn:
+        stream.publish("t", "slow", conn=conn)
+        stream.publish("t", "quick")
+        following = following or stream.follow(since=since)
+        committing = threading.Timer(0.2, conn.commit)
+        committing.start()
+        assert next(following).payload == "slow" and next(following).payload == "quick"
+        committing.join()
+
+
+def test_follow_says_when_it_could_not_get_every_message(broker, stream):
+    with pytest.raises(StreamError, match="keeps nothing to follow"):
+        broker.stream("none", retain=0).follow()
+    following = stream.follow()
+    broker.stream("trades").delete()
+    with pytest.raises(StreamError, match="no stream 'trades'"):
+        next(following)
+
+
+def test_a_step_of_upkeep_is_bounded_after_any_neglect(broker, stream):
+    for n in range(0, 30_000, 200):
+        stream.publish_many(numbered(n, n + 200))
+    assert broker.database.query("SELECT wsqueue.keep_streams()") == [(True,)]
+    assert count(broker, "block WHERE version IS NOT NULL") == 50
+    upkeep(broker)
+    assert count(broker, "block") == 75 and payloads(stream.read()) == list(range(30_000))

@@ -11,7 +11,7 @@ import pytest
 
 from tests.messaging.conftest import drain, payloads, reaches
 from tests.streams.conftest import age, now, numbered, upkeep
-from wsqueue import Consumer, Message, Reject, StreamError
+from wsqueue import Consumer, Message, Reject, StreamError, TransactionError
 
 
 @pytest.fixture
@@ -148,3 +148,29 @@ def test_a_refusal_names_its_cause_and_leaves_the_transaction_usable(broker, str
     with broker.transaction("repeatable read"), pytest.raises(StreamError, match="read committed"):
         stream.rewind("q", "earliest")
     assert payloads(drain(broker, "q")) == ["kept"]
+
+
+def test_what_would_wait_for_this_threads_own_rewind_is_refused(broker, stream, monkeypatch):
+    monkeypatch.setattr("wsqueue.messaging.rewind_guard._LOCK_TIMEOUT", "50ms")
+    stream.publish("t", 1)
+    broker.pause("q")
+    with broker.transaction():
+        stream.rewind("q", "earliest")
+        for action in (lambda: broker.resume("q"), lambda: stream.subscribe("new"), lambda: stream.unsubscribe("q")):
+            with pytest.raises(TransactionError, match="after that has committed"):
+                action()
+        broker.pause("unrelated")
+    broker.resume("q")
+    assert payloads(drain(broker, "q")) == [1]
+
+
+def test_a_rewind_to_the_edge_of_the_retention_is_whole_or_refused(broker, stream):
+    stream.publish("t", 1)
+    drain(broker, "q")
+    # Each look at the clock is a retention later than the one before.
+    broker.database.query("""
+        CREATE SEQUENCE wsqueue.looks MINVALUE 0;
+        CREATE OR REPLACE FUNCTION wsqueue.kept_since(s wsqueue.stream) RETURNS timestamptz LANGUAGE sql
+        AS $$ SELECT clock_timestamp() + s.retain * (nextval('wsqueue.looks') - 1) $$
+    """)
+    assert stream.rewind("q", now(broker) - timedelta(minutes=30)) == 1

@@ -129,7 +129,7 @@ class Publisher:
         else:
             results = [self._database.query(*each)[0] for each in statements]
         stored = sum(count for count, _ in results)
-        self._events.emit("message.published", queue=queue, count=stored)
+        self._events.emit("message.published", **{"stream" if declared_in else "queue": queue}, count=stored)
         return stored, results[-1][1] if results else None
 
     def execute(self, conn: Any, select: str, values: dict[str, Any]) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Literal
 
@@ -13,10 +12,11 @@ from wsqueue.core import checks, frontend
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.patterns import Pattern, to_regex
 from wsqueue.errors import StreamError
-from wsqueue.messaging import dataframe, drivers
+from wsqueue.messaging import dataframe, rewind_guard
 from wsqueue.messaging.consumer.lease import evict_lapsed
 from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage, check_key
 from wsqueue.messaging.publisher import Publisher
+from wsqueue.messaging.refusals import refusals
 from wsqueue.messaging.stream_reader import StreamReader
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
@@ -26,7 +26,6 @@ Since = datetime | Literal["earliest"]
 #: For how many seconds a rewind waits for the queue's running handlers.
 REWIND_WAIT = 60.0
 
-_REFUSED = "WQ002"
 _STATS = ("messages", "bytes", "oldest", "newest", "subscribers", "retain", "max_bytes", "upkeep_age")
 
 
@@ -65,7 +64,7 @@ class Stream(frontend.Displayable):
     def declare(self) -> str:
         """Create the stream or change its settings, unless this object has done so. Any first use does that."""
         if self._declared_in is None:
-            with _refusals():
+            with refusals():
                 [(self._declared_in,)] = self.database.query(
                     "SELECT wsqueue.declare_stream(%s, make_interval(secs => %s), %s)::text",
                     (self.name, self._retain, self._max_bytes),
@@ -99,7 +98,7 @@ class Stream(frontend.Displayable):
         return self._publish(messages, conn)[0]
 
     def _publish(self, messages: Iterable[Publishable], conn: Any) -> tuple[int, int | None]:
-        with _refusals():
+        with refusals():
             return self._publisher.publish(messages, self.name, conn, None, self.declare())
 
     # Subscribing
@@ -137,9 +136,10 @@ class Stream(frontend.Displayable):
         self.declare()
         deadline = Deadline(REWIND_WAIT)
         while True:
-            select = "SELECT * FROM wsqueue.rewind(%(stream)s, %(queue)s, %(since)s)"
-            replayed, refusal = self._publisher.execute(conn, select, values)
+            select = "SELECT *, pg_current_xact_id()::text FROM wsqueue.rewind(%(stream)s, %(queue)s, %(since)s)"
+            replayed, refusal, transaction = self._publisher.execute(conn, select, values)
             if replayed is not None and refusal is None:
+                rewind_guard.rewound_in(self.database, transaction)
                 return int(replayed)
             if refusal is not None or deadline.passed:
                 raise StreamError(refusal or f"handlers of the queue {queue!r} still run after {REWIND_WAIT:g} s")
@@ -158,13 +158,14 @@ class Stream(frontend.Displayable):
     ) -> Iterator[StoredMessage]:
         """The kept messages in publish order, from ``since`` up to but not including ``until``. It takes none away."""
         checks.optional_integer("limit", limit, least=0)
-        with _refusals():
-            return self._reader(patterns, key, since, until).read(limit)
+        return self._reader(patterns, key, since, until).read(limit)
 
     def follow(self, *patterns: str, since: Since | None = None, key: Key | None = None) -> Iterator[StoredMessage]:
-        """Like :meth:`read`, from ``since`` or else from now, but it never ends: it waits for new messages."""
-        with _refusals():
-            return self._reader(patterns, key, since, None).follow()
+        """Like :meth:`read`, from ``since`` or else from now, but it never ends: it waits for new messages.
+
+        So that it misses none and keeps their order, it also waits for the transactions that are publishing.
+        """
+        return self._reader(patterns, key, since, None).follow()
 
     def to_pandas(
         self,
@@ -205,8 +206,8 @@ class Stream(frontend.Displayable):
 
     def _query(self, sql: str, *values: object) -> Row:
         self.declare()
-        with _refusals():
-            return self.database.query(sql, (self.name, *values), timeout=None)[0]
+        with refusals():
+            return rewind_guard.query(self.database, sql, (self.name, *values))[0]
 
 
 def _since(since: object) -> datetime | str | None:
@@ -218,14 +219,3 @@ def _since(since: object) -> datetime | str | None:
 
 def _regex(patterns: tuple[str, ...]) -> str | None:
     return to_regex(map(Pattern, patterns)) if patterns else None
-
-
-@contextmanager
-def _refusals() -> Iterator[None]:
-    """Turns what ``wsqueue.refuse`` raises into a StreamError, whichever connection it came over."""
-    try:
-        yield
-    except Exception as error:
-        if _REFUSED not in (getattr(error, "code", None), drivers.sqlstate(error)):
-            raise
-        raise StreamError(str(error).partition("\n")[0].rpartition("refused a statement: ")[2]) from None

@@ -12,8 +12,9 @@ from typing import Any
 
 from wsqueue.messaging import batches
 from wsqueue.messaging.message import StoredMessage
+from wsqueue.messaging.refusals import refusals
 from wsqueue.messaging.row import ID, RESULT, STATE
-from wsqueue.postgres.connections import Row
+from wsqueue.postgres.connections import Params, Row
 from wsqueue.postgres.database import Database
 
 PAGE_MESSAGES = 4000
@@ -21,6 +22,7 @@ FOLLOW_INTERVAL = 0.1
 
 _NOT_IN_STREAMS = [None] * (RESULT - STATE)
 _WINDOW = "SELECT after, through, start::text FROM wsqueue.stream_window(%s, %s, %s)"
+_FOLLOW_START = "SELECT wsqueue.follow_start(%s, %s)::text"
 _PAGE = "SELECT * FROM wsqueue.stream_page(%s, %s, %s, %s, %s, %s, %s, %s)"
 # The end is read first. Whoever has drawn an id below it and has not committed is then among the publishers.
 _FRONTIER = """
@@ -42,32 +44,41 @@ class StreamReader:
 
     def read(self, limit: int | None) -> Iterator[StoredMessage]:
         """Those that are kept now. Errors about the stream are raised here, and not at the first message."""
-        [(after, through, start)] = self.database.query(_WINDOW, (self.stream, self.since, self.until))
+        [(after, through, start)] = self._query(_WINDOW, (self.stream, self.since, self.until))
         return self._messages(self._pages(after, through, start, limit))
 
     def follow(self) -> Iterator[StoredMessage]:
         """Those from ``since`` or else from now on, and all that come later."""
-        [(after, through, start)] = self.database.query(_WINDOW, (self.stream, self.since, None))
-        if self.since is None:
-            after, start = through, None
-        return self._messages(self._follow(after, start))
+        [(start,)] = self._query(_FOLLOW_START, (self.stream, self.since))
+        return self._messages(self._follow(start))
 
-    def _follow(self, after: int, start: str | None) -> Iterator[list[Row]]:
-        """It goes only as far as no open transaction can still add a message, so that it misses none."""
+    def _follow(self, start: str) -> Iterator[list[Row]]:
+        through = self._settled_end(0)  # first, because a publish that is open may hold the earliest message
+        after = min(through, self._query(_WINDOW, (self.stream, start, None))[0][0])
         while True:
-            through, publishers = self._frontier()
-            waiting_for = set(publishers)
-            while waiting_for and through > after:
-                time.sleep(FOLLOW_INTERVAL / 10)
-                waiting_for = {*waiting_for, ""}.intersection(self._frontier()[1])  # one may have been prepared
             if through > after:
                 yield from self._pages(after, through, start, None)
                 after = through
             else:
                 time.sleep(FOLLOW_INTERVAL)
+            through = self._settled_end(after)
+
+    def _settled_end(self, after: int) -> int:
+        """The stream's last id. If that is above ``after``, this waits until no transaction can add a lower one."""
+        through, publishers = self._frontier()
+        waiting_for, pause = set(publishers), FOLLOW_INTERVAL / 20
+        while waiting_for and through > after:
+            time.sleep(pause)
+            pause = min(2 * pause, FOLLOW_INTERVAL)
+            waiting_for = {*waiting_for, ""}.intersection(self._frontier()[1])  # one may have been prepared
+        return int(through)
 
     def _frontier(self) -> Row:
-        return self.database.query(_FRONTIER, {"stream": self.stream})[0]
+        return self._query(_FRONTIER, {"stream": self.stream})[0]
+
+    def _query(self, sql: str, params: Params) -> list[Row]:
+        with refusals():
+            return self.database.query(sql, params)
 
     def _messages(self, pages: Iterator[list[Row]]) -> Iterator[StoredMessage]:
         return map(StoredMessage, chain.from_iterable(pages), repeat(self.stream), repeat(self.loads))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from wsqueue.messaging import rewind_guard
 from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
 
 _SKIP_AHEAD = f"""
@@ -36,7 +37,7 @@ class Actions(AdminBase):
         return self._act("wsqueue.discard(%(queue)s, %(ids)s)", queue, ids)
 
     def set_paused(self, queue: str, paused: bool) -> None:
-        self._database.query("SELECT wsqueue.set_paused(%s, %s)", (queue, paused), timeout=None)
+        rewind_guard.query(self._database, "SELECT wsqueue.set_paused(%s, %s)", (queue, paused))
 
     def skip_ahead(self, queue: str, spared: Sequence[tuple[str, int, int]] = ()) -> None:
         """For tests: make every waiting message due. All waits shrink by the same amount, which keeps their order.

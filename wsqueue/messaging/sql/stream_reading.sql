@@ -84,6 +84,19 @@ BEGIN
 END
 $$;
 
+-- The time from which a follower reads. It reads what is kept, so it needs a stream that keeps something.
+CREATE OR REPLACE FUNCTION wsqueue.follow_start(of_stream text, since timestamptz) RETURNS timestamptz
+LANGUAGE plpgsql AS $$
+DECLARE
+    s wsqueue.stream := wsqueue.find_stream(of_stream);
+BEGIN
+    IF s.retain = '0' THEN
+        PERFORM wsqueue.refuse(format('the stream %L keeps nothing to follow: its retention is 0', s.name));
+    END IF;
+    RETURN greatest(coalesce(since, clock_timestamp()), wsqueue.kept_since(s));
+END
+$$;
+
 -- The transactions that are publishing to the stream. A prepared one has no name that lasts, so all of those are ''.
 CREATE OR REPLACE FUNCTION wsqueue.stream_publishers(of_stream text) RETURNS text[]
 LANGUAGE sql AS $$

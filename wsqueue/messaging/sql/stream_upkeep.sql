@@ -53,6 +53,7 @@ $$;
 -- Seals up to `most` new blocks, and merges each run of small ones into blocks of up to 500 messages or 1 MiB. A merged
 -- block expires with its last message, so it spans at most a hundredth of the retention, or 20 s. In the last run, which
 -- will grow, a block is merged only once as many messages have come behind it, so each is rewritten only a few times.
+-- One call merges about 20,000 messages or 16 MiB at most, however long upkeep has been missing.
 CREATE OR REPLACE FUNCTION wsqueue.seal_and_merge(INOUT s wsqueue.stream, most integer, OUT more boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -68,6 +69,8 @@ DECLARE
     run_began timestamptz;
     mergeable boolean;
     examined integer := 0;
+    merged_count integer := 0;
+    merged_size bigint := 0;
 BEGIN
     SELECT id INTO first_id FROM wsqueue.block
     WHERE stream = s.name AND version IS NOT NULL AND wsqueue.is_delivered(version, sent_to, subs)
@@ -98,7 +101,13 @@ BEGIN
             OR k.last_at - run_began NOT BETWEEN -span AND span
         THEN
             s := wsqueue.merge_blocks(s, run);
+            SELECT merged_count + run_count, merged_size + run_size INTO merged_count, merged_size;
             SELECT '{}', '{}', 0, 0, NULL INTO run, counts, run_count, run_size, run_began;
+            more := merged_count >= 20000 OR merged_size >= 16777216;
+            IF more THEN
+                delivered := array_remove(delivered, k.id);  -- so that the next call begins there
+                EXIT;
+            END IF;
         END IF;
         CONTINUE WHEN NOT mergeable;
         run := array_append(run, k.id);
@@ -111,7 +120,7 @@ BEGIN
         SELECT run[2:], counts[2:], run_count - counts[1] INTO run, counts, run_count;
     END LOOP;
     s := wsqueue.seal(wsqueue.merge_blocks(s, run), delivered);
-    more := examined = most;
+    more := more OR examined = most;
 END
 $$;
 

@@ -105,7 +105,8 @@ DECLARE
     keyed boolean := false;
     total bigint := 0;
 BEGIN
-    since := greatest(coalesce(since, 'infinity'), wsqueue.kept_since(s));
+    -- A moment that wsqueue.require_kept has accepted holds, even if it has passed out of the retention since.
+    since := CASE WHEN since = '-infinity' THEN wsqueue.kept_since(s) ELSE coalesce(since, 'infinity') END;
     -- In one statement, so that a publish which commits meanwhile is either replayed or owed.
     WITH marked AS (
         UPDATE wsqueue.block
