@@ -28,5 +28,5 @@ def test_a_wheel_built_from_the_source_archive_is_whole_and_its_demo_runs(tmp_pa
     outside = {"cwd": scratch, "env": {"PYTHONPATH": str(installed), "TMPDIR": str(scratch)}}
     assert spawn("import wsqueue; print(wsqueue.__path__[0])", **outside).line() == str(installed / "wsqueue")
     output = " ".join(" ".join(spawn(installed / "bin" / "wsqueue", "demo", **outside).finish(90)).split())
-    assert "sent 1000 stored 1000 handled 1000 lost 0 doubled 0" in output
+    assert "sent 1000 stored 1000 handled 1000 lost 0 doubled 0" in output and "replayed 1000 totalled 1000" in output
     assert not list(scratch.iterdir())

@@ -57,7 +57,7 @@ def test_discard_spares_what_was_redriven_or_died_while_it_asked(which, cli, bro
         broker.redrive("default", [1])
 
     bury(broker, [Message("T", n) for n in range(3)], "no")
-    monkeypatch.setattr("wsqueue.cli.admin._confirm", meanwhile)
+    monkeypatch.setattr("wsqueue.cli.confirm.ask", meanwhile)
     assert cli("discard", "default", *which) == "Deleted 1 message.\n"
     assert [m.id for m in broker.peek()] == [1] and [m.id for m in broker.dead_letters("default")] == [2, 4]
 

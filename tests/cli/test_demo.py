@@ -23,9 +23,15 @@ def test_wrong_counts_are_named_and_fail_the_demo(monkeypatch):
         for _ in range({1: 0, 2: 3}.get(message.payload["seq"], 1)):
             book(self, message)
 
+    def rebuild_badly(self, rebuild=Pipeline.rebuild_totals):
+        rebuild(self)
+        with self._broker.transaction() as conn:
+            conn.cursor().execute("INSERT INTO total VALUES ('left over', 1)")
+
     monkeypatch.setattr(demo, "TRADES", 40)
     monkeypatch.setattr(demo, "LIMIT", 15)
     monkeypatch.setattr(Pipeline, "_book", book_badly)
+    monkeypatch.setattr(Pipeline, "rebuild_totals", rebuild_badly)
     monkeypatch.setattr(wsqueue.RateLimiter, "run", lambda self, fn, queue: fn())
     # The calls of a whole run, as if the handler had been quick enough to make them within a second.
     monkeypatch.setattr("wsqueue.cli.demo_pipeline.fullest_second", len)
@@ -33,6 +39,7 @@ def test_wrong_counts_are_named_and_fail_the_demo(monkeypatch):
     assert result.exit_code == 1
     assert "handled 41 lost 1 doubled 2" in " ".join(result.output.split())
     assert "each stage; trades were lost; trades were doubled; the rate limit was exceeded" in result.output
+    assert "the rewind did not rebuild the totals" in result.output
 
 
 def test_without_postgresql_the_demo_says_how_to_get_it(monkeypatch):

@@ -123,6 +123,39 @@ def test_a_reader_sees_everything_and_changes_nothing(roles, monkeypatch):
         assert (broker.stats("r")["dead"], broker.stats("r")["paused"]) == before == (1, False)
 
 
+def test_each_role_does_its_part_of_a_stream_and_no_more(roles):
+    for command in ("stream create s --retain 1h", "stream subscribe s all", "stream subscribe s some A"):
+        assert run(roles["worker"], command).exit_code == 0, command
+    with Broker(roles["publisher"]) as broker:
+        stream = broker.stream("s", retain=3600)  # repeating the settings and a subscription changes nothing
+        stream.subscribe("some", "A")
+        assert stream.publish_many(Message("AB"[n % 2], n, dedupe_id=n) for n in range(200)) == 200
+    sql(roles["publisher"], "SELECT wsqueue.publish_to_stream('s', 'A', '200'::json, dedupe_id => '200')")
+    assert run(roles["publisher"], "publish A 201 --stream s").exit_code == 0
+    for command in ("read s", "set s --retain 1 -y", "create t --retain 1", "subscribe s new", "unsubscribe s all"):
+        assert "permission denied" in run(roles["publisher"], f"stream {command}").output, command
+    with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+        sql(roles["publisher"], "SELECT * FROM wsqueue.read('s')")
+
+    with closing(psycopg2.connect(roles["reader"])) as connection, connection.cursor() as cursor:
+        cursor.execute("SELECT payload FROM wsqueue.read('s')")
+        assert [payload for (payload,) in cursor] == list(range(202))
+    assert len(run(roles["reader"], "stream read s --since earliest --follow -n 202").output.splitlines()) == 202
+    assert all("all, some" in run(roles["reader"], command).output for command in ("status", "stream list"))
+    writable = roles["reader"] + "?options=-cdefault_transaction_read_only%3Doff"
+    assert "permission denied" in run(writable, "stream rewind s all --since earliest -y").output
+    with pytest.raises(psycopg2.errors.InsufficientPrivilege):
+        sql(writable, "SELECT wsqueue.publish_to_stream('s', 'A', '1'::json)")
+
+    with Broker(roles["worker"]) as broker:
+        assert broker.process("some", lambda message: None, limit=1000) == 102  # and the upkeep
+        assert broker.stream("s").rewind("some", "earliest") == 102
+    for name in ("all", "some"):
+        assert run(roles["worker"], f"stream unsubscribe s {name}").exit_code == 0
+        assert run(roles["worker"], f"purge {name} -y").exit_code == 0
+    assert run(roles["worker"], "stream delete s -y").exit_code == 0
+
+
 def test_behind_pgbouncer_commands_work_and_a_direct_listener_wakes_consumers(cluster):
     [example] = blocks("deployment.rst")
     with PgBouncer(cluster) as pooler:
@@ -145,7 +178,10 @@ def test_the_shell_examples_run(cli, broker):
 
 def test_the_manual_names_every_command_and_no_option_that_is_not_there():
     text = (EXAMPLES.parent / "cli.rst").read_text()
-    commands = [*main.commands.values(), *main.commands["limits"].commands.values()]
+    commands = [
+        *main.commands.values(),
+        *(c for name in ("limits", "stream") for c in main.commands[name].commands.values()),
+    ]
     options = {name for command in commands for param in command.params for name in param.opts}
     assert set(re.findall(r"--[a-z-]*[a-z]", text)) <= options | {"--help"}
     assert {name for name in main.commands if not re.search(rf"(``|wsqueue ){name}\b", text)} <= {"demo", "dashboard"}

@@ -193,3 +193,16 @@ def test_a_large_payload_is_not_fetched_to_show_its_beginning(broker):
         assert tracemalloc.get_traced_memory()[1] < 2**21
     finally:
         tracemalloc.stop()
+
+
+def test_it_shows_streams_and_on_a_queues_page_those_that_feed_it(broker):
+    broker.migrate()
+    assert '<section id="streams" data-live hidden>' in client(broker).get("/").text
+    stream = broker.stream("<b>trades", retain=7200, max_bytes=10**9)
+    stream.subscribe("candles")
+    stream.publish_many(Message("T", n) for n in range(1200))
+    broker.stream("other", retain=0).stats()
+    shown = section(client(broker).get("/").text, "streams")
+    assert "&lt;b&gt;trades candles 2 h, up to 1 GB 1,200" in shown and "other - nothing 0 0 B - -" in shown
+    narrowed = section(client(broker).get("/?queue=candles").text, "streams")
+    assert "trades" in narrowed and "other" not in narrowed

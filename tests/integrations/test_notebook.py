@@ -168,3 +168,16 @@ def test_a_rate_is_the_gain_over_the_time_also_after_a_restart():
 def test_a_wrong_watch_is_refused(things, interval, error, text):
     with pytest.raises(error, match=text):
         notebook.watch(*things, interval=interval)
+
+
+def test_a_stream_shows_what_it_keeps_and_is_not_created_by_a_look(broker, server):
+    stream = broker.stream("trades", retain=7200)
+    assert "does not exist yet" in shown(stream).text and broker.streams() == []
+    stream.subscribe(MARKUP)
+    stream.publish("T", "private")
+    page = shown(stream)
+    assert [page.rows[0][name] for name in ("messages", "keeps", "subscribers")] == ["1", "2 h", MARKUP]
+    assert "script" not in page.tags and "private" not in page.text and "upkeep" not in page.text
+    broker.database.query("UPDATE wsqueue.stream SET upkeep_at = now() - '5 min'::interval")
+    assert "No process has done the upkeep" in shown(stream).text
+    assert "cannot connect" in shown(Broker(server.dsn_at(free_port())).stream("trades")).text

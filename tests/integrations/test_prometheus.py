@@ -41,6 +41,8 @@ def test_a_scrape_has_the_figures_and_the_manual_lists_them(broker):
     broker.process(QUEUE, lambda message: None)
     bury(broker, [Message("T", 0, key="k")], "no", QUEUE)
     broker.publish("T", 0, queue=QUEUE, delay=100)
+    broker.stream("kept", retain=60).publish("T", 0)
+    broker.stream("kept").subscribe("later")
     Scheduler(broker, Schedule("leap", "0 0 29 2 *", Message("T", 0))).start().stop()
     with (
         closing(
@@ -61,6 +63,8 @@ def test_a_scrape_has_the_figures_and_the_manual_lists_them(broker):
         ("wsqueue_handled_total", QUEUE): 1,
         ("wsqueue_blocked_keys", QUEUE): 1,
         ("wsqueue_next_due_seconds", QUEUE): pytest.approx(100, abs=30),
+        ("wsqueue_stream_messages", "kept"): 1,
+        ("wsqueue_stream_subscribers", "kept"): 1,
         ("wsqueue_ingest_up", "feed", QUEUE): 1,
         ("wsqueue_ingest_stored_total", "feed", QUEUE): 2,
         ("wsqueue_quota_left", "100", "3600", "crm"): 70,

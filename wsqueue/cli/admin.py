@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-import sys
 
 import click
 
-from wsqueue.cli import connect, output
+from wsqueue.cli import confirm, connect, output
 from wsqueue.cli.group import CommandError
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import DeadSelection
@@ -19,7 +18,6 @@ _ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**63 - 1))
 _error = click.option(
     "--error", metavar="TEXT", help="The dead letters whose error, as `dead` shows it, has this text."
 )
-_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 
 
 @click.command()
@@ -53,31 +51,31 @@ def retry_now(queue: str, ids: tuple[int, ...], every: bool) -> None:
 @_ids
 @_error
 @click.option("--dead", is_flag=True, help="All of the queue's dead letters.")
-@_yes
+@confirm.yes
 def discard(queue: str, ids: tuple[int, ...], error: str | None, dead: bool, yes: bool) -> None:
     """Delete messages for good."""
     _one_of({"IDS": ids, "--error": error, "--dead": dead})
     broker = connect.existing(queue)
     if ids:
-        _confirm(f"Delete {counted(len(set(ids)), 'message')} from {queue}", yes)
+        confirm.ask(f"Delete {counted(len(set(ids)), 'message')} from {queue}", yes)
         count = broker.admin.discard(queue, ids)
     else:
         shown, selection = broker.admin.count_dead(DeadSelection(queue, error or None))
         _check_matched(shown, queue, error)
         if shown:
-            _confirm(f"Delete {counted(shown, 'dead letter')} from {queue}", yes)
+            confirm.ask(f"Delete {counted(shown, 'dead letter')} from {queue}", yes)
         count = broker.admin.discard_dead(selection)
     _report(f"Deleted {counted(count, 'message')}", count, ids, "idle")
 
 
 @click.command()
 @_queue
-@_yes
+@confirm.yes
 def purge(queue: str, yes: bool) -> None:
     """Delete all of a queue's messages, except those being handled."""
     broker = connect.existing(queue)
     now = broker.stats(queue)
-    _confirm(f"Delete all of {queue}: {now['ready']:,} ready, {now['delayed']:,} delayed, {now['dead']:,} dead", yes)
+    confirm.ask(f"Delete all of {queue}: {now['ready']:,} ready, {now['delayed']:,} delayed, {now['dead']:,} dead", yes)
     output.say(f"Deleted {counted(broker.purge(queue), 'message')}.")
 
 
@@ -101,7 +99,7 @@ def resume(queue: str) -> None:
 @click.argument("name")
 @click.option("--set", "text", metavar="JSON", help="Move it. The ingest must be stopped.")
 @click.option("--forget", is_flag=True, help="Delete it, and take the stopped ingest out of `status`.")
-@_yes
+@confirm.yes
 def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
     """Show or move the position at which an ingest resumes."""
     if forget and text is not None:
@@ -110,7 +108,7 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
     now = json.dumps(broker.checkpoint(name))
     if text is not None:
         value = codec.parse(text, "the value of --set")
-        _confirm(f"Move the checkpoint of {name} from {now} to {json.dumps(value)}", yes)
+        confirm.ask(f"Move the checkpoint of {name} from {now} to {json.dumps(value)}", yes)
         if broker.admin.ingest_is_running(name):
             raise CommandError(f"the ingest {name!r} is running, and would move it back; stop it first")
         broker.set_checkpoint(name, value)
@@ -118,7 +116,7 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
     elif not broker.admin.has_ingest(name):
         raise CommandError(f"there is no ingest {name!r}; `status` lists the ingests")
     elif forget:
-        _confirm(f"Forget the ingest {name} and its checkpoint {now}", yes)
+        confirm.ask(f"Forget the ingest {name} and its checkpoint {now}", yes)
         if not broker.admin.forget_ingest(name):
             raise CommandError(f"the ingest {name!r} is running; stop it first")
         output.say(f"Forgot {name}.")
@@ -128,13 +126,13 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
 
 @click.command("forget-schedule")
 @click.argument("name")
-@_yes
+@confirm.yes
 def forget_schedule(name: str, yes: bool) -> None:
     """Take a schedule that no code declares any more out of `status`."""
     admin = connect.existing().admin
     if name not in [each.name for each in admin.schedules()]:
         raise CommandError(f"there is no schedule {name!r}; `status` lists the schedules")
-    _confirm(f"Forget the schedule {name} and the ticks that it has missed", yes)
+    confirm.ask(f"Forget the schedule {name} and the ticks that it has missed", yes)
     admin.forget_schedule(name)
     output.say(f"Forgot {name}.")
 
@@ -159,14 +157,6 @@ def _one_of(ways: dict[str, object]) -> None:
 def _check_matched(count: int, queue: str, error: str | None) -> None:
     if error and not count:
         raise CommandError(f"no dead letter of {queue} has {error!r} in its error, as `dead` shows it")
-
-
-def _confirm(act: str, yes: bool) -> None:
-    if yes:
-        return
-    if not sys.stdin.isatty():  # piped input must not confirm by accident, and reading it could block for ever
-        raise CommandError(f"{act}? There is no terminal to ask on; add --yes")
-    click.confirm(output.printable(f"{act}?"), abort=True, err=True)
 
 
 def _report(done: str, count: int, ids: tuple[int, ...], needed: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import click
 
-from wsqueue.cli import admin, connect, dashboard, ingest, inspect, limits, publish, services, status
+from wsqueue.cli import admin, connect, dashboard, ingest, inspect, limits, publish, services, status, streams
 from wsqueue.cli.group import Group
 from wsqueue.messaging import Broker
 
@@ -14,6 +14,7 @@ COMMANDS = (
     ingest.ingest,
     services.run,
     publish.publish,
+    streams.stream,
     status.status,
     dashboard.dashboard,
     inspect.peek,

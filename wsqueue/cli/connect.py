@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from wsqueue.cli.group import CommandError
-from wsqueue.messaging import Broker
+from wsqueue.messaging import Broker, Stream
 from wsqueue.monitoring import snapshot
 from wsqueue.postgres.database import check_schema
 from wsqueue.postgres.local.folder import Folder
@@ -72,6 +72,19 @@ def existing(*queues: str) -> Broker:
         if queue not in known:
             raise CommandError(f"there is no queue {queue!r} with a message or a consumer; `status` lists the queues")
     return found
+
+
+def stream(broker: Broker, name: str) -> Stream:
+    if name not in broker.streams():
+        raise CommandError(f"there is no stream {name!r}; `stream list` lists them, and `stream create` makes one")
+    return broker.stream(name)
+
+
+def refuse_queue_with(stream: str | None) -> None:
+    """For a command that has both ``--queue`` and ``--stream``."""
+    source = click.get_current_context().get_parameter_source("queue")
+    if stream is not None and source is not click.core.ParameterSource.DEFAULT:
+        raise click.UsageError("Give either --queue or --stream, not both.")
 
 
 def schema() -> str:

@@ -25,12 +25,13 @@ STALL_TIMEOUT = 10.0  # seconds without progress
 
 @click.command()
 def demo() -> None:
-    """Run a feed through PostgreSQL to a rate-limited handler.
+    """Run a feed through a stream to two queues, and rewind one.
 
     Everything runs on this machine and is removed afterwards. The status is 0 only if the counts are right.
     """
     console = Console(highlight=False)
-    console.print(f"{TRADES} trades: WebSocket feed -> PostgreSQL -> handler at {LIMIT} calls a second")
+    console.print(f"{TRADES} trades: WebSocket feed -> stream in PostgreSQL -> two queues")
+    console.print(f"One is handled at {LIMIT} calls a second, and the other keeps totals.")
     with ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         source_log = logging.getLogger("wsqueue.websocket")  # would warn of the disconnect, which is deliberate
@@ -57,7 +58,7 @@ def _narrate(event: wsqueue.Event, console: Console) -> None:
 
 def _watch(pipeline: Pipeline, console: Console) -> None:
     """Show the counts until all is handled, a service has failed, or progress has stalled."""
-    counts, stalled = pipeline.progress(), Deadline(STALL_TIMEOUT)
+    counts, stalled = dict.fromkeys(pipeline.progress(), 0), Deadline(STALL_TIMEOUT)
     with Progress("{task.description}", BarColumn(), MofNCompleteColumn(), console=console) as bars:
         tasks = {stage: bars.add_task(stage, total=TRADES) for stage in counts}
         while min(counts.values()) < TRADES and all(each.running for each in pipeline.services) and not stalled.passed:
@@ -66,6 +67,9 @@ def _watch(pipeline: Pipeline, console: Console) -> None:
             before, counts = counts, pipeline.progress()
             if counts != before:
                 stalled = Deadline(STALL_TIMEOUT)
+            if before["totalled"] < counts["totalled"] == TRADES:
+                console.print("Deleting the totals and rewinding their queue, while the other goes on.")
+                pipeline.rebuild_totals()
             for stage, count in counts.items():
                 bars.update(tasks[stage], completed=count)
             # A pipe or a log file gets no moving bars.
@@ -75,10 +79,10 @@ def _watch(pipeline: Pipeline, console: Console) -> None:
 
 def _report(counts: DemoCounts, console: Console) -> None:
     table = Table(Column(), Column(justify="right"), Column(), box=None, show_header=False)
-    for name in ("sent", "stored", "handled", "lost", "doubled", "reconnects"):
+    for name in ("sent", "stored", "handled", "lost", "doubled", "reconnects", "replayed", "totalled"):
         table.add_row(name, str(getattr(counts, name)))
     table.add_row("fullest second", str(counts.fullest_second), f"(limit {counts.limit})")
     console.print("", table, "")
     if faults := counts.faults():
         raise CommandError(f"the demo's counts are wrong: {'; '.join(faults)}")
-    console.print("[green]Every trade was handled exactly once, within the limit.")
+    console.print("[green]Every trade was handled exactly once, within the limit, and is in the rebuilt totals once.")

@@ -1,10 +1,14 @@
-"""What the demo runs: a trade feed, through PostgreSQL, to a handler that calls a rate-limited API."""
+"""What the demo runs: a trade feed, through a stream, to two queues.
+
+One handler calls a rate-limited API. The other keeps totals, which are deleted and rebuilt by a rewind.
+"""
 
 from __future__ import annotations
 
 import json
 import queue
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +30,8 @@ class DemoCounts(NamedTuple):
     reconnects: int
     fullest_second: int
     limit: int
+    replayed: int
+    totalled: int
 
     def faults(self) -> list[str]:
         promises = {
@@ -34,6 +40,7 @@ class DemoCounts(NamedTuple):
             "trades were doubled": not self.doubled,
             "the source did not reconnect": self.reconnects > 0,
             "the rate limit was exceeded": self.fullest_second <= self.limit,
+            "the rewind did not rebuild the totals": self.trades == self.replayed == self.totalled,
         }
         return [fault for fault, kept in promises.items() if not kept]
 
@@ -47,6 +54,10 @@ class Pipeline:
         self._calls: list[tuple[float, float]] = []
         with broker.transaction() as conn, conn.cursor() as cursor:
             cursor.execute("CREATE TABLE booked (seq integer)")
+            cursor.execute("CREATE TABLE total (symbol text PRIMARY KEY, trades integer)")
+        self._stream = broker.stream("trades", retain=3600)
+        self._stream.subscribe("booking")
+        self._stream.subscribe("totals")
 
         self._limiter = wsqueue.RateLimiter(
             pools={"api": wsqueue.RatePool(wsqueue.Limit(limit, per=1))}, queues={"booking": wsqueue.CallQueue("api")}
@@ -63,14 +74,15 @@ class Pipeline:
         self._ingest = wsqueue.Ingest(
             broker,
             source,
-            "trades",
+            self._stream,
             name="exchange",
             position=lambda trade: trade["seq"],
             transform=lambda trade: wsqueue.Message("Trades.Made", trade, key=trade["symbol"]),
         )
-        self._consumer = wsqueue.Consumer(broker, "trades", self._book)
+        self._consumer = wsqueue.Consumer(broker, "booking", self._book)
+        self._totals = wsqueue.Consumer(broker, "totals", _add_to_totals, batch_size=100, concurrency=1)
         #: In the order in which to start them.
-        self.services = (self._feed, self._ingest, self._consumer)
+        self.services = (self._feed, self._ingest, self._consumer, self._totals)
 
     def _serve(self, ws: FeedConnection) -> None:
         for seq in range(int(ws.query["after"]) + 1, self._trades + 1):
@@ -86,15 +98,27 @@ class Pipeline:
         with message.conn.cursor() as cursor:
             cursor.execute("INSERT INTO booked VALUES (%s)", [message.payload["seq"]])
 
+    def rebuild_totals(self) -> None:
+        """Delete the totals and replay the trades, while the booking goes on."""
+        self._broker.pause("totals")
+        with self._broker.transaction() as conn, conn.cursor() as cursor:
+            self._stream.rewind("totals", "earliest")
+            cursor.execute("DELETE FROM total")
+        self._broker.resume("totals")
+
     def progress(self) -> dict[str, int]:
         stored, handled = self._ingest.stats()["stored"], self._consumer.stats()["handled"]
-        return {"sent": len(self._sent), "stored": stored, "handled": handled}
+        seen = self._totals.stats()["handled"]
+        totals = {"totalled": min(seen, self._trades), "replayed": max(0, seen - self._trades)}
+        return {"sent": len(self._sent), "stored": stored, "handled": handled, **totals}
 
     def final_counts(self) -> DemoCounts:
         """Compare what the feed sent with what the handler committed."""
         with self._broker.transaction() as conn, conn.cursor() as cursor:
             cursor.execute("SELECT seq FROM booked")
             booked = [seq for (seq,) in cursor]
+            cursor.execute("SELECT coalesce(sum(trades), 0) FROM total")
+            [(totalled,)] = cursor
         return DemoCounts(
             trades=self._trades,
             sent=len(self._sent),
@@ -105,6 +129,17 @@ class Pipeline:
             reconnects=len(self._feed.connections[1:]),
             fullest_second=fullest_second(self._calls),
             limit=self._limit,
+            replayed=self.progress()["replayed"],
+            totalled=totalled,
+        )
+
+
+def _add_to_totals(batch: list[wsqueue.Delivery]) -> None:
+    with batch[0].conn.cursor() as cursor:
+        cursor.executemany(
+            "INSERT INTO total VALUES (%s, %s)"
+            " ON CONFLICT (symbol) DO UPDATE SET trades = total.trades + excluded.trades",
+            list(Counter(message.key for message in batch).items()),
         )
 
 

@@ -1,4 +1,4 @@
-"""``wsqueue ingest``: a feed into a queue, without writing a program."""
+"""``wsqueue ingest``: a feed into a queue or a stream, without writing a program."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ _FIELD_EXPECTED_WITHIN = 1000
 @click.command(context_settings={"show_default": True})
 @click.argument("url")
 @click.option("-q", "--queue", default="default", metavar="NAME", help="The queue.")
+@click.option("--stream", metavar="NAME", help="A stream, instead of a queue.")
 @click.option("--name", metavar="NAME", help="Of all ingests with one name, one writes.  [default: from the feed]")
 @click.option(
     "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Or @FILE, with one on each line."
@@ -48,6 +49,7 @@ _FIELD_EXPECTED_WITHIN = 1000
 def ingest(
     url: str,
     queue: str,
+    stream: str | None,
     name: str | None,
     headers: tuple[str, ...],
     subscribe: tuple[str, ...],
@@ -59,10 +61,11 @@ def ingest(
     log_level: str,
     **options: Any,
 ) -> None:
-    """Store a WebSocket feed in a queue until SIGINT or SIGTERM.
+    """Store a WebSocket feed in a queue or a stream until SIGINT or SIGTERM.
 
     With --position-field, {checkpoint} in URL and in the frames of --subscribe stands for the last position stored.
     """
+    connect.refuse_queue_with(stream)
     frames = [_text(each) for each in subscribe]
     if position_field is None and any(_MARK in each for each in (url, *frames)):
         raise click.UsageError(f"{_MARK} needs --position-field.")
@@ -82,11 +85,13 @@ def ingest(
     source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
     plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
     broker = connect.broker()
-    feed = name or default_name(broker, queue, url, frames, resumes=position_field is not None)
+    target = queue if stream is None else connect.stream(broker, stream)
+    prefix = queue if stream is None else f"stream:{stream}"
+    feed = name or default_name(broker, prefix, url, frames, resumes=position_field is not None)
     service = Ingest(
         broker,
         source,
-        queue,
+        target,
         name=feed,
         transform=None if plain else lambda frame: _message(type, frame, key_field, dedupe_field),
         position=None if position_field is None else _PositionField(broker, feed, position_field),

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import base64
-import json
-import re
 from datetime import datetime
-from typing import Any
 
 import click
 
 from wsqueue.cli import connect, output
-from wsqueue.messaging import StoredMessage
 
 _FIELDS = "id queue type key state priority schema_version dedupe_id attempts queued_at due error metadata"
 _PREVIEW = 100  # characters to fetch: more than a row shows, so that a long payload ends in an ellipsis
@@ -39,7 +34,7 @@ def peek(queue: str | None, limit: int, as_json: bool) -> None:
     )
     if as_json:
         for message in messages:
-            click.echo(_json(message))
+            click.echo(output.message_json(message, _FIELDS))
     elif messages:
         rows = [(str(m.id), m.queue, m.type, m.key, m.state, _time(m.due), _preview(m.raw)) for m in messages]
         output.console().print(output.table(">id, queue, type, key, state, due, payload", rows))
@@ -56,7 +51,7 @@ def blocked(queue: str, limit: int, as_json: bool) -> None:
     lines = connect.existing(queue).blocked(queue, limit, preview=None if as_json else _PREVIEW)
     if as_json:
         for line in lines:
-            click.echo(_json(line.message, waiting=line.waiting))
+            click.echo(output.message_json(line.message, _FIELDS, waiting=line.waiting))
     elif lines:
         rows = [
             (
@@ -83,7 +78,7 @@ def dead(queue: str, verbose: bool, limit: int, as_json: bool) -> None:
     broker = connect.existing(queue)
     if as_json:
         for message in broker.dead_letters(queue, limit):
-            click.echo(_json(message))
+            click.echo(output.message_json(message, _FIELDS))
         return
     groups = broker.admin.dead_groups(queue, limit=limit + 1, ids=3)
     if not groups:
@@ -107,14 +102,3 @@ def _time(moment: datetime | None) -> str | None:
 
 def _preview(raw: str | bytes) -> str:
     return output.shortened(raw if isinstance(raw, str) else repr(raw))
-
-
-def _json(message: StoredMessage, **more: Any) -> str:
-    fields = {name: getattr(message, name) for name in _FIELDS.split()} | more
-    raw = message.raw
-    if isinstance(raw, bytes):
-        return json.dumps(fields | {"payload_base64": base64.b64encode(raw).decode()}, default=datetime.isoformat)
-    # The stored JSON is spliced in unparsed, because parsing would round its numbers. Unprintable characters can occur
-    # only as white space, which becomes a blank, or inside strings, where they are escaped.
-    payload = re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", raw))
-    return f'{json.dumps(fields, default=datetime.isoformat)[:-1]}, "payload": {payload}}}'

@@ -11,7 +11,7 @@ from typing import Any
 import click
 from rich.table import Table
 
-from wsqueue.cli import connect, output
+from wsqueue.cli import connect, output, units
 from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.limiter import Limit, quotas
@@ -19,8 +19,6 @@ from wsqueue.limiter.postgres import admin
 from wsqueue.monitoring.health import duration, limit_text
 from wsqueue.postgres.database import Database
 
-_SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
-_DURATION = r"([0-9]+(?:\.[0-9]+)?)?\s*(ms|s|min|m|h|d|)"
 _LIMIT = re.compile(
     r"(?P<count>[0-9][0-9,_]*)(?:\s+(?P<unit>[^/]+?))??"
     r"(?:\s+resets\s+(?P<resets>.+?)(?:\s+in\s+(?P<tz>\S+))?|(?:\s*/|\s+per\s)\s*(?P<per>[^/]+?))"
@@ -28,19 +26,12 @@ _LIMIT = re.compile(
 )
 
 
-def _seconds(text: str) -> float:
-    found = re.fullmatch(_DURATION, text.strip())
-    if not found or not any(found.groups()):
-        raise click.BadParameter(f"{text!r} is not a time such as 90, 15m, 2h or 1d.")
-    return float(found[1] or 1) * _SECONDS_IN[found[2]]
-
-
 def _limit(text: str) -> Limit:
     if not (found := _LIMIT.fullmatch(text.strip())):
         raise click.BadParameter(f"{text!r} is not a limit such as 50/s or '90000 tokens/1m'.")
     return Limit(
         int(re.sub("[,_]", "", found["count"])),
-        None if found["per"] is None else _seconds(found["per"]),
+        None if found["per"] is None else units.seconds(found["per"]),
         unit=found["unit"],
         all_keys=bool(found["all_keys"]),
         resets=found["resets"],
@@ -129,7 +120,7 @@ def reset(pool: str, key: str | None) -> None:
 @_key
 def pause(pool: str, time: str, key: str | None) -> None:
     """Start no call for a time, such as 90, 15m or 2h."""
-    seconds = checks.seconds("TIME", _seconds(time), zero=True)
+    seconds = checks.seconds("TIME", units.seconds(time), zero=True)
     admin.pause(*_find(pool, key), key, seconds)
     output.say(f"Paused {_subject(pool, key)} for at least {duration(seconds)}.")
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import base64
 import io
+import json
+import re
 import sys
 from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from wsqueue.messaging import StoredMessage
 
 
 def printable(text: str) -> str:
@@ -50,3 +57,15 @@ def _cell(value: object) -> Text:
 
 def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
+
+
+def message_json(message: StoredMessage, names: str, **more: Any) -> str:
+    """One line of ASCII with the attributes in ``names``, ``more``, and the payload."""
+    fields = {name: getattr(message, name) for name in names.split()} | more
+    raw = message.raw
+    if isinstance(raw, bytes):
+        return json.dumps(fields | {"payload_base64": base64.b64encode(raw).decode()}, default=datetime.isoformat)
+    # The stored JSON is spliced in unparsed, because parsing would round its numbers. Unprintable characters can occur
+    # only as white space, which becomes a blank, or inside strings, where they are escaped.
+    payload = re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", raw))
+    return f'{json.dumps(fields, default=datetime.isoformat)[:-1]}, "payload": {payload}}}'

@@ -24,6 +24,7 @@ _PROGRESS_LINES = 100_000  # between two reports to a log
 @click.argument("type")
 @click.argument("payload", required=False)
 @click.option("-q", "--queue", default="default", metavar="NAME", help="The queue.")
+@click.option("--stream", metavar="NAME", help="A stream, instead of a queue.")
 @click.option("-f", "--file", type=click.File("rb"), help="Publish each line of this JSON Lines file; - is stdin.")
 @click.option("--encoding", default="utf-8", metavar="NAME", help="The file's.")
 @click.option("--key", help="Messages with one key are handled in order.")
@@ -38,6 +39,7 @@ def publish(
     type: str,
     payload: str | None,
     queue: str,
+    stream: str | None,
     file: BinaryIO | None,
     encoding: str,
     key_field: str | None,
@@ -52,6 +54,9 @@ def publish(
     """
     if (payload is None) == (file is None):
         raise click.UsageError("Give either PAYLOAD or --file. `--file -` reads standard input.")
+    connect.refuse_queue_with(stream)
+    if stream is not None and delay is not None:
+        raise click.UsageError("A stream takes no --delay.")
     if options["key"] is not None and key_field is not None:
         raise click.UsageError("Give either --key or --key-field, not both.")
     if options["dedupe_id"] is not None and (file is not None or dedupe_field is not None):
@@ -71,11 +76,12 @@ def publish(
     lines = None if file is None else _Lines(file, encoding, make)
     messages = [make(payload or "")] if lines is None else lines
     broker = connect.broker()
+    target = None if stream is None else connect.stream(broker, stream)
     with broker.transaction():  # otherwise a Flask app's broker could join a session that nobody commits
-        stored = broker.publish_many(messages, queue=queue, delay=delay)
+        stored = target.publish_many(messages) if target else broker.publish_many(messages, queue=queue, delay=delay)
     duplicates = (1 if lines is None else lines.count) - stored
     skipped = f", and skipped {counted(duplicates, 'duplicate')}" if duplicates else ""
-    output.say(f"Published {counted(stored, 'message')} to {queue}{skipped}.")
+    output.say(f"Published {counted(stored, 'message')} to {f'the stream {stream}' if target else queue}{skipped}.")
 
 
 def _required(message: Message, path: str | None) -> str | None:

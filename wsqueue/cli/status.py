@@ -13,7 +13,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from wsqueue.cli import connect, output
+from wsqueue.cli import connect, output, streams
 from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseUnavailable
@@ -52,7 +52,7 @@ def status(
     max_dead: int,
     max_silence: float | None,
 ) -> None:
-    """Show the queues, ingests, schedules and quotas, and what is wrong with them."""
+    """Show the queues, streams, ingests, schedules and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
     broker, thresholds = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence)
@@ -107,8 +107,13 @@ def _json(now: Snapshot, thresholds: Thresholds) -> str:
 
 def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> Group:
     parts: list[RenderableType] = [_queues(now, before) if now.queues else "There are no queues yet."]
+    if now.streams:
+        parts += "", streams.table(now.streams)
     if now.ingests:
-        rows = [(i.name, i.queue, i.leader, i.stored, duration(i.last_item_age)) for i in now.ingests]
+        rows = [
+            (i.name, i.queue + " (stream)" * i.to_stream, i.leader, i.stored, duration(i.last_item_age))
+            for i in now.ingests
+        ]
         parts += "", output.table("ingest, queue, leader, >stored, >last item", rows)
     if now.schedules:
         ticks = [(s.name, s.recurrence, s.queue, moment(s.last_tick), moment(s.next_tick)) for s in now.schedules]

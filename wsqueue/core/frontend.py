@@ -20,7 +20,7 @@ class Frontend:
         return nullcontext()
 
     def html(self, shown: object) -> str | None:
-        """A service, broker or limiter as HTML."""
+        """A service, broker, stream or limiter as HTML."""
         return None
 
 

@@ -27,6 +27,14 @@ _OF_QUEUES = (
     ("consumers", "consumers", "Living consumers."),
     ("paused", "paused", "Whether the queue is paused."),
 )
+_OF_STREAMS = (
+    ("stream_messages", "messages", "Messages that the stream keeps."),
+    ("stream_bytes", "bytes", "About what the stream takes on disk."),
+    ("stream_oldest_age_seconds", "oldest_age", "How far back the stream can be read."),
+    ("stream_newest_age_seconds", "newest_age", "How long ago the latest kept message was published."),
+    ("stream_subscribers", "subscribers", "Queues that subscribe to the stream."),
+    ("stream_upkeep_age_seconds", "upkeep_age", "How long ago a process last did the stream's upkeep."),
+)
 _OF_INGESTS = (
     ("ingest_up", "up", "Whether the ingest has a living leader."),
     ("ingest_stored_total", "stored", "Messages that the ingest has stored."),
@@ -45,7 +53,7 @@ _OF_DATABASE = (
 _UP = (("up", "up", "Whether the figures could be read from the database."),)
 _MESSAGES = (("messages", "count", "Messages in the queue, by state."),)
 
-#: The labels of a queue, an ingest or a quota, and its values by field.
+#: The labels of a queue, a stream, an ingest or a quota, and its values by field.
 _Subject = tuple[dict[str, str], dict[str, Any]]
 
 
@@ -78,6 +86,10 @@ def _metrics(found: snapshot.Snapshot | None) -> Iterator[Metric]:
         [({"queue": q.name, "state": state}, {"count": getattr(q, state)}) for q in queues for state in _STATES],
     )
     yield from _families(_OF_QUEUES, [({"queue": q.name}, vars(q) | {"oldest_age": q.oldest_age or 0}) for q in queues])
+    streams = found.streams if found else []
+    yield from _families(
+        _OF_STREAMS, [({"stream": s.name}, vars(s) | {"subscribers": len(s.subscribers)}) for s in streams]
+    )
     yield from _families(
         _OF_INGESTS, [({"ingest": i.name, "queue": i.queue}, vars(i) | {"up": i.leader is not None}) for i in ingests]
     )

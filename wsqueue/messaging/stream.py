@@ -13,6 +13,7 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.core.patterns import Pattern, to_regex
 from wsqueue.errors import StreamError
 from wsqueue.messaging import dataframe, rewind_guard
+from wsqueue.messaging.admin.streams import Streams, StreamSnapshot
 from wsqueue.messaging.consumer.lease import evict_lapsed
 from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage, check_key
 from wsqueue.messaging.publisher import Publisher
@@ -62,7 +63,10 @@ class Stream(frontend.Displayable):
         return self
 
     def declare(self) -> str:
-        """Create the stream or change its settings, unless this object has done so. Any first use does that."""
+        """Create the stream or change its settings, unless this object has done so. Any first use does that.
+
+        :meta private:
+        """
         if self._declared_in is None:
             with refusals():
                 [(self._declared_in,)] = self.database.query(
@@ -198,6 +202,13 @@ class Stream(frontend.Displayable):
         """What the stream keeps, its settings, and the names of its subscribers."""
         row = self._query(f"SELECT {', '.join(_STATS)} FROM wsqueue.stream_stats(%s)")
         return dict(zip(_STATS, row, strict=True))
+
+    def snapshot(self, timeout: float) -> StreamSnapshot | None:
+        """Its figures for display, without creating it.
+
+        :meta private:
+        """
+        return next(iter(Streams(self.database, self._loads).stream_snapshots(self.name, timeout)), None)
 
     def delete(self) -> None:
         """Delete the stream and what it keeps. It must have no subscribers. Queues keep what they have got."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wsqueue.messaging.admin import OldTransaction
+from wsqueue.messaging.admin import OldTransaction, StreamSnapshot
 from wsqueue.monitoring.snapshot import QueueSnapshot, Snapshot
 
 
@@ -19,10 +19,12 @@ class Thresholds:
     dead: int = 0
     silence: float | None = None  # only a feed's owner knows how long it may be quiet
     transaction_age: float = 600
+    upkeep_age: float = 60  # a running service records its upkeep of a stream at least every 15 s
 
 
 def problems(snapshot: Snapshot, thresholds: Thresholds) -> list[str]:
     found = [f"The queue {queue.name} {what}." for queue in snapshot.queues for what in _of_queue(queue, thresholds)]
+    found += filter(None, (neglect(stream, thresholds) for stream in snapshot.streams))
     for ingest in snapshot.ingests:
         if ingest.leader is None:
             found.append(f"The ingest {ingest.name} is not running.")
@@ -53,6 +55,12 @@ def _of_queue(queue: QueueSnapshot, thresholds: Thresholds) -> Iterator[str]:
         yield f"has a message that has waited for {duration(queue.oldest_age)}{why}"
 
 
+def neglect(stream: StreamSnapshot, thresholds: Thresholds) -> str | None:
+    if stream.upkeep_age <= thresholds.upkeep_age:
+        return None
+    return f"No process has done the upkeep of the stream {stream.name} for {duration(stream.upkeep_age)}."
+
+
 def holdback(old: OldTransaction) -> str:
     since = counted(old.behind, "transaction") if old.age is None else duration(old.age)
     return f"Vacuum has been held back for {since} by {old.holder}."
@@ -70,6 +78,18 @@ def limit_text(quota: Mapping[str, Any]) -> str:
 
 def moment(unix_time: float | None) -> str:
     return "-" if unix_time is None else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
+
+
+def retention(retain: float, max_bytes: int | None) -> str:
+    """What a stream keeps."""
+    return duration(retain) + (f", up to {size(max_bytes)}" if max_bytes else "") if retain else "nothing"
+
+
+def size(count: int) -> str:
+    """Bytes as people read them."""
+    power = min(4, (len(str(count)) - 1) // 3)
+    amount = count / 1000**power
+    return f"{round(amount, 1 if amount < 10 else 0):g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def duration(seconds: float | None) -> str:

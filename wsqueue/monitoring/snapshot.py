@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from wsqueue.limiter import quotas
 from wsqueue.messaging import Broker
-from wsqueue.messaging.admin import ConsumerSnapshot, IngestSnapshot, OldTransaction, ScheduleSnapshot
+from wsqueue.messaging.admin import ConsumerSnapshot, IngestSnapshot, OldTransaction, ScheduleSnapshot, StreamSnapshot
 
 #: A transaction is shown once it is this many seconds old.
 OLD_SECONDS = 60.0
@@ -55,6 +55,7 @@ class QuotaSnapshot:
 class Snapshot:
     at: float  # by the database's clock
     queues: list[QueueSnapshot]
+    streams: list[StreamSnapshot]
     consumers: list[ConsumerSnapshot]
     ingests: list[IngestSnapshot]
     schedules: list[ScheduleSnapshot]
@@ -78,6 +79,7 @@ def read(broker: Broker, queues: Collection[str] = ()) -> Snapshot:
         at=admin.now(),
         old_transaction=admin.old_transaction(OLD_SECONDS, OLD_TRANSACTIONS),
         queues=[QueueSnapshot(name, **broker.stats(name), blocked=admin.blocked_count(name)) for name in names],
+        streams=[each for each in admin.stream_snapshots() if not queues or set(each.subscribers) & set(queues)],
         consumers=[each for each in admin.consumers() if not queues or each.queue in queues],
         ingests=[each for each in admin.ingests() if not queues or each.queue in queues],
         schedules=[each for each in admin.schedules() if not queues or each.queue in queues],

@@ -28,6 +28,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters.update(number="{:,}".format, duration=health.duration, counted=health.counted, utc=_utc)
+    environment.filters.update(size=health.size, retention=health.retention)
     environment.filters.update(limit=lambda quota: health.limit_text(vars(quota)))
     return environment.get_template("page.html")
 

@@ -1,4 +1,4 @@
-"""Services, brokers and limiters as HTML tables. All text is escaped."""
+"""Services, brokers, streams and limiters as HTML tables. All text is escaped."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 from wsqueue.core.service import Service
 from wsqueue.errors import WSQueueError
 from wsqueue.limiter import RateLimiter
-from wsqueue.messaging import Broker
+from wsqueue.messaging import Broker, Stream
+from wsqueue.monitoring import health
 
 #: The longest that showing an object waits for the database.
 DATABASE_TIMEOUT = 2.0
@@ -62,6 +63,25 @@ def broker(shown: Broker) -> str:
     return _queues(
         shown, stats, ("ready", "delayed", "running", "dead", "handled", "oldest_age", "consumers", "paused")
     )
+
+
+def stream(shown: Stream) -> str:
+    """Showing it is no use of it, so this neither creates it nor changes its settings."""
+    try:
+        found = shown.snapshot(DATABASE_TIMEOUT)
+    except WSQueueError as error:
+        return table(title(shown), (), (), str(error))
+    if found is None:
+        return table(title(shown), (), (), "It does not exist yet. With a retention, its first use creates it.")
+    row = {
+        "messages": found.messages,
+        "size": health.size(found.bytes),
+        "oldest": health.duration(found.oldest_age),
+        "newest": health.duration(found.newest_age),
+        "keeps": health.retention(found.retain, found.max_bytes),
+        "subscribers": ", ".join(found.subscribers) or None,
+    }
+    return table(title(shown), list(row), [list(row.values())], health.neglect(found, health.Thresholds()) or "")
 
 
 def limiter(shown: RateLimiter) -> str:

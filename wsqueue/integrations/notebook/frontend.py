@@ -13,7 +13,7 @@ from wsqueue.core.service import STOP_TIMEOUT, Run, Service, stop_runs
 from wsqueue.integrations.notebook import cells, display
 from wsqueue.integrations.notebook.progress import progress
 from wsqueue.limiter import RateLimiter
-from wsqueue.messaging import Broker
+from wsqueue.messaging import Broker, Stream
 from wsqueue.postgres.database import Database
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ class NotebookFrontend(frontend.Frontend):
                 return display.service(shown)
             case Broker():
                 return display.broker(shown)
+            case Stream():
+                return display.stream(shown)
             case RateLimiter():
                 return display.limiter(shown)
         return None

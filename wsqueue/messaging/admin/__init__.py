@@ -11,6 +11,7 @@ from wsqueue.messaging.admin.dead_letters import DeadGroup, DeadLetters, DeadSel
 from wsqueue.messaging.admin.emptying import Emptying
 from wsqueue.messaging.admin.messages import BlockedLine, Messages
 from wsqueue.messaging.admin.schedules import Schedules, ScheduleSnapshot
+from wsqueue.messaging.admin.streams import Streams, StreamSnapshot
 
 __all__ = [
     "Admin",
@@ -21,8 +22,9 @@ __all__ = [
     "IngestSnapshot",
     "OldTransaction",
     "ScheduleSnapshot",
+    "StreamSnapshot",
 ]
 
 
-class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints, Schedules, Emptying):
+class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints, Streams, Schedules, Emptying):
     """An operator's view of one schema. Its reading methods need no privilege but SELECT."""

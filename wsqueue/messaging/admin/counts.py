@@ -77,9 +77,6 @@ class Counts(AdminBase):
     def queues(self, timeout: float = TIMEOUT) -> list[str]:
         return [name for (name,) in self._database.query(_QUEUES, timeout=timeout)]
 
-    def streams(self, timeout: float = TIMEOUT) -> list[str]:
-        return [name for (name,) in self._database.query("SELECT name FROM wsqueue.stream ORDER BY 1", timeout=timeout)]
-
     def stats(self, queue: str, timeout: float = TIMEOUT) -> dict[str, Any]:
         [row] = self._database.query(_STATS, {"queue": queue}, timeout=timeout)
         return dict(zip(_STAT_EXPRESSIONS, row, strict=True))
