@@ -211,3 +211,39 @@ def test_a_step_of_upkeep_is_bounded_after_any_neglect(broker, stream):
     assert count(broker, "block WHERE version IS NOT NULL") == 50
     upkeep(broker)
     assert count(broker, "block") == 75 and payloads(stream.read()) == list(range(30_000))
+
+
+def test_merged_blocks_do_not_each_keep_a_page_of_the_indexes(broker, stream, server, schema):
+    stream.declare()
+    pages = "SELECT (pg_relation_size('wsqueue.block_stream') + pg_relation_size('wsqueue.block_time')) / 8192"
+    sizes = []
+    for _ in range(7):
+        broker.database.query(
+            "SELECT wsqueue.publish_to_stream('trades', 't', '1'::json) FROM generate_series(1, 1000)"
+        )
+        upkeep(broker)
+        server.sql(f"VACUUM {schema}.block")
+        sizes += broker.database.query(pages)[0]
+    assert sizes[-1] - sizes[3] <= 2  # with six more merged blocks
+
+
+@pytest.mark.parametrize("sealed", [False, True])
+def test_finding_a_moment_reads_few_blocks(broker, stream, server, schema, sealed):
+    stream.declare()
+    server.sql(f"SELECT {schema}.publish_to_stream('trades', 't', '1'::json) FROM generate_series(1, 3000)")
+    if sealed:
+        server.sql(f"UPDATE {schema}.block SET version = NULL, sent_to = NULL, disk_bytes = 1")
+    server.sql(f"VACUUM ANALYZE {schema}.block")
+    since, until = (message.published_at for message in list(stream.read())[1500:1511:10])
+    with broker.transaction() as conn, conn.cursor() as cursor:
+        cursor.execute(
+            f"SELECT count(*) FROM {schema}.stream_window('trades', %(since)s, %(until)s) w,"
+            f" {schema}.stream_page('trades', after, {schema}.stream_end('trades'), start, NULL, NULL, NULL, 10)",
+            {"since": since, "until": until},
+        )
+        assert cursor.fetchone() == (11,)
+        cursor.execute(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relid = %s::regclass",
+            [f"{schema}.block"],
+        )
+        assert 20 <= cursor.fetchone()[0] < 200

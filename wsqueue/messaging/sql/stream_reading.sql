@@ -2,6 +2,9 @@
 --
 -- Messages are read in the order of their ids. Times only say between which ids to look, so a step of the clock reorders
 -- nothing. The ids of two blocks can interleave, when their publishers overlapped.
+--
+-- The indexes by id and by time have two *tiers*, by num_nulls(disk_bytes): 0 for sealed blocks, and 1 for the others. Every
+-- query must name the tiers that it reads.
 
 -- Nothing earlier can be read, whether or not upkeep has deleted it yet.
 CREATE OR REPLACE FUNCTION wsqueue.kept_since(s wsqueue.stream) RETURNS timestamptz
@@ -12,7 +15,8 @@ $$;
 -- The blocks that may have a message from `since` up to `until`. It is inlined into its callers.
 CREATE OR REPLACE FUNCTION wsqueue.blocks_between(of_stream text, since timestamptz, until timestamptz)
 RETURNS SETOF wsqueue.block LANGUAGE sql STABLE AS $$
-    SELECT * FROM wsqueue.block WHERE stream = of_stream AND count > 0 AND published_at >= since AND published_at < until
+    SELECT * FROM wsqueue.block
+    WHERE stream = of_stream AND count > 0 AND num_nulls(disk_bytes) IN (0, 1) AND published_at >= since AND published_at < until
     UNION ALL
     SELECT * FROM (
         SELECT * FROM wsqueue.block WHERE last_at > published_at AND tstzrange(published_at, last_at, '[]') @> since OFFSET 0
@@ -20,11 +24,33 @@ RETURNS SETOF wsqueue.block LANGUAGE sql STABLE AS $$
     WHERE stream = of_stream AND published_at < least(since, until)
 $$;
 
+-- The stream's blocks with an id in this range, in that order. It is inlined, and reads only as far as its caller does.
+CREATE OR REPLACE FUNCTION wsqueue.blocks_by_id(of_stream text, low bigint, high bigint)
+RETURNS SETOF wsqueue.block LANGUAGE sql STABLE AS $$
+    (SELECT * FROM wsqueue.block
+     WHERE shared AND stream = of_stream AND num_nulls(disk_bytes) = 0 AND id BETWEEN low AND high ORDER BY id)
+    UNION ALL
+    (SELECT * FROM wsqueue.block
+     WHERE shared AND stream = of_stream AND num_nulls(disk_bytes) = 1 AND id BETWEEN low AND high ORDER BY id)
+    ORDER BY id
+$$;
+
+-- The ids of the stream's last `most` blocks before this id. It is inlined into its callers.
+CREATE OR REPLACE FUNCTION wsqueue.blocks_before(of_stream text, bound bigint, most integer)
+RETURNS TABLE (id bigint) LANGUAGE sql STABLE AS $$
+    (SELECT id FROM wsqueue.block
+     WHERE shared AND stream = of_stream AND num_nulls(disk_bytes) = 0 AND id < bound ORDER BY id DESC)
+    UNION ALL
+    (SELECT id FROM wsqueue.block
+     WHERE shared AND stream = of_stream AND num_nulls(disk_bytes) = 1 AND id < bound ORDER BY id DESC)
+    ORDER BY id DESC LIMIT most
+$$;
+
 -- The highest id in the stream, or 0.
 CREATE OR REPLACE FUNCTION wsqueue.stream_end(of_stream text) RETURNS bigint
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_sort = off SET jit = off AS $$
 DECLARE
-    last bigint := (SELECT id FROM wsqueue.block WHERE shared AND stream = of_stream ORDER BY stream DESC, id DESC LIMIT 1);
+    last bigint := (SELECT id FROM wsqueue.blocks_before(of_stream, 9223372036854775807, 1));
 BEGIN
     RETURN greatest(0, last, max(last_id)) FROM wsqueue.blocks_around(coalesce(last, 0), coalesce(last, 0)) WHERE stream = of_stream;
 END
@@ -67,7 +93,7 @@ BEGIN
     FOR k IN
         SELECT * FROM wsqueue.blocks_around(after + 1, after + 1) WHERE stream = of_stream AND id <= after
         UNION ALL
-        (SELECT * FROM wsqueue.block WHERE shared AND stream = of_stream AND id > after AND id <= through ORDER BY stream, id)
+        SELECT * FROM wsqueue.blocks_by_id(of_stream, after + 1, through)
     LOOP
         IF k.id > after + 1 AND (most <= 0 OR size >= 4194304 OR examined >= 2000) THEN
             reached.id := k.id - 1;
@@ -140,17 +166,23 @@ BEGIN
     messages := messages - (
         SELECT coalesce(sum(CASE WHEN last_at < cutoff THEN count
                                  ELSE (SELECT count(*) FROM unnest(times) moment WHERE moment < cutoff) END), 0)
-        FROM wsqueue.block WHERE stream = s.name AND count > 0 AND published_at < cutoff
+        FROM wsqueue.block WHERE stream = s.name AND count > 0 AND num_nulls(disk_bytes) IN (0, 1) AND published_at < cutoff
     );
     IF messages > 0 THEN
         oldest := least((
-            SELECT published_at FROM wsqueue.block WHERE stream = s.name AND count > 0 AND published_at >= cutoff
-            ORDER BY published_at LIMIT 1
+            SELECT min(published_at) FROM generate_series(0, 1) tier, LATERAL (
+                SELECT published_at FROM wsqueue.block
+                WHERE stream = s.name AND count > 0 AND num_nulls(disk_bytes) = tier AND published_at >= cutoff
+                ORDER BY published_at LIMIT 1
+            ) first
         ), (
             SELECT min(moment) FROM wsqueue.blocks_between(s.name, cutoff, cutoff) k, unnest(k.times) moment
             WHERE moment >= cutoff
         ));
-        SELECT published_at INTO latest FROM wsqueue.block WHERE stream = s.name AND count > 0 ORDER BY published_at DESC LIMIT 1;
+        SELECT max(published_at) INTO latest FROM generate_series(0, 1) tier, LATERAL (
+            SELECT published_at FROM wsqueue.block WHERE stream = s.name AND count > 0 AND num_nulls(disk_bytes) = tier
+            ORDER BY published_at DESC LIMIT 1
+        ) last;
         newest := (SELECT max(last_at) FROM wsqueue.blocks_between(s.name, latest, 'infinity'));
     END IF;
     subscribers := ARRAY(SELECT queue FROM wsqueue.subscription WHERE stream = s.name ORDER BY queue);

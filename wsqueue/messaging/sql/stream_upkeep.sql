@@ -79,13 +79,11 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    SELECT least(first_id, min(id)) INTO first_id FROM (
-        SELECT id FROM wsqueue.block WHERE shared AND stream = s.name AND id < first_id ORDER BY stream DESC, id DESC LIMIT 12
-    ) earlier;
+    SELECT least(first_id, min(id)) INTO first_id FROM wsqueue.blocks_before(s.name, first_id, 12);
 
     FOR k IN
-        SELECT id, count, size, published_at, last_at, version, sent_to FROM wsqueue.block
-        WHERE shared AND stream = s.name AND id >= first_id ORDER BY stream, id LIMIT most
+        SELECT id, count, size, published_at, last_at, version, sent_to
+        FROM wsqueue.blocks_by_id(s.name, first_id, 9223372036854775807) LIMIT most
     LOOP
         examined := examined + 1;
         mergeable := k.version IS NULL OR k.version >= s.version;
@@ -146,7 +144,7 @@ DECLARE
 BEGIN
     FOR k IN
         SELECT id, count, disk_bytes, published_at, last_at FROM wsqueue.block
-        WHERE stream = s.name AND count > 0 AND disk_bytes IS NOT NULL
+        WHERE stream = s.name AND count > 0 AND num_nulls(disk_bytes) = 0
           AND published_at <= CASE WHEN s.bytes > s.max_bytes THEN 'infinity' ELSE cutoff END
         ORDER BY published_at LIMIT most
     LOOP

@@ -34,8 +34,10 @@ ALTER TABLE wsqueue.block
     ADD disk_bytes integer;                     -- once it is sealed
 
 -- Each query can prove the condition of only one of these, so no statistics can lead the planner astray.
-CREATE INDEX block_stream ON wsqueue.block (stream, id) WHERE shared;
-CREATE INDEX block_time ON wsqueue.block (stream, published_at) WHERE stream IS NOT NULL AND count > 0;
+-- num_nulls(disk_bytes) is 0 for a sealed block and 1 for a new one. Apart from the sealed ones, the entries of small new
+-- blocks leave whole pages empty when those are merged. Among them, each merged block would keep a page to itself.
+CREATE INDEX block_stream ON wsqueue.block (stream, num_nulls(disk_bytes), id) WHERE shared;
+CREATE INDEX block_time ON wsqueue.block (stream, num_nulls(disk_bytes), published_at) WHERE stream IS NOT NULL AND count > 0;
 CREATE INDEX block_unsealed ON wsqueue.block (stream, version, id) WHERE version IS NOT NULL;
 CREATE INDEX block_span ON wsqueue.block USING gist (tstzrange(published_at, last_at, '[]')) WHERE last_at > published_at;
 
