@@ -19,6 +19,7 @@ from benchmarks import (
     status,
     steady,
     storage,
+    streams,
 )
 from benchmarks.harness import Failed, measure
 from tests.support.cluster import Cluster
@@ -30,6 +31,7 @@ SUBJECTS = [
     publish.BENCHMARKS,
     consume.BENCHMARKS,
     storage.BENCHMARKS,
+    streams.BENCHMARKS,
     latency.BENCHMARKS,
     idle.BENCHMARKS,
     limiter.BENCHMARKS,

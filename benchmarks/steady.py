@@ -9,7 +9,7 @@ from benchmarks.rows import MEBIBYTES, Row, Unit
 
 RATE = 5000
 BATCH = 100
-_SIZE = """
+SIZE = """
 SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class
 WHERE relnamespace = 'wsqueue'::regnamespace AND relkind = 'r'
 """
@@ -29,7 +29,7 @@ def flow(trial):
             time.sleep(max(0, began + sent / RATE - time.monotonic()))
             store(islice(payloads, BATCH))
             if sent % RATE == 0:
-                sizes += sql(_SIZE)[0]
+                sizes += sql(SIZE)[0]
         tally.wait()
         until(acknowledged, "the acknowledgements")
         seconds = time.monotonic() - began
