@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+from collections import Counter
 
 from tests.support.processes import ROOT
 
@@ -70,6 +71,13 @@ def test_imports_go_one_way():
 def test_the_shared_files_do_not_import_each_other_in_a_circle():
     shared = {module: names & FILES.keys() for module, names in GRAPH.items() if layer(module) == len(LAYERS)}
     assert "wsqueue.core.service" in list(graphlib.TopologicalSorter(shared).static_order())
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in FILES.values()]
+    names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    # The manual gives Flask's extension and Django's this one name.
+    assert {name: count for name, count in names.items() if count > 1} == {"WSQueue": 2}
 
 
 def test_only_the_command_line_imports_click_and_rich():

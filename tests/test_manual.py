@@ -57,6 +57,20 @@ def test_publishing(cluster, run_page):
         assert broker.stats("numbers")["ready"] == 10_000
 
 
+def test_jobs(run_page):
+    assert run_page("\n".join(blocks("jobs.rst"))) == []
+    more = """
+import time
+for account, contacts in (("large", 200), ("small", 1)):
+    for contact in range(contacts):
+        request_sync(account, contact)
+with consumer:
+    while consumer.stats()["handled"] < 3:
+        time.sleep(0.01)
+"""
+    assert "small 0" in " ".join(run_page((ROOT / "docs/examples/jobs_tenants.py").read_text() + more))
+
+
 def test_consuming(cluster, run_page):
     more = """
 import time

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.cli.support import bury, fail
-from wsqueue import Message
+from wsqueue import Message, testing
 from wsqueue.cli import main
 
 HOSTILE = "[bold]x[/nothing] :smile: \x1b]0;title\x07\x9b2J\u202e\r"
@@ -69,3 +69,15 @@ def test_users_text_cannot_steer_the_terminal(command, cli, broker):
 def test_what_the_locale_cannot_show_is_escaped(broker, schema):
     broker.publish("T", 1, key="Zoë")
     assert "Zo\\xeb" in CliRunner(charset="ascii").invoke(main, ["peek", "--schema", schema]).output
+
+
+def test_get_and_find_see_handled_messages(cli, broker):
+    cli("publish", "T", "1", "--key", "ada", "--tenant", "acme")
+    testing.drain(broker, "default", lambda message: {"sent": True}, keep=600)
+    broker.publish_many(Message("T", n, key="ada" if n % 2 else "bob") for n in range(20))
+    got = json.loads(cli("get", "default", 1))
+    assert [got[name] for name in ("state", "tenant", "result", "payload")] == ["handled", "acme", {"sent": True}, 1]
+    found = cli("find", "default", "--key", "ada", "--since", "1h", "-n", 3, "--json").splitlines()
+    assert [json.loads(line)["id"] for line in found] == [1, 3, 5]
+    assert cli("find", "default", "--state", "handled", "--after", 1).strip() == "No message matches."
+    assert "has no message 99" in cli("get", "default", 99, status=1)

@@ -21,7 +21,7 @@ from tests.support.docs import blocks
 from wsqueue import DatabaseError
 from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.local import LocalServer, binaries
-from wsqueue.postgres.local.account import Account
+from wsqueue.postgres.local.account import SystemUser
 from wsqueue.postgres.local.folder import Folder
 
 USER = """
@@ -261,7 +261,7 @@ def test_the_server_stops_when_its_folder_was_deleted_first(folder):
 
 
 def test_it_works_for_an_ordinary_user_even_if_the_tests_run_as_root(empty):
-    account = Account()
+    account = SystemUser()
     account.give(empty)
     code = "import sys, wsqueue; b = wsqueue.Broker.local(sys.argv[1]); print(b.publish('a', 1)); b.close()"
     assert subprocess.check_output(**account.launch(Path(sys.executable), "-c", code, str(empty))) == b"1\n"
@@ -271,7 +271,7 @@ def test_it_works_for_an_ordinary_user_even_if_the_tests_run_as_root(empty):
 def test_binaries_under_a_folder_that_others_cannot_enter_are_run(empty):
     (program := empty / "program").write_text("#!/bin/sh\nid -u\n")
     program.chmod(0o755)
-    assert int(subprocess.check_output(**Account().launch(program))) != 0
+    assert int(subprocess.check_output(**SystemUser().launch(program))) != 0
     assert stat.S_IMODE(empty.stat().st_mode) == 0o700
 
 

@@ -15,14 +15,14 @@ import psycopg2
 from tests.support import eventually, free_port
 from tests.support.processes import Undertaker
 from wsqueue.postgres.local import binaries
-from wsqueue.postgres.local.account import Account
+from wsqueue.postgres.local.account import SystemUser
 
 
 @functools.cache
 def workspace():
     """A folder for this process's servers, which goes when the process does."""
     folder = Path(tempfile.mkdtemp(prefix="wsqueue-test-", dir="/tmp"))
-    Account().give(folder)
+    SystemUser().give(folder)
     undertaker, owner = Undertaker('sleep 2; rm -rf "$1"', folder), os.getpid()
 
     @atexit.register
@@ -39,7 +39,7 @@ def _template():
     """An empty data folder. Copying it is much quicker than initdb."""
     folder = workspace() / "template"
     options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
-    initdb = Account().launch(binaries.find().folder / "initdb", str(folder), *options)
+    initdb = SystemUser().launch(binaries.find().folder / "initdb", str(folder), *options)
     subprocess.run(**initdb, stdout=subprocess.DEVNULL, check=True)
     return folder
 
@@ -67,12 +67,12 @@ class Cluster:
             "fsync": "on" if fsync else "off",
             **settings,
         }
-        Account().give(self.folder)
+        SystemUser().give(self.folder)
         if primary is None:
             subprocess.run(["cp", "-Rp", f"{_template()}/.", self.folder], check=True)
         else:
             options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "-d", primary.dsn, "-D", self.folder]
-            backup = Account().launch(binaries.find().folder / "pg_basebackup", *map(str, options))
+            backup = SystemUser().launch(binaries.find().folder / "pg_basebackup", *map(str, options))
             subprocess.run(**backup, check=True)
 
     def replica(self):
@@ -102,7 +102,7 @@ class Cluster:
         if self.process is not None:
             return self
         settings = [f"--{name}={value}" for name, value in {**self._settings, "port": self.port}.items()]
-        postgres = Account().launch(binaries.find().folder / "postgres", "-D", str(self.folder), *settings)
+        postgres = SystemUser().launch(binaries.find().folder / "postgres", "-D", str(self.folder), *settings)
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 **postgres, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.support import eventually, free_port
 from tests.support.cluster import answers, workspace
 from tests.support.processes import Undertaker
-from wsqueue.postgres.local.account import Account
+from wsqueue.postgres.local.account import SystemUser
 
 
 def find():
@@ -36,13 +36,13 @@ class PgBouncer:
         }
         lines = ["[databases]", f"* = host=127.0.0.1 port={cluster.port} user=postgres", "[pgbouncer]"]
         self._file.write_text("\n".join(lines + [f"{name} = {value}" for name, value in settings.items()]))
-        Account().give(self._file)
+        SystemUser().give(self._file)
 
     def __enter__(self):
         log = self._file.with_suffix(".log")
         with log.open("wb") as output:
             self.process = subprocess.Popen(
-                **Account().launch(find(), str(self._file)), stdout=output, stderr=output, start_new_session=True
+                **SystemUser().launch(find(), str(self._file)), stdout=output, stderr=output, start_new_session=True
             )
         self._undertaker = Undertaker('kill -KILL "$1"', self.process.pid)
         eventually(lambda: self.process.poll() is not None or answers(self.dsn))

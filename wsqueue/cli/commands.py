@@ -18,6 +18,8 @@ COMMANDS = (
     status.status,
     dashboard.dashboard,
     inspect.peek,
+    inspect.get,
+    inspect.find,
     inspect.blocked,
     inspect.dead,
     admin.redrive,

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from datetime import datetime
+from typing import Any
 
 import click
 
-from wsqueue.cli import connect, output
+from wsqueue.cli import connect, moments, output
+from wsqueue.cli.group import CommandError
+from wsqueue.messaging import StoredMessage
+from wsqueue.messaging.admin.messages import STATES
 
-_FIELDS = "id queue type key state priority schema_version dedupe_id attempts queued_at due error metadata"
+_FIELDS = "id queue type key state priority schema_version dedupe_id tenant attempts published_at queued_at due"
+_FIELDS += " finished_at error errors result metadata"
 _PREVIEW = 100  # characters to fetch: more than a row shows, so that a long payload ends in an ellipsis
 
 _limit = click.option(
@@ -32,6 +37,40 @@ def peek(queue: str | None, limit: int, as_json: bool) -> None:
     messages = connect.existing(*[] if queue is None else [queue]).peek(
         queue, limit, preview=None if as_json else _PREVIEW
     )
+    _show(messages, as_json, "No message is waiting.")
+
+
+@click.command()
+@click.argument("queue")
+@click.argument("id", type=click.IntRange(0, 2**63 - 1))
+def get(queue: str, id: int) -> None:
+    """Print one message whole, in any state, as a line of JSON."""
+    if (message := connect.existing(queue).get(queue, id)) is None:
+        raise CommandError(
+            f"the queue {queue!r} has no message {id}; a handled one stays only if its consumer has keep="
+        )
+    click.echo(_json(message))
+
+
+@click.command()
+@click.argument("queue")
+@click.option("--key", help="Only messages with this key.")
+@click.option("--type", help="Only messages of this type.")
+@click.option("--state", type=click.Choice(STATES), help="Only messages in this state.")
+@click.option("--since", callback=moments.read_when, metavar="WHEN", help="Published since then, or so long ago.")
+@click.option("--after", type=click.IntRange(0), metavar="ID", help="Only higher ids: the last id of the page before.")
+@_limit
+@_as_json
+def find(queue: str, as_json: bool, since: moments.When | None, **conditions: Any) -> None:
+    """Show a queue's messages in any state, handled ones too, by id."""
+    broker = connect.existing(queue)
+    start = moments.since(broker, since)
+    _show(
+        broker.find(queue, since=None if start == "earliest" else start, **conditions), as_json, "No message matches."
+    )
+
+
+def _show(messages: list[StoredMessage], as_json: bool, otherwise: str) -> None:
     if as_json:
         for message in messages:
             click.echo(output.message_json(message, _FIELDS))
@@ -39,7 +78,7 @@ def peek(queue: str | None, limit: int, as_json: bool) -> None:
         rows = [(str(m.id), m.queue, m.type, m.key, m.state, _time(m.due), _preview(m.raw)) for m in messages]
         output.console().print(output.table(">id, queue, type, key, state, due, payload", rows))
     else:
-        output.say("No message is waiting.")
+        output.say(otherwise)
 
 
 @click.command()

@@ -31,6 +31,7 @@ _PROGRESS_LINES = 100_000  # between two reports to a log
 @click.option("--key-field", metavar="PATH", help="Take the key from this field of each payload, as in customer.id.")
 @click.option("--dedupe-id", help="Do not publish if the queue has lately seen this id.")
 @click.option("--dedupe-field", metavar="PATH", help="Take that id from this field of each payload.")
+@click.option("--tenant", help="The tenants of a queue take turns.")
 @click.option("--priority", default=0, help="A lower number goes first.")
 @click.option("--schema-version", default=1, help="The version of the payload's shape.")
 @click.option("--metadata", metavar="JSON", default="{}", help="An object that travels beside the payload.")

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
-from datetime import datetime, timezone
+from datetime import datetime
 from itertools import islice
 
 import click
 from rich.table import Table
 
-from wsqueue.cli import confirm, connect, output, units
+from wsqueue.cli import confirm, connect, moments, output, units
 from wsqueue.cli.group import CommandError
-from wsqueue.messaging import Broker, Stream
+from wsqueue.messaging import Stream
 from wsqueue.messaging.admin import StreamSnapshot
-from wsqueue.messaging.stream import Since
 from wsqueue.monitoring.health import counted, duration, retention, size
 
 _FIELDS = "id published_at type key priority schema_version dedupe_id tenant metadata"
-
-#: A moment as it was typed. A float is so many seconds ago.
-_When = Since | float
 
 
 def _read_retain(ctx: click.Context, option: click.Parameter, text: str | None) -> float | None:
@@ -34,30 +29,6 @@ def _read_retain(ctx: click.Context, option: click.Parameter, text: str | None) 
 
 def _read_size(ctx: click.Context, option: click.Parameter, text: str | None) -> float | None:
     return None if text is None else math.inf if text == "none" else units.size(text)
-
-
-def _read_when(ctx: click.Context, option: click.Parameter, text: str | None) -> _When | None:
-    if text is None:
-        return None
-    if text == "earliest" and option.name == "since":
-        return "earliest"
-    if re.fullmatch(r"[0-9.]+\s*[a-z]+", text):
-        return units.seconds(text)
-    try:
-        moment = datetime.fromisoformat(re.sub("Z$", "+00:00", text))
-    except ValueError:
-        raise click.BadParameter(f"{text!r} is neither like 2027-01-31T09:30Z nor a time ago like 15m.") from None
-    if moment.tzinfo is None:
-        raise click.BadParameter(f"{text!r} has no time zone; end it with Z or an offset such as +01:00.")
-    return moment
-
-
-def _ago(broker: Broker, seconds: float) -> datetime:
-    return datetime.fromtimestamp(max(0, broker.admin.now() - seconds), timezone.utc)
-
-
-def _since(broker: Broker, when: _When | None) -> Since | None:
-    return _ago(broker, when) if isinstance(when, float) else when
 
 
 _name = click.argument("name")
@@ -140,15 +111,15 @@ def _report_settings(shown: Stream) -> None:
 @stream.command()
 @_name
 @_patterns
-@click.option("--since", callback=_read_when, metavar="WHEN", help=_SINCE_HELP)
-@click.option("--until", callback=_read_when, metavar="WHEN", help="Up to but not including this.")
+@click.option("--since", callback=moments.read_when, metavar="WHEN", help=_SINCE_HELP)
+@click.option("--until", callback=moments.read_when, metavar="WHEN", help="Up to but not including this.")
 @click.option("--key", help="Only the messages with this key.")
 @click.option("-n", "--limit", type=click.IntRange(0, sys.maxsize), metavar="N", help="At most N.")
 @click.option("-f", "--follow", is_flag=True, help="Wait for new messages until Ctrl-C. Without --since, only those.")
 def read(
     name: str,
     patterns: tuple[str, ...],
-    since: _When | None,
+    since: moments.When | None,
     until: datetime | float | None,
     key: str | None,
     limit: int | None,
@@ -158,13 +129,13 @@ def read(
     if follow and until is not None:
         raise click.UsageError("Give either --follow or --until, not both.")
     broker = connect.existing()
-    found, start = connect.stream(broker, name), _since(broker, since)
+    found, start = connect.stream(broker, name), moments.since(broker, since)
     if follow:
         with suppress(KeyboardInterrupt):
             for message in islice(found.follow(*patterns, since=start, key=key), limit):
                 click.echo(output.message_json(message, _FIELDS))
         return
-    end = _ago(broker, until) if isinstance(until, float) else until
+    end = moments.ago(broker, until) if isinstance(until, float) else until
     messages = found.read(*patterns, since=start, until=end, key=key, limit=limit)
     sys.stdout.writelines(output.message_json(message, _FIELDS) + "\n" for message in messages)
     sys.stdout.flush()  # here, where a closed pipe ends the command quietly
@@ -174,13 +145,13 @@ def read(
 @_name
 @_queue
 @_patterns
-@click.option("--since", callback=_read_when, metavar="WHEN", help=f"Begin with kept messages. {_SINCE_HELP}")
-def subscribe(name: str, queue: str, patterns: tuple[str, ...], since: _When | None) -> None:
+@click.option("--since", callback=moments.read_when, metavar="WHEN", help=f"Begin with kept messages. {_SINCE_HELP}")
+def subscribe(name: str, queue: str, patterns: tuple[str, ...], since: moments.When | None) -> None:
     """Hand QUEUE every message whose type matches, or all. Repeating it replaces the patterns."""
     broker = connect.existing()
     found = connect.stream(broker, name)
     repeated = queue in found.subscriptions()
-    found.subscribe(queue, *patterns, since=_since(broker, since))
+    found.subscribe(queue, *patterns, since=moments.since(broker, since))
     output.say(f"{queue} gets {', '.join(patterns) or 'everything'} from {name}.")
     if repeated and since is not None:
         output.say("It was a subscriber already, so --since did nothing; `stream rewind` goes back.")
@@ -199,12 +170,12 @@ def unsubscribe(name: str, queue: str) -> None:
 @stream.command()
 @_name
 @_queue
-@click.option("--since", required=True, callback=_read_when, metavar="WHEN", help=_SINCE_HELP)
+@click.option("--since", required=True, callback=moments.read_when, metavar="WHEN", help=_SINCE_HELP)
 @confirm.yes
-def rewind(name: str, queue: str, since: _When, yes: bool) -> None:
+def rewind(name: str, queue: str, since: moments.When, yes: bool) -> None:
     """Make QUEUE handle the kept messages again. It must be paused, or have no consumer."""
     broker = connect.existing()
-    found, start = connect.stream(broker, name), _since(broker, since) or "earliest"
+    found, start = connect.stream(broker, name), moments.since(broker, since) or "earliest"
     moment = "the earliest" if isinstance(start, str) else start.isoformat(" ", "seconds")
     confirm.ask(f"Make {queue} handle the messages of {name} again, from {moment} on", yes)
     output.say(

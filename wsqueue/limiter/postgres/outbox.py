@@ -26,7 +26,7 @@ class Charge:
     at: int | None = None
 
 
-class Delivery(NamedTuple):
+class OutboxBatch(NamedTuple):
     """What one sync has taken: how many of each kind that stay until it is answered, and each correction's charges."""
 
     pauses: int
@@ -35,7 +35,7 @@ class Delivery(NamedTuple):
     charged: list[list[Charge]]
 
 
-NOTHING = Delivery(0, 0, 0, [])
+NOTHING = OutboxBatch(0, 0, 0, [])
 
 
 class Outbox:
@@ -71,7 +71,7 @@ class Outbox:
         self._reports.append((key, now + report.duration, report))
         self.due = 0
 
-    def fill(self, body: dict[str, Any], now: int) -> Delivery:
+    def fill(self, body: dict[str, Any], now: int) -> OutboxBatch:
         """Put everything in the body of a sync."""
         if self.due == NEVER:
             return NOTHING
@@ -104,9 +104,11 @@ class Outbox:
         self._refunds, self._late_starts = [], []
         if corrections:
             body["corrections"] = [item for item, _ in corrections.values()]
-        return Delivery(len(self._pauses), len(self._debts), len(self._reports), [c for _, c in corrections.values()])
+        return OutboxBatch(
+            len(self._pauses), len(self._debts), len(self._reports), [c for _, c in corrections.values()]
+        )
 
-    def delivered(self, delivery: Delivery, times: list[int]) -> None:
+    def delivered(self, delivery: OutboxBatch, times: list[int]) -> None:
         del self._pauses[: delivery.pauses], self._debts[: delivery.debts], self._reports[: delivery.reports]
         for charges, at in zip(delivery.charged, times, strict=True):
             for charge in charges:

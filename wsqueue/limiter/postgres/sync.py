@@ -17,7 +17,7 @@ from wsqueue.limiter.backend import WaitingCall
 from wsqueue.limiter.clock import NEVER, SECOND
 from wsqueue.limiter.keys import NO_KEY
 from wsqueue.limiter.postgres.limits import MICROSECOND, EncodedRules, KnownLimits
-from wsqueue.limiter.postgres.outbox import NOTHING, Charge, Delivery, Outbox
+from wsqueue.limiter.postgres.outbox import NOTHING, Charge, Outbox, OutboxBatch
 from wsqueue.limiter.rules import PLAIN, WHOLE, Cost, plus
 from wsqueue.limiter.settings import RatePool, units_of
 from wsqueue.postgres.heartbeat import FailureDetector
@@ -97,7 +97,7 @@ class Sync(NamedTuple):
 
     body: dict[str, Any]
     requests: list[AcquireRequest]
-    delivery: Delivery
+    delivery: OutboxBatch
     sent: int
 
 

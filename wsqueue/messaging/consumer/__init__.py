@@ -16,6 +16,8 @@ outcome. A call that used the database deletes its messages in its own transacti
 acknowledged together by the next ``ack_and_claim``. Messages that no worker has started within a second are *released*:
 they become claimable again, in their old places.
 
+A claim may hold whole blocks of messages (``fetch``). Their outcomes are reported together, once (``reports``).
+
 When a consumer stops renewing, another one *evicts* it, and the crash count of every message that it had claimed goes
 up by one. A message that is suspected of crashing its process is run with nothing else, to prove it (``quarantine``).
 

@@ -7,8 +7,8 @@
 -- A claim *scans* the ready rows by priority and then by place (`seq`), from the queue's floors on (floors.sql). A
 -- *line* is the messages of one key, or with `ordered` the whole queue. The scan passes over the lines that are held,
 -- by a consumer or by a failed message, and parks long ones (lines.sql). If it can meet a line in the middle, as when
--- there are several priorities, the claim takes that line from its start instead (choose.sql). A row of the scan may be
--- an entry that stands for a block of messages (blocks.sql). If messages have tenants, those take turns (tenants.sql).
+-- there are several priorities, the claim takes that line from its start instead (line_order.sql). A row of the scan may
+-- be an entry that stands for a block of messages (blocks.sql). If messages have tenants, those take turns (tenants.sql).
 
 -- Chooses rows for a consumer, within its limits. The status is as wsqueue.ack_and_claim returns it.
 CREATE OR REPLACE FUNCTION wsqueue.claim(q wsqueue.queue, c wsqueue.consumer, d wsqueue.demand) RETURNS wsqueue.choice

@@ -97,15 +97,17 @@ BEGIN
             LATERAL (SELECT * FROM wsqueue.message WHERE id = -b.id AND queue = s.queue OFFSET 0) m
         WHERE b.id <= s.after
         UNION ALL
-        (SELECT * FROM wsqueue.message WHERE id < -s.after AND id >= -s.through AND queue = s.queue ORDER BY id DESC)
+        (SELECT * FROM wsqueue.message m
+         WHERE id < -s.after AND id >= -s.through AND queue = s.queue AND (s.key IS NULL OR (
+             keyed AND (SELECT strpos(b.key::text COLLATE "C", needle) > 0 FROM wsqueue.block b WHERE b.id = -m.id)
+         ))
+         ORDER BY id DESC)
     LOOP
         CONTINUE WHEN -e.id > s.through;
         template.state := CASE WHEN e.id = ANY (running) THEN 'running' ELSE 'ready' END;
         template.queued_at := e.queued_at;
         CONTINUE WHEN template.state <> s.state;
-        SELECT * INTO k FROM wsqueue.block b
-        WHERE id = -e.id AND (s.key IS NULL OR NOT b.packable OR strpos(b.key::text COLLATE "C", needle) > 0);
-        CONTINUE WHEN NOT FOUND;
+        SELECT * INTO k FROM wsqueue.block WHERE id = -e.id;
         e.positions := e.positions - wsqueue.positions_of(e, ARRAY(
             SELECT unnest(ids) FROM wsqueue.receipt WHERE entry = e.id AND queue = s.queue
         ));

@@ -29,6 +29,23 @@ LANGUAGE sql STABLE AS $$
     SELECT priority::integer FROM used WHERE priority >= -2147483648
 $$;
 
+-- The first ready row of each tenant whose name is above `above` and, unless that is null, up to `up_to`. It is
+-- inlined too.
+CREATE OR REPLACE FUNCTION wsqueue.tenant_heads(of_queue text, of_priority integer, above text, up_to text)
+RETURNS TABLE (tenant text, id bigint, seq bigint, key text) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE heads (tenant, id, seq, key) AS (
+        SELECT above COLLATE "C", NULL::bigint, NULL::bigint, NULL::text COLLATE "C"
+        UNION ALL
+        SELECT next.* FROM heads, LATERAL (
+            SELECT m.tenant, m.id, m.seq, m.key FROM wsqueue.message m
+            WHERE m.queue = of_queue AND m.priority = of_priority AND m.tenant > heads.tenant AND m.due IS NULL
+            ORDER BY m.tenant, m.seq LIMIT 1
+        ) next
+        WHERE (next.tenant > up_to COLLATE "C") IS NOT TRUE
+    )
+    SELECT * FROM heads WHERE id IS NOT NULL
+$$;
+
 CREATE OR REPLACE FUNCTION wsqueue.rest_tenant(of_queue text, of_tenant text, rest_until timestamptz) RETURNS void
 LANGUAGE sql AS $$
     INSERT INTO wsqueue.tenant_rest AS r VALUES (of_queue, of_tenant, rest_until)
@@ -108,8 +125,6 @@ CREATE OR REPLACE FUNCTION wsqueue.take_turns(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     start text COLLATE "C" := coalesce(last_tenant, '');
-    at text COLLATE "C" := start;
-    wrapped boolean := false;
     head record;
     found_rows record;
     count integer;
@@ -126,37 +141,39 @@ DECLARE
 BEGIN
     ids := '{}';
     more := false;
-    WHILE cardinality(ids) < want LOOP
-        SELECT m.tenant, m.id, m.seq, m.key, EXISTS (
-            SELECT FROM wsqueue.tenant_rest r WHERE r.queue = q.name AND r.tenant = m.tenant AND r.until > clock_timestamp()
-            OFFSET 0
-        ) AS rests INTO head
-        FROM wsqueue.message m
-        WHERE m.queue = q.name AND m.priority = of_priority AND m.tenant > at AND m.due IS NULL
-        ORDER BY m.tenant, m.seq LIMIT 1;
-        EXIT WHEN wrapped AND (NOT FOUND OR head.tenant > start);
-        wrapped := wrapped OR NOT FOUND;
-        at := coalesce(head.tenant, '');
-        CONTINUE WHEN head.rests OR (own->at)::integer >= cap;
-
-        count := coalesce((running->at)::integer, 0);
+    FOR head IN
+        SELECT t.*, coalesce((running->t.tenant)::integer, 0) AS count,
+               coalesce(cap - coalesce((own->t.tenant)::integer, 0), want) AS room
+        FROM (
+            SELECT * FROM wsqueue.tenant_heads(q.name, of_priority, start, NULL)
+            UNION ALL SELECT '', NULL, 0, NULL
+            UNION ALL SELECT * FROM wsqueue.tenant_heads(q.name, of_priority, '', start)
+        ) t
+        WHERE NOT EXISTS (
+            SELECT FROM wsqueue.tenant_rest r
+            WHERE r.queue = q.name AND r.tenant = t.tenant COLLATE "C" AND r.until > clock_timestamp() OFFSET 0
+        )
+    LOOP
+        CONTINUE WHEN head.room <= 0;
+        count := head.count;
         IF count > 0 THEN
             head.seq := 0;
         ELSIF head.id IS NULL OR head.key IS NOT NULL THEN
-            found_rows := wsqueue.free_rows(q, h, of_priority, at, 1, 0);
+            found_rows := wsqueue.free_rows(q, h, of_priority, head.tenant, 1, 0);
             more := more OR found_rows.parked;
             CONTINUE WHEN found_rows.ids = '{}';
             head.id := found_rows.ids[1];
             head.seq := found_rows.reached;
         END IF;
-        names := array_append(names, at);
+        names := array_append(names, head.tenant);
         counts := array_append(counts, greatest(count, 1));
-        rooms := array_append(rooms, coalesce(cap, want) - coalesce((CASE WHEN cap > 0 THEN own->at END)::integer, 0) - (count = 0)::integer);
+        rooms := array_append(rooms, head.room - (count = 0)::integer);
         places := array_append(places, head.seq);
         IF count = 0 THEN
             ids := array_append(ids, head.id);
             turns := array_append(turns, cardinality(names));
             ranks := array_append(ranks, 0);
+            EXIT WHEN cardinality(ids) >= want;
         END IF;
     END LOOP;
 

@@ -17,7 +17,7 @@ from wsqueue.errors import DatabaseError
 _PASSED_VARIABLES = re.compile(r"PATH|TZ|TZDIR|(LD|DYLD|NSS_WRAPPER)_\w+")
 
 
-class Account:
+class SystemUser:
     def __init__(self) -> None:
         self.unprivileged_user = _unprivileged_user() if os.geteuid() == 0 else None
 

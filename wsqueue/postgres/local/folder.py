@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres.local import binaries
-from wsqueue.postgres.local.account import Account
+from wsqueue.postgres.local.account import SystemUser
 
 _PORT = 5432  # only a part of the socket's name
 _SETTINGS = ("--listen_addresses=", f"--port={_PORT}", "--unix_socket_directories=.", "--unix_socket_permissions=0700")
@@ -41,7 +41,7 @@ class Folder:
             self.symlink = f"/tmp/wsqueue-{os.geteuid()}-{hashlib.sha256(bytes(self.data)).hexdigest()[:20]}"
         self.dsn = f"postgresql://postgres@/postgres?host={self.symlink or self.data}&port={_PORT}"
         if self.symlink is not None:  # once the link is gone, another user could put a server under its name
-            self.dsn += f"&requirepeer={quote(Account().name)}"
+            self.dsn += f"&requirepeer={quote(SystemUser().name)}"
 
     def create(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -60,7 +60,7 @@ class Folder:
 
     def initialise(self) -> None:
         """Run initdb in a temporary folder and rename that, so that an interruption leaves no partial data folder."""
-        account, initdb = Account(), binaries.find().folder / "initdb"
+        account, initdb = SystemUser(), binaries.find().folder / "initdb"
         for abandoned in self.path.glob("new-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         temporary = Path(tempfile.mkdtemp(prefix="new-", dir=self.path))
@@ -74,7 +74,7 @@ class Folder:
     @contextmanager
     def server_launch(self) -> Iterator[dict[str, Any]]:
         """The ``subprocess`` arguments of the server. Call it only while no server of ours runs on this data."""
-        account, postgres = Account(), binaries.find(self.data).folder / "postgres"
+        account, postgres = SystemUser(), binaries.find(self.data).folder / "postgres"
         if account.unprivileged_user is not None and account.unprivileged_user.pw_uid != self.data.stat().st_uid:
             for path in (*self.data.rglob("*"), self.data):  # root copied the folder, or the user has changed
                 account.give(path)
@@ -101,7 +101,7 @@ class Folder:
 
 
 @contextmanager
-def _launch(account: Account, program: Path, data: Path, *arguments: str) -> Iterator[dict[str, Any]]:
+def _launch(account: SystemUser, program: Path, data: Path, *arguments: str) -> Iterator[dict[str, Any]]:
     """The unprivileged user may be unable to enter the data folder's parents, so it gets an open file descriptor."""
     descriptor = os.open(data, os.O_RDONLY)
     try:
