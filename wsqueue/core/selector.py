@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import select
 import selectors
 import socket
 import threading
@@ -18,11 +20,17 @@ _LONGEST_WAIT = 3600.0  # poll() counts milliseconds in a C int
 def ready(events: Mapping[int, int], timeout: float) -> list[int]:
     """Wait until any of the descriptors has one of its events, and return those that do. A timeout returns none."""
     # epoll would cost a descriptor and two more system calls for each wait, and select() fails above descriptor 1023.
-    # The class is looked up each time because gevent and eventlet patch the module, possibly after this import.
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+    timeout = max(0.0, min(timeout, _LONGEST_WAIT))
+    # Both are looked up each time because gevent and eventlet patch the modules, possibly after this import.
+    if hasattr(select, "poll"):  # directly, since selectors.PollSelector takes five times as long
+        poll = select.poll()
+        for descriptor, wanted in events.items():
+            poll.register(descriptor, (wanted & READ and select.POLLIN) | (wanted & WRITE and select.POLLOUT))
+        return [descriptor for descriptor, _ in poll.poll(math.ceil(timeout * 1000))]
+    with selectors.SelectSelector() as selector:
         for descriptor, wanted in events.items():
             selector.register(descriptor, wanted)
-        return [key.fd for key, _ in selector.select(min(timeout, _LONGEST_WAIT))]
+        return [key.fd for key, _ in selector.select(timeout)]
 
 
 class Waker:

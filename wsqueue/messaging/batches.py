@@ -75,6 +75,9 @@ def _first_of_each_id(records: list[Record]) -> list[Record]:
 
 def _split(records: list[Record], least: int) -> Iterator[tuple[list[Record], bool]]:
     """Runs of the records, and whether to pack each. A block has one priority, no error and no tenant."""
+    if len(records) < least:
+        yield records, False
+        return
     loose: list[Record] = []
     for (_, error, tenant), group in groupby(records, itemgetter(PRIORITY, ERROR, TENANT)):
         run = list(group)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from wsqueue.core.deadline import Deadline
@@ -18,6 +20,9 @@ from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTran
 from wsqueue.messaging.transactions.guard import Guard
 from wsqueue.postgres.connections import Row, literal
 from wsqueue.postgres.database import Database
+
+_id_of = itemgetter(ID)
+_queue_literal = functools.lru_cache(maxsize=256)(literal)
 
 
 class Progress:
@@ -106,9 +111,9 @@ class Attempt:
     def _acknowledgement(self, guard: Guard) -> str:
         """The SELECT that removes the messages, as the transaction's last statement."""
         claims, progress = self._claims, self._progress
-        me = f"{claims.lease.id}, {literal(claims.queue)}"
-        handled, earlier = (f"'{array([row[ID] for row in rows])}'" for rows in (self.rows, progress.done))
-        before = f"{earlier}, {self._locate(progress.committed)}"
+        me = f"{claims.lease.id}, {_queue_literal(claims.queue)}"
+        handled = f"'{array(map(_id_of, self.rows))}'"
+        before = f"'{array(map(_id_of, progress.done))}', {self._locate(progress.committed)}"
         kept = self._kept() if claims.keep else "NULL"
         if not guard.one_snapshot:
             return self.database.sql(
@@ -132,8 +137,10 @@ class Attempt:
 
     def _packed(self) -> str:
         """The argument of ``wsqueue.write_receipts``. It holds only numbers and two names."""
+        if not self._claim.entries:
+            return "NULL"
         by_entry: dict[int, list[int]] = {}
-        for row in (*self.rows, *self._progress.done) if self._claim.entries else ():
+        for row in (*self.rows, *self._progress.done):
             if entry := self._claim.entry_of(row):
                 by_entry.setdefault(entry, []).append(row[ID])
         receipts = [{"entry": entry, "ids": ids} for entry, ids in sorted(by_entry.items())]

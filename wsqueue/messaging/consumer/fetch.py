@@ -10,11 +10,10 @@ from wsqueue.messaging.consumer.reports import OpenClaim
 from wsqueue.messaging.row import ID, PUBLISHED_AT, select_list, size_of
 from wsqueue.postgres.connections import Row
 
-# The test of the turn fails after a failover that lost the claim, when the ids may belong to other messages.
 # The subquery keeps the planner from weighing each id.
 _CLAIMED = """
 m.id = ANY ((SELECT %(ids)s::int8[])::int8[]) AND m.queue = %(queue)s
-AND EXISTS (SELECT FROM wsqueue.consumers(%(queue)s) WHERE id = %(me)s AND turn = %(turn)s)
+AND wsqueue.is_at_turn(%(me)s, %(queue)s, %(turn)s)
 """
 _ROWS = f"""
 SET LOCAL enable_seqscan = off; SELECT {select_list(PUBLISHED_AT, error="NULL")} FROM wsqueue.message m WHERE {_CLAIMED}

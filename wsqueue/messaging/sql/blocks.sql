@@ -279,8 +279,7 @@ BEGIN
     RETURN QUERY
     SELECT b.* FROM wsqueue.message e, LATERAL (SELECT * FROM wsqueue.block WHERE block.id = -e.id OFFSET 0) k,
         wsqueue.for_client(k, e.positions) b
-    WHERE e.id = ANY (entry_ids) AND e.queue = of_queue
-      AND EXISTS (SELECT FROM wsqueue.consumers(of_queue) c WHERE c.id = me AND c.turn = of_turn);
+    WHERE e.id = ANY (entry_ids) AND e.queue = of_queue AND wsqueue.is_at_turn(me, of_queue, of_turn);
 END
 $$;
 

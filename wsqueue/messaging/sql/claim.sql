@@ -95,7 +95,9 @@ BEGIN
         RETURN;
     END IF;
     -- A failover has lost commits that the consumer saw. Its ids may have been given out again, so no report counts.
-    IF c.turn < last_stored_turn OR wsqueue.commit_is_lost(c, committed, settled) THEN
+    IF c.turn < last_stored_turn OR (
+        (committed <> '{}' OR settled IS NOT NULL) AND wsqueue.commit_is_lost(c, committed, settled)
+    ) THEN
         PERFORM wsqueue.evict(c, crashed => false);
         status := 'lost';
         RETURN;

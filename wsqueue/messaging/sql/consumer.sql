@@ -47,6 +47,14 @@ BEGIN
 END
 $$;
 
+-- Whether the consumer's claim of this turn stands. After a failover that lost it, its ids may belong to other messages.
+CREATE OR REPLACE FUNCTION wsqueue.is_at_turn(me bigint, of_queue text, of_turn bigint) RETURNS boolean
+LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM wsqueue.consumers(of_queue) WHERE id = me AND turn = of_turn);
+END
+$$;
+
 -- See consumer/quarantine.py.
 CREATE OR REPLACE FUNCTION wsqueue.set_isolated(me bigint, message_id bigint) RETURNS void
 LANGUAGE sql AS $$

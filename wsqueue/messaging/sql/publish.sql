@@ -76,6 +76,7 @@ DECLARE
     b wsqueue.batch;
     unseen text[];
     added integer;
+    drawn_id bigint;
 BEGIN
     stored := 0;
     FOREACH b IN ARRAY batches LOOP
@@ -84,6 +85,19 @@ BEGIN
         END IF;
         IF b.pack THEN
             added := wsqueue.store_block(into_queue, b, unseen);
+        ELSIF b.count = 1 AND due_at IS NULL AND b.common->'error' IS NULL AND num_nonnulls(
+            b.is_bytes, b.type, b.key, b.metadata, b.dedupe_id, b.priority, b.schema_version, b.error, b.tenant
+        ) = 0 THEN
+            -- The usual single publish, all in `common`. Setting up wsqueue.expand would take longer than the INSERT.
+            drawn_id := nextval('wsqueue.message_seq');
+            INSERT INTO wsqueue.message (
+                id, seq, queued_at, state, queue, payload, is_bytes, type, key, metadata, priority, schema_version, tenant
+            )
+            SELECT drawn_id, drawn_id, clock_timestamp(), 'ready', into_queue, b.payloads, m.*
+            FROM json_to_record(b.common) m (
+                is_bytes boolean, type text, key text, metadata text, priority integer, schema_version integer, tenant text
+            );
+            added := 1;
         ELSE
             -- A time that has passed still makes the message delayed, or it would pass an earlier one with that time.
             INSERT INTO wsqueue.message (

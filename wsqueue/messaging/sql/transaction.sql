@@ -27,14 +27,18 @@ $$;
 
 -- Rolls the transaction back unless everything `so_far` was right, and the consumer still has this row. Whoever takes a
 -- row from a running handler updates or deletes it. So call this with the row locked, and it sees what they did.
-CREATE OR REPLACE FUNCTION wsqueue.require_claim(me bigint, of_queue text, row_id bigint, so_far boolean) RETURNS void
+CREATE OR REPLACE FUNCTION wsqueue.require_claim(me bigint, of_queue text, row_id bigint, so_far boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF NOT so_far OR (row_id IS NOT NULL AND NOT EXISTS (
-        SELECT FROM wsqueue.consumers(of_queue) WHERE id = me AND row_id = ANY (ids)
-    )) THEN
+    IF so_far AND row_id IS NOT NULL THEN
+        -- The live row is in the latest generation, so reading backward spares looking that up.
+        SELECT row_id = ANY (ids) INTO so_far FROM wsqueue.consumer WHERE queue = of_queue AND id = me
+        ORDER BY generation DESC LIMIT 1;
+    END IF;
+    IF so_far IS NOT TRUE THEN
         RAISE 'the lease on the message was lost' USING ERRCODE = 'WQ001';
     END IF;
+    RETURN true;
 END
 $$;
 
@@ -70,6 +74,7 @@ CREATE OR REPLACE FUNCTION wsqueue.ack_in_transaction(
 ) RETURNS void LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     deleted integer;
+    held boolean;
 BEGIN
     IF packed IS NOT NULL THEN
         handled := wsqueue.write_receipts(me, of_queue, handled, packed, kept);
@@ -78,7 +83,7 @@ BEGIN
         PERFORM wsqueue.finish_rows(of_queue, earlier, kept);
     END IF;
     deleted := wsqueue.finish_rows(of_queue, handled, kept);
-    PERFORM wsqueue.require_claim(
+    held := wsqueue.require_claim(  -- an assignment is cheaper than PERFORM
         me, of_queue, handled[1],
         deleted = cardinality(handled) AND (previous IS NULL OR NOT wsqueue.is_unfinished(of_queue, previous, previous_entry))
     );
