@@ -49,7 +49,7 @@ def get(queue: str, id: int) -> None:
         raise CommandError(
             f"the queue {queue!r} has no message {id}; a handled one stays only if its consumer has keep="
         )
-    click.echo(_json(message))
+    click.echo(output.message_json(message, _FIELDS))
 
 
 @click.command()
