@@ -129,20 +129,28 @@ def test_a_lost_receipt_is_noticed_when_its_entry_is_settled_in_the_same_call(br
     assert payloads(drain(broker)) == list(range(16))
 
 
-def test_floors_rise_again_after_a_long_publisher_has_ended(broker, server, schema, conn, backup, monkeypatch):
+@pytest.mark.parametrize("cause", ["a publisher ends", "a retry"])
+def test_claims_do_not_read_again_what_an_old_transaction_keeps(
+    broker, server, schema, conn, backup, monkeypatch, cause
+):
     monkeypatch.setattr("wsqueue.messaging.batches.MIN_BLOCK", 10**9)
-    broker.publish("t", 0, queue="other", conn=conn)
+    if cause == "a retry":
+        store_as_an_ingest(broker, None)
+    else:
+        broker.publish("t", 0, queue="other", conn=conn)
     broker.publish_many(Message("t", n) for n in range(10_000))
     with Consumer(broker, "default", lambda message: None):
         reaches(broker, handled=10_000)
     conn.commit()
     server.sql(f"SELECT {schema}.register_consumer(1048576, 'default', 'c', 1, false, false, 3, 15, NULL)")
+    server.sql(f"UPDATE {schema}.message SET state = 'retry' WHERE state = 'dead'")
+    failure = """'[{"id": 1, "attempts": 1, "deferrals": 0, "delay": 0, "error": "again"}]'"""
     reads = [
         index_entries_read(
             conn,
             f"{schema}.message_ready",
             f"SELECT {schema}.ack_and_claim(1048576, 'default', {turn}, 0, 'running', true, '{{}}', '{{}}', '{{}}',"
-            " NULL, NULL, NULL, '(4,4,4,4,1000000,)', 1, NULL)",
+            f" {failure}, NULL, NULL, '(4,4,4,4,1000000,)', 1, NULL)",
         )
         for turn in range(1, 7)
     ]

@@ -6,10 +6,12 @@
 --
 --   floor               no unclaimed ready row has an earlier place
 --   priorities, floors  the same for each priority in use, for up to 32 of them
+--   returned            the ids of a few rows that have come back under those, such as retries, in order of place
 --   due_floors          by state: no row that is set aside has an earlier `due`
 --   generation          the rows of the queue's consumers, which change with every claim, have at least this
 --
--- The first two cover only the rows without a tenant. They are all raised now and then, and lowered when a message comes back under them.
+-- The first three cover only the rows without a tenant. The floors are raised now and then, and lowered when too many
+-- messages come back under them.
 --
 -- A raise passes over what open transactions have published. It remembers those in `open_publishers`, each with the
 -- earliest place and time that its messages can have, and the floors drop to that once it has ended. `drawn` and
@@ -23,10 +25,16 @@ RETURNS SETOF wsqueue.message LANGUAGE sql STABLE AS $$
         unnest(array_prepend(-2147483649, q.priorities::bigint[])), unnest(array_prepend(0, q.floors)),
         unnest(array_append(q.priorities::bigint[], 2147483648))
     ) stretch (low, floor, high), LATERAL (
-        SELECT * FROM wsqueue.message
-        WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = 0 AND priority < stretch.high
-          AND (priority, seq) >= (greatest(stretch.low, from_priority), (stretch.low >= from_priority)::integer * stretch.floor)
-        ORDER BY priority, seq OFFSET 0
+        SELECT back.* FROM unnest(q.returned) given,
+            LATERAL (SELECT * FROM wsqueue.message WHERE id = given AND queue = q.name OFFSET 0) back
+        WHERE q.returned <> '{}' AND stretch.low >= from_priority
+          AND back.state = 'ready' AND back.tenant IS NULL AND back.priority = stretch.low AND back.seq < stretch.floor
+        UNION ALL (
+            SELECT * FROM wsqueue.message
+            WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = 0 AND priority < stretch.high
+              AND (priority, seq) >= (greatest(stretch.low, from_priority), (stretch.low >= from_priority)::integer * stretch.floor)
+            ORDER BY priority, seq
+        ) OFFSET 0
     ) m
     WHERE stretch.high > from_priority
 $$;
@@ -78,6 +86,29 @@ LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE wsqueue.queue SET floor = least(floor, lowest), floors = wsqueue.floors_down_to(floors, lowest), churn = 1000000
     WHERE name = of_queue AND (floor > lowest OR lowest < ANY (floors));
+END
+$$;
+
+-- Those of these rows that are ready, in order of place, and the first of their places.
+CREATE OR REPLACE FUNCTION wsqueue.ready_among(of_queue text, row_ids bigint[], OUT ids bigint[], OUT lowest bigint)
+LANGUAGE plpgsql AS $$
+BEGIN
+    SELECT coalesce(array_agg(id ORDER BY seq), '{}'), min(seq) INTO ids, lowest
+    FROM wsqueue.message WHERE id = ANY (row_ids) AND queue = of_queue AND (state = 'ready') IS TRUE;
+END
+$$;
+
+-- For rows that have become ready again. A few are listed, so that no scan has to read all that has come and gone since.
+CREATE OR REPLACE FUNCTION wsqueue.come_back(of_queue text, row_ids bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    back record := wsqueue.ready_among(of_queue, row_ids || (SELECT returned FROM wsqueue.queue WHERE name = of_queue));
+BEGIN
+    IF cardinality(back.ids) > 64 THEN
+        PERFORM wsqueue.lower_floors(of_queue, back.lowest);
+        back.ids := '{}';
+    END IF;
+    UPDATE wsqueue.queue SET returned = back.ids, floor = least(floor, back.lowest) WHERE name = of_queue;
 END
 $$;
 
@@ -179,6 +210,7 @@ DECLARE
     margin CONSTANT interval := '5 s';
     new_floors bigint[];
     untracked record;
+    back record := wsqueue.ready_among(q.name, q.returned);
 BEGIN
     new_floors := ARRAY(
         SELECT least(last_drawn + 1, (
@@ -193,7 +225,8 @@ BEGIN
 
     UPDATE wsqueue.queue SET
         floor = CASE WHEN untracked.count = 64 THEN floor
-                     ELSE least(last_drawn + 1, untracked.first_seq, (SELECT min(f) FROM unnest(new_floors) f)) END,
+                     ELSE least(last_drawn + 1, untracked.first_seq, back.lowest, (SELECT min(f) FROM unnest(new_floors) f)) END,
+        returned = back.ids,
         -- A full list starts again, because its priorities may have gone out of use.
         priorities = CASE WHEN cardinality(priorities) < 32 THEN priorities ELSE '{}' END,
         floors = CASE WHEN cardinality(priorities) < 32 THEN new_floors ELSE '{}' END,

@@ -61,16 +61,10 @@ $$;
 -- Puts messages back in the scan, in the places that they had.
 CREATE OR REPLACE FUNCTION wsqueue.make_ready(of_queue text, ids bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
-DECLARE
-    lowest bigint;
 BEGIN
     IF ids <> '{}' THEN
-        WITH readied AS (
-            UPDATE wsqueue.message SET state = 'ready', due = NULL, woken = true
-            WHERE id = ANY (ids) AND queue = of_queue RETURNING seq
-        )
-        SELECT min(seq) INTO lowest FROM readied;
-        PERFORM wsqueue.lower_floors(of_queue, lowest);
+        UPDATE wsqueue.message SET state = 'ready', due = NULL, woken = true WHERE id = ANY (ids) AND queue = of_queue;
+        PERFORM wsqueue.come_back(of_queue, ids);
     END IF;
 END
 $$;

@@ -63,6 +63,7 @@ DECLARE
     passed integer := 0;
     behind_failed bigint[] := '{}';
     behind_busy bigint[] := '{}';
+    untenanted_floor bigint := CASE WHEN q.returned = '{}' THEN q.floors[array_position(q.priorities, of_priority)] ELSE q.floor END;
 BEGIN
     ids := '{}';
     <<scanning>> LOOP
@@ -78,7 +79,7 @@ BEGIN
             ) UNION ALL (
                 SELECT id, seq, key, packed FROM wsqueue.message
                 WHERE of_tenant = '' AND queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = 0
-                  AND priority = of_priority AND seq > greatest(reached, q.floors[array_position(q.priorities, of_priority)] - 1)
+                  AND priority = of_priority AND seq > greatest(reached, untenanted_floor - 1)
                 ORDER BY seq
             )) r
             WHERE r.id NOT IN (SELECT unnest(h.claimed))

@@ -75,6 +75,7 @@ ALTER TABLE wsqueue.queue
     DROP raised, DROP settled, DROP settling, DROP publishers,
     ADD priorities integer[] NOT NULL DEFAULT '{}',
     ADD floors bigint[] NOT NULL DEFAULT '{}',
+    ADD returned bigint[] NOT NULL DEFAULT '{}',
     ADD due_floors jsonb NOT NULL DEFAULT '{}',
     ADD generation bigint NOT NULL DEFAULT 0,
     ADD churn bigint NOT NULL DEFAULT 0,
