@@ -12,7 +12,7 @@ from wsqueue.ingest.batcher import Batcher
 from wsqueue.ingest.checkpoint import CheckpointTracker
 from wsqueue.ingest.converter import Converter
 from wsqueue.messaging.row import DEDUPE_ID, PAYLOAD
-from wsqueue.websocket.buffer import Chunk
+from wsqueue.websocket.chunk import Chunk
 
 PUBLISHER = Broker("").publisher
 

@@ -14,8 +14,8 @@ from wsqueue.ingest.converter import Arrival, Converter
 from wsqueue.ingest.letters import ItemOrigin, make_letter
 from wsqueue.messaging.publisher import CHUNK_BYTES
 from wsqueue.messaging.row import Record, size_of
-from wsqueue.websocket.buffer import Chunk
 from wsqueue.websocket.callbacks import retry_delay
+from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,9 @@ from wsqueue.ingest.redrive import Redriver
 from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.messaging.row import DEDUPE_ID, ERROR
-from wsqueue.websocket.buffer import BufferReader, Chunk
+from wsqueue.websocket.buffer import BufferReader
 from wsqueue.websocket.callbacks import retry_delay
+from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
 
 log = logging.getLogger(__name__)

@@ -25,31 +25,13 @@ from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
 from wsqueue.websocket.callbacks import wrong_result
+from wsqueue.websocket.chunk import Chunk, Coverage
 from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.locks import held_by_this_thread
 
 # Reading resumes at this fill, not at the first free place, or chunks would shrink to single items.
 _RESUME_AT = 7 / 8
 _REST = attrgetter("rest")
-
-
-class Chunk(NamedTuple):
-    """Items that were read together."""
-
-    items: list[Any]
-    connection: str  # unique across processes and restarts
-    arrived: float  # by time.time()
-    size: int = 0  # the bytes of the messages that the items came from
-    # For an Ingest whose source has on_frame: the message beside its first item, and None beside its other items.
-    origins: list[Any] | None = None
-
-    def part(self, start: int, stop: int) -> Chunk:
-        if stop - start == len(self.items):
-            return self
-        size = self.size * (stop - start) // len(self.items)
-        return Chunk(
-            self.items[start:stop], self.connection, self.arrived, size, self.origins and self.origins[start:stop]
-        )
 
 
 class _BufferedChunk(NamedTuple):
@@ -68,6 +50,7 @@ class ItemBuffer:
         self.added = 0
         self.dropped = 0
         self.reader: BufferReader | None = None
+        self.coverage: Coverage | None = None  # of the latest connection that has delivered, or is about to
         # Guards all of the buffer's state. Reentrant, because a signal handler may stop the source during a read.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)  # notified when there are items, or none will come
@@ -89,7 +72,7 @@ class ItemBuffer:
 
     def begin(self, run: Run) -> None:
         with self._lock:
-            self._run, self._ended = run, False
+            self._run, self._ended, self.coverage = run, False, None
 
     def vacant(self, run: Run) -> bool:
         """Whether no earlier run may still add items. After False, the run is woken when that has changed."""
@@ -132,11 +115,13 @@ class ItemBuffer:
             self._wake_later(run)
             return None
 
-    def read_ahead_room(self, run: Run) -> int:
+    def read_ahead_room(self, run: Run, *, for_reply: bool) -> int:
         """The bytes that a lagging source may read beyond ``max_items``. After 0, more room wakes the run."""
         with self._lock:
             size = self._fill()[1]
             limit = min(self.max_bytes, (size if self._size_when_full is None else self._size_when_full) + READ_AHEAD)
+            if for_reply:
+                limit = self.max_bytes
             if size < limit:
                 return limit - size
             self._wake_later(run, resume_bytes=int(limit * _RESUME_AT))

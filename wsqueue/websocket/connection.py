@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from wsqueue.core import checks
 from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
-from wsqueue.errors import WSQueueError
+from wsqueue.errors import ConnectError, WSQueueError
 from wsqueue.websocket import frames
 from wsqueue.websocket.driver import ProtocolDriver
+from wsqueue.websocket.replies import Request
 
 SEND_TIMEOUT = 30.0
+REQUEST_TIMEOUT = 10.0
 
 
 class Connection:
@@ -39,6 +42,24 @@ class Connection:
         """
         deadline = Deadline(checks.optional_seconds("timeout", timeout, zero=True))
         self._driver.send(frames.encode_message(data), deadline)
+
+    def request(
+        self, frame: object, match: Callable[[Any], object], timeout: Duration | None = REQUEST_TIMEOUT
+    ) -> str | bytes:
+        """Send ``frame``, and return the first message for which ``match(data)`` is true. Any thread may.
+
+        That message is no item, and all others flow on. Raises :class:`TimeoutError`, or :class:`ConnectError` when
+        the connection ends.
+        """
+        timeout = checks.optional_seconds("timeout", timeout)
+        request = Request(checks.function("match", match))
+        self._driver.request(frames.encode_message(frame), request, Deadline(timeout))
+        if request.reply is not None:
+            return request.reply
+        if request.done.is_set():
+            raise ConnectError("the connection ended before the reply came") from request.match_error
+        what = "no reply matched" if request.sent else "send_interval gave the request no turn"
+        raise TimeoutError(f"{what} within {timeout:g} s") from request.match_error
 
     def recv(self, timeout: Duration | None = None) -> str | bytes:
         """Inside ``on_connect``, take the next message, which then never reaches ``on_frame``.
@@ -74,6 +95,11 @@ class RedriveConnection(Connection):
 
     def send(self, data: object, timeout: Duration | None = SEND_TIMEOUT) -> None:
         """A reply to an old message means nothing on another connection, so it is dropped."""
+
+    def request(
+        self, frame: object, match: Callable[[Any], object], timeout: Duration | None = REQUEST_TIMEOUT
+    ) -> str | bytes:
+        raise WSQueueError("on_frame made a request, but a redriven message has no connection")
 
     def recv(self, timeout: Duration | None = None) -> str | bytes:
         raise WSQueueError("ws.recv() works only inside on_connect: later messages go to on_frame")

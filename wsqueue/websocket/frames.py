@@ -83,13 +83,19 @@ def encode_close(code: int) -> bytes:
 
 def encode_message(data: object) -> bytes:
     """A frame of text for a str, a binary one for bytes, and one of JSON text for any other value."""
-    if isinstance(data, (bytes, bytearray, memoryview)):
-        return encode(BINARY, bytes(data))
-    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"), allow_nan=False)
+    message = as_message(data)
+    if isinstance(message, bytes):
+        return encode(BINARY, message)
     try:
-        return encode(TEXT, text.encode())
+        return encode(TEXT, message.encode())
     except UnicodeEncodeError:
         raise ValueError("text with a lone surrogate cannot be sent") from None
+
+
+def as_message(data: object) -> Data:
+    if isinstance(data, (bytes, bytearray, memoryview)):
+        return bytes(data)
+    return data if isinstance(data, str) else json.dumps(data, separators=(",", ":"), allow_nan=False)
 
 
 class Parser:

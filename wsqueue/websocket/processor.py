@@ -15,7 +15,7 @@ from wsqueue.core import checks, fork
 from wsqueue.core.checks import Duration
 from wsqueue.core.service import STOP_TIMEOUT, Run, Service
 from wsqueue.errors import Fatal, SourceClosed
-from wsqueue.websocket.buffer import Chunk
+from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.keyed_queue import HandlerCall, KeyedQueue, QueuedItem
 from wsqueue.websocket.source import WebSocketSource
 

@@ -7,22 +7,23 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
 from itertools import repeat
 from typing import Any
 
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import ConnectError, Fatal
-from wsqueue.events import Events
 from wsqueue.websocket import frames
-from wsqueue.websocket.buffer import BufferReader, Chunk, ItemBuffer
+from wsqueue.websocket.buffer import BufferReader, ItemBuffer
 from wsqueue.websocket.callbacks import call, retry_delay, wrong_result
-from wsqueue.websocket.connection import Connection
-from wsqueue.websocket.driver import ProtocolDriver
+from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
+from wsqueue.websocket.identity import Identifier
+from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.protocol import ConnectionEnded
+from wsqueue.websocket.report import SourceReporter
+from wsqueue.websocket.rotation import TICK, Attempt, Role, Rotator
 from wsqueue.websocket.settings import SourceSettings
 
 log = logging.getLogger(__name__)
@@ -32,37 +33,28 @@ _TIME_SLICE = 0.02
 _UNLIMITED = sys.maxsize
 
 
-@dataclass
-class SourceCounters:
-    upgrades: int = 0
-    connections: int = 0  # the upgrades that got through on_connect
-    failures: int = 0
-    disconnects: int = 0
-    timeouts: int = 0
-    messages: int = 0
-    bad_messages: int = 0
-    last_message: float | None = None  # by time.monotonic()
-
-
 class Receiver:
     def __init__(
         self,
         run: Run,
-        ws: Connection,
-        driver: ProtocolDriver,
+        attempt: Attempt,
+        rotator: Rotator,
         buffer: ItemBuffer,
         settings: SourceSettings,
-        counters: SourceCounters,
-        events: Events,
+        report: SourceReporter,
     ):
+        assert attempt.ws is not None and attempt.driver is not None
         self._run = run
-        self._ws = ws
-        self._driver = driver
+        self._attempt = attempt
+        self._ws = attempt.ws
+        self._driver = attempt.driver
+        self._rotator = rotator
         self._buffer = buffer
         self._settings = settings
-        self._counters = counters
-        self._events = events
+        self._counters = report.counters
+        self._report = report.bad_message
         self._id = uuid.uuid4().hex
+        self._identifier = None if settings.item_id is None else Identifier(settings.name, settings.item_id)
         self._heartbeat = settings.heartbeat
         self._next_beat = Deadline(settings.heartbeat_interval if settings.heartbeat else None)
         self._failure: Exception | None = None  # ends the connection once the messages already read are delivered
@@ -73,7 +65,7 @@ class Receiver:
         driver, stopping = self._driver, self._run.stopping
         while True:
             limit, limit_bytes = self._await_room()
-            timeout = self._heartbeat_if_due()
+            timeout = self._run_timers()
             if driver.reconnect_requested:
                 break
             if stopping.is_set() or self._failure is not None:
@@ -88,7 +80,7 @@ class Receiver:
             self._deliver(batch, limit)
         if self._failure is not None:
             raise self._failure
-        if stopping.is_set():
+        if stopping.is_set() and self._attempt.role is Role.CURRENT:
             self._buffer.end(self._run)
             self._linger()
 
@@ -96,23 +88,39 @@ class Receiver:
         """Wait until items and bytes may be added, and return how many. After a stop, all that was read is added."""
         driver = self._driver
         while not self._run.stopping.is_set() and not driver.reconnect_requested:
+            if self._attempt.role is Role.CANDIDATE:
+                if room := self._rotator.room():
+                    return room
+                driver.pause(min(TICK, self._run_timers()))
+                continue
             if room := self._buffer.room(self._run):
                 self._reading_ahead = False
                 return room
             if wait := driver.until_read_ahead():
-                driver.pause(min(wait, self._heartbeat_if_due()))
-            elif spare := self._buffer.read_ahead_room(self._run):
+                driver.pause(min(wait, self._run_timers()))
+            elif spare := self._buffer.read_ahead_room(self._run, for_reply=driver.awaits_reply):
                 self._reading_ahead = True
                 return _UNLIMITED, spare
             else:
-                driver.pause(self._heartbeat_if_due())
+                driver.pause(self._run_timers())
         return _UNLIMITED, _UNLIMITED
 
     def _linger(self) -> None:
         """Stay open while an attached reader drains, so that it can still acknowledge to the feed."""
         run, driver = self._run, self._driver
         while not self._buffer.settled(run) and not run.deadline.passed and not driver.reconnect_requested:
-            driver.pause(run.deadline.left(self._heartbeat_if_due()))
+            timeout = run.deadline.left(self._run_timers())
+            if not driver.awaits_reply:
+                driver.pause(timeout)
+            else:
+                with suppress(ConnectionEnded):
+                    driver.receive_without_timeouts(READ_AHEAD, timeout)  # the stop has ended the items
+
+    def _run_timers(self) -> float:
+        """Do what is due. Returns the seconds until something is again."""
+        if self._identifier is None:
+            return self._heartbeat_if_due()
+        return min(self._heartbeat_if_due(), self._rotator.tick(self._attempt))
 
     def _heartbeat_if_due(self) -> float:
         """Send the heartbeat if it is due. Returns the seconds until the next."""
@@ -139,7 +147,7 @@ class Receiver:
                     self._report(message.error, str(message.error))
         if self._settings.on_frame is None:
             if not self._driver.reconnect_requested:
-                self._buffer.add(self._run, Chunk(batch.messages, self._id, arrived, batch.size))
+                self._add(batch.messages, arrived, batch.size)
             return
         messages = iter(batch.messages)
         while self._call_on_frame(self._settings.on_frame, messages, room, arrived):
@@ -150,12 +158,12 @@ class Receiver:
     def _keep_alive(self, timeout: float) -> None:
         """Between calls of ``on_frame``, send the heartbeat, our pings and the answers to the server's."""
         self._answer_pings()
-        self._driver.pause(min(timeout, self._heartbeat_if_due()))
+        self._driver.pause(min(timeout, self._run_timers()))
 
     def _answer_pings(self) -> None:
         """If ``on_frame`` is what makes the source lag, read ahead of it."""
         if not self._driver.until_read_ahead() and not self._run.stopping.is_set():
-            self._driver.read_ahead(self._buffer.read_ahead_room(self._run))
+            self._driver.read_ahead(self._buffer.read_ahead_room(self._run, for_reply=self._driver.awaits_reply))
 
     def _call_on_frame(
         self, on_frame: Callable[[Any, Any], Any], messages: Iterator[Any], room: int, arrived: float
@@ -169,7 +177,7 @@ class Receiver:
         size = 0
         until = clock() + _TIME_SLICE
         try:
-            with ingest.on_frame_lock if ingest else nullcontext():
+            with ingest.on_frame_lock if ingest else self._rotator.on_frame_lock if self._identifier else nullcontext():
                 for message in messages:
                     if driver.reconnect_requested:
                         return False
@@ -197,7 +205,7 @@ class Receiver:
                     return False
         finally:
             if items:
-                self._buffer.add(self._run, Chunk(items, self._id, arrived, size, origins or None))
+                self._add(items, arrived, size, origins or None)
         self._on_frame_failed(message, failure, ingest, arrived)
         return True
 
@@ -230,10 +238,17 @@ class Receiver:
                 self._failure = self._failure or ConnectionEnded("the server is not reading")
         if items:
             origins = [message, *repeat(None, len(items) - 1)]
-            self._buffer.add(self._run, Chunk(items, self._id, arrived, message.__sizeof__(), origins))
+            self._add(items, arrived, message.__sizeof__(), origins)
 
-    def _report(self, error: Exception, reason: str) -> None:
-        name = self._settings.name
-        self._counters.bad_messages += 1
-        log.error("%s got a bad message: %s", name, reason, exc_info=error if error.__traceback__ else None)
-        self._events.emit(f"{name}.message.failed", error=type(error).__name__)
+    def _add(self, items: list[Any], arrived: float, size: int, origins: list[Any] | None = None) -> None:
+        if self._identifier is None:
+            self._buffer.add(self._run, Chunk(items, self._id, arrived, size, origins, self._attempt.coverage))
+            return
+        ids, fatal = self._identifier.identify(items)
+        count = len(ids)
+        while fatal and origins and origins[count] is None:  # all of a message's items or none
+            count -= 1
+        if count:
+            self._rotator.add(self._attempt, Chunk(items, self._id, arrived, size, origins, None, ids).part(0, count))
+        if fatal:
+            raise fatal

@@ -9,6 +9,8 @@ from typing import Any
 
 from wsqueue.backoff import RetryDelay
 from wsqueue.websocket.address import Address
+from wsqueue.websocket.overlap import HoldLimits
+from wsqueue.websocket.subscriptions import Subscriptions
 
 
 @dataclass(repr=False)
@@ -31,6 +33,12 @@ class SourceSettings:
     subprotocols: tuple[str, ...]
     proxy: Address | bool  # True for the environment's
     compression: bool
+    send_interval: float
+    item_id: Callable[[Any], object] | None
+    rotate_after: float | None
+    overlap: float
+    hold_limits: HoldLimits
+    subscriptions: Subscriptions
 
     def tls(self) -> ssl.SSLContext:
         """The default is made at the first wss:// connection, because loading the system's certificates is slow."""

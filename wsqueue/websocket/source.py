@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from wsqueue.backoff import Backoff, BackoffArgument, retry_delay
 from wsqueue.core import checks, fork, frontend
@@ -18,12 +18,19 @@ from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
 from wsqueue.websocket import address, frames
 from wsqueue.websocket.address import Headers
 from wsqueue.websocket.buffer import BufferReader, ItemBuffer
-from wsqueue.websocket.connection import SEND_TIMEOUT, Connection
-from wsqueue.websocket.receiver import SourceCounters
+from wsqueue.websocket.connection import REQUEST_TIMEOUT, SEND_TIMEOUT, Connection
+from wsqueue.websocket.driver import SendRefused
+from wsqueue.websocket.overlap import HoldLimits
 from wsqueue.websocket.reconnect import ReconnectLoop
+from wsqueue.websocket.report import SourceCounters, SourceReporter
 from wsqueue.websocket.settings import SourceSettings
+from wsqueue.websocket.subscriptions import Subscription, Subscriptions
+
+T = TypeVar("T")
 
 _MIB = 1024 * 1024
+# A rotation or a standby must hold seconds of the feed, where the buffer only evens out bursts.
+_HELD_BUFFERS = 10
 _BACKOFF = Backoff()
 _NEVER = Deadline(None)
 
@@ -35,6 +42,10 @@ class WebSocketSource(Service):
     :param headers: A dict or pairs, or a callable that is asked for them before every attempt.
     :param on_connect: Called with the :class:`Connection` after every upgrade, to log in and subscribe.
     :param on_frame: Called with each message and the connection. Returns a list of items or None, or yields items.
+    :param item_id: Gives the id of an item's event, or None for an item that has no identity. Each event comes once.
+    :param rotate_after: The age at which a connection is replaced without a gap. It needs ``item_id``.
+    :param overlap: For how long a rotation keeps both connections, once the new one is subscribed.
+    :param send_interval: The least time between a connection's outgoing messages, other than heartbeats.
     :param heartbeat: A message to send every ``heartbeat_interval``, or a callable that makes one.
     :param ping_interval: The silence after which a ping is sent, or None for no pings.
     :param ping_timeout: The further silence after which the connection is dropped, or None for never.
@@ -63,6 +74,10 @@ class WebSocketSource(Service):
         headers: Headers | Callable[[], Headers | None] | None = None,
         on_connect: Callable[[Connection], object] | None = None,
         on_frame: Callable[[Any, Connection], list[Any] | Iterator[Any] | None] | None = None,
+        item_id: Callable[[Any], object] | None = None,
+        rotate_after: Duration | None = None,
+        overlap: Duration = 5,
+        send_interval: Duration = 0,
         heartbeat: object = None,
         heartbeat_interval: Duration = 20,
         ping_interval: Duration | None = 20,
@@ -103,7 +118,18 @@ class WebSocketSource(Service):
             subprotocols=_subprotocols(subprotocols),
             proxy=bool(proxy) if proxy is None or isinstance(proxy, bool) else address.parse_proxy(proxy),
             compression=checks.instance("compression", compression, bool),
+            send_interval=checks.seconds("send_interval", send_interval, zero=True),
+            item_id=checks.optional_function("item_id", item_id),
+            rotate_after=checks.optional_seconds("rotate_after", rotate_after),
+            overlap=checks.seconds("overlap", overlap, zero=True),
+            hold_limits=HoldLimits(_HELD_BUFFERS * buffer_size, buffer_bytes),
+            subscriptions=Subscriptions(),
         )
+        if rotate_after is not None and item_id is None:
+            raise ValueError("rotate_after needs item_id, to recognise the events that come on both connections")
+        self.item_id = item_id
+        self.overlap = self._settings.overlap
+        self.hold_limits = self._settings.hold_limits
         self._reset()
         super().__init__()
 
@@ -116,7 +142,7 @@ class WebSocketSource(Service):
         self._reset()  # what was buffered is the parent's to read
 
     def _new_run(self) -> ReconnectLoop:
-        return ReconnectLoop(self._settings, self._buffer, self._counters, self.events)
+        return ReconnectLoop(self._settings, self._buffer, SourceReporter(self.name, self._counters, self.events))
 
     def __repr__(self) -> str:
         url = self._settings.url
@@ -161,23 +187,58 @@ class WebSocketSource(Service):
     @property
     def connected(self) -> bool:
         """Whether a connection is up, with its ``on_connect`` done."""
-        return self._established() is not None
-
-    def _established(self) -> Connection | None:
         fork.notice()
-        return None if self.latest_run is None else self.latest_run.established
+        return self.latest_run is not None and self.latest_run.established is not None
 
     def send(self, data: object, timeout: Duration | None = SEND_TIMEOUT) -> None:
         """:meth:`Connection.send` on the connection that is up. Raises :class:`ConnectError` if there is none."""
-        if (ws := self._established()) is None:
-            raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
-        ws.send(data, timeout)
+        self._on_connection(lambda ws: ws.send(data, timeout))
+
+    def request(
+        self, frame: object, match: Callable[[Any], object], timeout: Duration | None = REQUEST_TIMEOUT
+    ) -> str | bytes:
+        """:meth:`Connection.request` on the connection that is up. Raises :class:`ConnectError` if there is none."""
+        return self._on_connection(lambda ws: ws.request(frame, match, timeout))
+
+    def _on_connection(self, send: Callable[[Connection], T]) -> T:
+        fork.notice()
+        run, tried = self.latest_run, None
+        while run is not None and (ws := run.connection_for_sending()) is not None:
+            try:
+                return send(ws)
+            except SendRefused:  # a rotation may have replaced it just now
+                if ws is tried:
+                    raise
+                tried = ws
+        raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
+
+    def subscribe(self, name: str, frame: object, *, unsubscribe: object = None) -> None:
+        """Send ``frame`` now if there is a connection, and after every ``on_connect``. It does not wait.
+
+        ``unsubscribe`` is the frame that ends the subscription. Another frame under the same name replaces it.
+        """
+        ending = None if unsubscribe is None else _message("unsubscribe", unsubscribe)
+        fork.notice()
+        self._settings.subscriptions.change(checks.name("name", name), Subscription(_message("frame", frame), ending))
+
+    def unsubscribe(self, name: str) -> None:
+        """Forget the subscription, if there is one, and send its ``unsubscribe`` frame where it had been sent."""
+        fork.notice()
+        self._settings.subscriptions.change(checks.name("name", name), None)
 
     def reconnect(self) -> None:
         """End the current connection, if there is one, and open another after the backoff."""
         fork.notice()
-        if self.latest_run is not None and (ws := self.latest_run.connection):
-            ws.reconnect()
+        if self.latest_run is not None:
+            self.latest_run.reconnect()
+
+    def rotate(self) -> None:
+        """Begin to replace the connection without a gap, unless there is none or that has begun. It does not wait."""
+        if self.item_id is None:
+            raise WSQueueError("rotate() needs item_id, to recognise the events that come on both connections")
+        fork.notice()
+        if self.latest_run is not None:
+            self.latest_run.rotate()
 
     def stats(self) -> dict[str, Any]:
         """The source's statistics, as a flat dict."""
@@ -190,6 +251,9 @@ class WebSocketSource(Service):
             "disconnects": counters.disconnects,
             "failures": counters.failures,
             "timeouts": counters.timeouts,
+            "rotations": counters.rotations,
+            "failed_rotations": counters.failed_rotations,
+            "gaps": counters.gaps,
             "messages": counters.messages,
             "bad_messages": counters.bad_messages,
             "items": buffer.added,
@@ -219,6 +283,15 @@ class WebSocketSource(Service):
 def _deadline(timeout: Duration | None) -> Deadline:
     fork.notice()
     return _NEVER if timeout is None else Deadline(checks.seconds("timeout", timeout, zero=True))
+
+
+def _message(argument: str, data: object) -> frames.Data:
+    """The data as it is now, whatever its owner changes in it later."""
+    try:
+        frames.encode_message(message := frames.as_message(data))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{argument} must be text, bytes or a JSON value: {error}") from None
+    return message
 
 
 def _heartbeat(heartbeat: object) -> Callable[[], object] | None:

@@ -1,0 +1,130 @@
+"""The rules of ids and of a rotation, on a simulated clock."""
+
+import random
+import uuid
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wsqueue import Fatal
+from wsqueue.websocket.chunk import Chunk
+from wsqueue.websocket.identity import DUPLICATE, Identifier, RecentIds
+from wsqueue.websocket.overlap import HoldLimits, Overlap
+
+SYMBOLS = 5
+
+
+def arrivals(chance, start, delay, skew):
+    """When a connection that subscribes at ``start`` gets each event. Event n happens at n hundredths of a second."""
+    delays = [delay + chance.uniform(0, skew) for _ in range(SYMBOLS)]
+    return sorted((n / 100 + delays[n % SYMBOLS], n) for n in range(int(start * 100), 2500))
+
+
+def rotate(old, new, seconds, limit, cut_at=None):
+    """The events as they are delivered if the new connection subscribes at 5 s, and whether that passed as seamless."""
+    recent, delivered, idle = RecentIds(10**6), [], 0
+    overlap = Overlap(recent, seconds, HoldLimits(limit, 10**9))
+    overlap.subscribed(5)
+    old, new = old[::-1], new[::-1]
+
+    def deliver(events):
+        marked = recent.mark_duplicates(list(map(str, events)), 0)
+        delivered.extend(n for n, id in zip(events, marked, strict=True) if id != DUPLICATE)
+
+    for now in (tick / 20 for tick in range(1000)):
+        while new and new[-1][0] <= now and overlap.room():
+            n = new.pop()[1]
+            overlap.hold(Chunk([n], "new", now, 1, ids=[str(n)]))
+        while old and old[-1][0] <= now:
+            n = old.pop()[1]
+            overlap.delivered([str(n)])
+            deliver([n])
+        idle += 0.04
+        seamless = overlap.seamless_if_cut(now) if cut_at and now >= cut_at else overlap.verdict(now, idle)
+        if seamless is not None:
+            held = [n for chunk in overlap.release() for n in chunk.items]
+            assert len(held) <= limit
+            deliver(held + [n for _, n in reversed(new)])
+            return delivered, seamless
+    raise AssertionError("the rotation never ended")
+
+
+def in_order(events):
+    return all((own := [n for n in events if n % SYMBOLS == s]) == sorted(set(own)) for s in range(SYMBOLS))
+
+
+@given(st.integers(), st.floats(0, 2), st.floats(0, 2), st.sampled_from([300, 10**6]))
+def test_each_event_comes_once_and_in_order_whichever_connection_is_ahead(seed, old_delay, new_delay, limit):
+    chance = random.Random(seed)
+    events, seamless = rotate(arrivals(chance, 0, old_delay, 0.5), arrivals(chance, 5, new_delay, 0.5), 5, limit)
+    assert seamless and in_order(events) and sorted(events) == list(range(2500))
+
+
+@given(st.integers(), st.floats(0, 2))
+def test_the_old_connection_stays_beyond_the_overlap_until_it_has_caught_up(seed, old_delay):
+    chance = random.Random(seed)
+    events, seamless = rotate(arrivals(chance, 0, old_delay, 0.3), arrivals(chance, 5, 0, 0.1), 0.5, 10**6)
+    assert seamless and in_order(events) and len(events) == 2500
+
+
+@given(st.integers(), st.floats(0, 1), st.floats(5, 8))
+def test_a_cut_that_loses_events_never_passes_as_seamless(seed, old_delay, cut_at):
+    chance = random.Random(seed)
+    events, seamless = rotate(arrivals(chance, 0, old_delay, 0.5), arrivals(chance, 5, 0, 0), 5, 10**6, cut_at)
+    assert in_order(events) and (len(events) == 2500 or not seamless) and (seamless or cut_at < 7.2)
+
+
+def test_a_quiet_feed_is_not_changed_while_the_old_connection_has_unread_messages():
+    overlap = Overlap(RecentIds(10), 5, HoldLimits(10, 1000))
+    overlap.subscribed(0)
+    assert [overlap.verdict(now, idle) for now, idle in [(4, 0), (5, 1), (60, 1), (61, 2)]] == [None, None, None, True]
+
+
+@given(st.lists(st.lists(st.sampled_from([None, *"abcdefghijkl"]), max_size=6)))
+def test_exactly_the_repeated_ids_are_marked(chunks):
+    recent, seen = RecentIds(100), set()
+    for ids in chunks:
+        expected = [id and (DUPLICATE if id in seen else seen.add(id) or id) for id in ids]
+        assert recent.mark_duplicates(ids, 0) == expected
+
+
+def test_ids_are_forgotten_by_count_and_by_age():
+    recent = RecentIds(3000, max_age=100)
+    for start in range(0, 100_000, 50):
+        recent.mark_duplicates([str(n) for n in range(start, start + 50)], 0)
+        assert min(start, 3000) <= len(recent) <= 4200
+    assert recent.mark_duplicates(["0", "97000"], 100) == ["0", DUPLICATE]
+    assert recent.mark_duplicates(["0", "97000"], 102) == [DUPLICATE, "97000"]
+
+
+def test_selecting_keeps_the_items_of_one_message_together():
+    chunk = Chunk(list("abcde"), "c", 0, 50, ["ab", None, "cd", None, "e"], ids=list("abcde"))
+    chunk = chunk.select([False, False, False, True, True])
+    assert (chunk.items, chunk.origins, chunk.ids) == (list("cde"), ["cd", None, "e"], [DUPLICATE, "d", "e"])
+
+
+def test_what_item_id_may_give(caplog):
+    def item_id(item):
+        if isinstance(item, Exception):
+            raise item
+        return item
+
+    identify, one = Identifier("feed", item_id).identify, uuid.UUID(int=1)
+    assert identify([1, "é", ("BTC", 7), one, None]) == (["1", "é", "BTC:7", str(one), None], None)
+    assert not caplog.records
+    for bad in (1.5, True, "", "a\0", "\ud800", "x" * 201, 10**5000, KeyError(), StopIteration()):
+        assert identify([bad]) == ([None], None) and identify(["a", bad, "b"]) == (["a", None, "b"], None)
+    assert len(caplog.records) == 4  # one for each type of error
+    assert identify([1, fatal := Fatal("no"), 2]) == (["1"], fatal)
+
+
+@pytest.mark.parametrize("limits", [HoldLimits(3, 10**6), HoldLimits(10**6, 1000)])
+def test_what_is_held_is_bounded_and_makes_room_as_the_old_connection_catches_up(limits):
+    overlap = Overlap(RecentIds(10), 5, limits)
+    for id in "abc":
+        assert overlap.room()
+        overlap.hold(Chunk([id], "new", 0, 100, ids=[id]))
+    assert overlap.room() is None
+    overlap.delivered("a")
+    assert overlap.room()

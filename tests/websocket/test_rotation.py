@@ -1,0 +1,195 @@
+"""Replacing a connection without a gap, against an exchange that cannot resume."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.docs import blocks
+from tests.support.exchange import Exchange, trade_id
+from tests.support.feeds import PATIENCE
+from tests.websocket.watching import Watched, until
+from wsqueue import Fatal, WSQueueError
+from wsqueue.testing import Feed
+
+
+def source_of(exchange, *symbols, **options):
+    return exchange.subscribe(Watched(exchange.url, **{"item_id": trade_id, "overlap": 0.4, **options}), *symbols)
+
+
+def read_on(source, exchange):
+    """The trades so far, and on until one from half a second from now."""
+    trades, until_trade = [], exchange.now() + exchange.rate // 2
+    while not trades or trades[-1]["id"] < until_trade:
+        trades.append(json.loads(source.get(PATIENCE)))
+    return trades
+
+
+def test_every_event_comes_once_and_in_order_through_rotations(soak):
+    with Exchange(delay=lambda number: 0.15 * (number % 2)) as exchange:
+        with source_of(exchange, rotate_after=0.1, buffer_size=10**6) as source:
+            for _ in range(200 if soak else 4):
+                source.event("rotated")
+            trades = read_on(source, exchange)
+            assert source.kinds().count("status") == 1 and not source.stats()["gaps"]
+        assert not exchange.missing(trades)
+        until(lambda: not exchange.open)
+
+
+def test_a_rotation_waits_for_a_reader_that_has_fallen_behind():
+    with Exchange() as exchange, source_of(exchange, buffer_size=5) as source:
+        until(lambda: exchange.clients and exchange.clients[0].sent > 100)
+        source.rotate()
+        until(lambda: len(exchange.clients) == 2 and exchange.clients[1].sent > 400)
+        assert not source.stats()["rotations"]
+        trades = read_on(source, exchange)
+        while not source.stats()["rotations"]:
+            trades += read_on(source, exchange)
+        assert not exchange.missing(trades + read_on(source, exchange)) and not source.stats()["gaps"]
+
+
+def test_subscriptions_that_change_during_a_rotation_end_up_right():
+    connecting, go_on = threading.Event(), threading.Event()
+
+    def on_connect(ws):
+        if ws.number == 2:
+            connecting.set()
+            go_on.wait(PATIENCE)
+
+    with Exchange() as exchange, source_of(exchange, 0, 1, 2, on_connect=on_connect, overlap=1) as source:
+        source.event("success")
+        source.rotate()
+        assert connecting.wait(PATIENCE)
+        source.unsubscribe("0"), exchange.subscribe(source, 3)
+        until(lambda: set(exchange.clients[0].next) == {1, 2, 3})
+        go_on.set()
+        until(lambda: exchange.clients[1].sent)
+        source.unsubscribe("1"), exchange.subscribe(source, 4)
+        source.event("rotated")
+        trades = read_on(source, exchange)
+        assert [set(client.next) for client in exchange.clients] == [{2, 3}, {2, 3, 4}]
+        assert not exchange.missing(trades) and not source.stats()["gaps"]
+
+
+def test_if_the_new_connection_fails_the_old_stays_and_gets_what_was_subscribed_meanwhile():
+    with Exchange() as exchange, source_of(exchange, 0, overlap=3600) as source:
+        source.event("success")
+        source.rotate()
+        until(lambda: len(exchange.clients) == 2 and exchange.clients[1].sent)
+        exchange.subscribe(source, 1)
+        until(lambda: 1 in exchange.clients[1].next)
+        exchange.clients[1].cut()
+        source.event("rotation_failed")
+        trades = read_on(source, exchange)
+        assert not exchange.missing(trades) and {trade["symbol"] for trade in trades} == {0, 1}
+        assert source.kinds() == ["success", "status", "rotation_failed"] and len(exchange.clients) == 2
+
+
+def test_if_the_old_connection_ends_during_the_overlap_the_new_one_fills_in():
+    with Exchange(delay=lambda number: 0.15 * (number % 2)) as exchange, source_of(exchange, overlap=3600) as source:
+        source.event("success")
+        source.rotate()
+        until(lambda: len(exchange.clients) == 2 and exchange.clients[1].sent > 400)
+        exchange.clients[0].cut()
+        assert not exchange.missing(read_on(source, exchange))
+        assert source.kinds() == ["success", "status", "disconnected", "status", "success", "status"]
+
+
+def test_a_feed_that_refuses_a_second_connection_is_not_hammered():
+    with Exchange(second="refused") as exchange, source_of(exchange, rotate_after=0.1) as source:
+        assert "409" in source.event("rotation_failed")["reason"]
+        assert not exchange.missing(read_on(source, exchange))
+        assert exchange.refused <= 2 and len(exchange.clients) == 1
+
+
+def test_a_feed_that_closes_the_old_connection_is_a_reconnect_with_its_gap(caplog):
+    with Exchange(second="closes the old") as exchange, source_of(exchange) as source:
+        trades = read_on(source, exchange)
+        source.rotate()
+        gap = source.event("gap")
+        missing = exchange.missing(trades + read_on(source, exchange))
+        assert missing and exchange.covered(missing, [gap]) and f"from {gap['since']} to {gap['until']}" in caplog.text
+        assert len(exchange.clients) == 2 and source.stats()["gaps"] == 1
+
+
+def test_a_request_on_the_old_connection_still_gets_its_reply():
+    with Feed() as feed, Watched(feed.url, item_id=str, overlap=0) as source, ThreadPoolExecutor(1) as pool:
+        source.event("success")
+        asking = pool.submit(source.request, "ask", "answer".__eq__, PATIENCE)
+        feed.connections[0].recv()
+        source.rotate()
+        source.event("rotated")
+        source.send("on the new one")
+        feed.connections[0].send("answer")
+        assert (asking.result(), feed.connections[1].recv()) == ("answer", "on the new one")
+
+
+def test_no_request_fails_through_rotations():
+    with Exchange() as exchange, source_of(exchange, 0, rotate_after=0.01, overlap=0) as source:
+        source.event("success")
+        while source.stats()["rotations"] < 5:
+            assert source.request({"ask": 1}, lambda text: "answer" in text) == '{"answer": 1}'
+
+
+def test_a_callback_answers_on_its_own_connection_and_items_without_an_id_come_from_both():
+    def on_frame(text, ws):
+        source.send(f"pong {ws.number}")
+        return [text]
+
+    with Feed(["ping"]) as feed:
+        source = Watched(feed.url, on_frame=on_frame, item_id=lambda text: None, overlap=0.5)
+        with source:
+            assert source.get(PATIENCE) == "ping"
+            source.rotate()
+            assert source.get(PATIENCE) == "ping"
+            assert [connection.recv() for connection in feed.connections] == ["pong 1", "pong 2"]
+
+
+def test_what_a_feed_repeats_after_a_reconnect_is_dropped():
+    def server(connection):
+        connection.send(*range(connection.number + 2))
+
+    with Feed(server) as feed, Watched(feed.url, item_id=int) as source:
+        assert source.take(3, PATIENCE) == ["0", "1", "2"]
+        feed.cut()
+        assert source.get(PATIENCE) == "3"
+
+
+def test_a_stop_during_a_rotation_ends_both_connections_and_a_restart_works():
+    with Exchange() as exchange, source_of(exchange, overlap=3600) as source:
+        source.event("success")
+        source.rotate()
+        until(lambda: len(exchange.clients) == 2)
+        assert source.stop(PATIENCE)
+        until(lambda: not exchange.open)
+        assert not exchange.missing(map(json.loads, source))
+        assert source.start().get(PATIENCE)
+
+
+def test_fatal_in_item_id_ends_the_source_after_the_earlier_items():
+    def item_id(text):
+        if text == "2":
+            raise Fatal("no")
+
+    with Feed([1, 2, 3]) as feed, Watched(feed.url, item_id=item_id) as source:
+        assert source.get(PATIENCE) == "1"
+        with pytest.raises(Fatal):
+            source.get(PATIENCE)
+
+
+def test_a_rotation_needs_item_id():
+    with pytest.raises(ValueError, match="rotate_after needs item_id"):
+        Watched("ws://localhost", rotate_after=60)
+    with pytest.raises(WSQueueError, match="needs item_id"):
+        Watched("ws://localhost").rotate()
+
+
+def test_the_manual(capsys):
+    def server(connection):
+        connection.send({"id": 1, "for": json.loads(connection.recv())["subscribe"]})
+        connection.send({"answer": json.loads(connection.recv())["ask"]})
+
+    with Feed(server) as feed:
+        exec(blocks("websocket-sessions.rst")[0].replace("wss://example.com/feed", feed.url), {})
+    assert capsys.readouterr().out.splitlines() == ['{"id": 1, "for": "BTC"}', '{"answer": 1}']
