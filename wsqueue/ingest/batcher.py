@@ -88,7 +88,7 @@ class Batcher:
                             records = [self._bad_message(item, arrival)] if dead else convert(item, arrival, keys)
                         except Exception as error:
                             records, dead = [self._dead_letter(chunk, index, arrival, keys, error)], True
-                        repeated = bool(tracker and tracker.repeats and tracker.is_repeat(item, position, records))
+                        repeated = tracker.is_repeat(item, position, records) if tracker and tracker.repeats else False
                         if position_error is not None and not dead and not repeated:
                             self._position_failed(position_error)
                         break

@@ -45,9 +45,11 @@ class CheckpointUpdate(NamedTuple):
 
 def check_position(position: Any) -> Any:
     """The position as the JSON value that is saved. Raises ``SerializationError`` if there is none."""
+    if _is_scalar(position):
+        return position
     if isinstance(position, tuple):
         position = list(position)
-    if not (all(map(_is_scalar, position)) if type(position) is list else _is_scalar(position)):
+    if type(position) is not list or not all(map(_is_scalar, position)):
         codec.dumps(position, "the position")
     return position
 

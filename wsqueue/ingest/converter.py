@@ -27,7 +27,7 @@ class Arrival:
 
 class Converter:
     def __init__(self, publisher: Publisher, transform: Transform | None, key: Callable[[Any], Key | None] | None):
-        self._publisher = publisher
+        self._encode, self._record = publisher.encode, publisher.record
         self._transform = checks.optional_function("transform", transform)
         self._key = checks.optional_function("key", key)
         self._has_callbacks = transform is not None or key is not None
@@ -38,20 +38,22 @@ class Converter:
             key = None if self._key is None else self.key_of(item)
             if isinstance(item, str):
                 return [make_record(as_json(item), False, DEFAULT_TYPE, key, arrival.json)]
-            return [make_record(*self._publisher.encode(item), DEFAULT_TYPE, key, arrival.json)]
+            return [make_record(*self._encode(item), DEFAULT_TYPE, key, arrival.json)]
         if (result := self._transform(item)) is None:
             return []
         records = []
         message = None
+        several = type(result) is not Message and isinstance(result, (list, tuple, Iterator))  # Iterator's test is slow
+        messages: Any = result if several else (result,)
         try:
-            for message in result if isinstance(result, (list, tuple, Iterator)) else [result]:
+            for message in messages:
                 if not isinstance(message, Message):
                     raise TypeError(
                         f"transform must return a Message, a list of them or None, not {type(message).__name__}"
                     )
                 own = message.metadata
                 metadata = codec.dumps(arrival.fields | own, "the metadata") if own else arrival.json
-                records.append(self._publisher.record(message, message.key or self.key_of(item), metadata))
+                records.append(self._record(message, message.key or self.key_of(item), metadata))
         except Exception:
             if isinstance(message, Message) and message.key:
                 keys.append(message.key)

@@ -138,7 +138,8 @@ class Leader:
             self._report.batches_lost(lost)
         arrived = self._release(len(batch.items))
         dead = len(batch.records) - countOf(map(itemgetter(ERROR), batch.records), None)
-        duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in batch.marks if mark[REPEAT])
+        repeats = filter(itemgetter(REPEAT), batch.marks)
+        duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in repeats)
         if stored or not duplicates:
             self._report.last_item_at = arrived
         self._report.stored(stored - dead, duplicates, dead)

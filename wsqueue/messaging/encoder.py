@@ -7,7 +7,7 @@ from itertools import islice
 
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import BaseMessage, Message, Publishable
-from wsqueue.messaging.row import Record, make_record, size_of
+from wsqueue.messaging.row import Record, size_of
 
 _BYTES = (bytes, bytearray)
 
@@ -24,16 +24,18 @@ class Encoder:
 
     def record(self, message: Publishable, key: str | None = None, metadata: str | None = None) -> Record:
         """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace the message's."""
-        if isinstance(message, BaseMessage):
-            return message.as_record()
         if not isinstance(message, Message):
+            if isinstance(message, BaseMessage):
+                return message.as_record()
             raise TypeError(f"expected a Message, not {type(message).__name__}")
         if metadata is None and message.metadata:
             metadata = codec.dumps(message.metadata, "the metadata")
-        text = None if message.json_text is None else message.unedited_text()
-        payload, is_bytes = self.encode(message.payload) if text is None else (text, False)
-        return make_record(
-            payload, is_bytes, message.type, key or message.key, metadata,
+        text, is_bytes = None if message.json_text is None else message.unedited_text(), False
+        if text is None:
+            payload = message.payload
+            text, is_bytes = (self._dumps(payload), False) if type(payload) is dict else self.encode(payload)
+        return (
+            text, is_bytes, message.type, key or message.key, metadata,
             message.dedupe_id, message.priority, message.schema_version, None, message.tenant,
         )  # fmt: skip
 
