@@ -95,6 +95,7 @@ BENCHMARKS = [
         "consume",
         {
             "wsqueue": backlog("wsqueue", 300_000),
+            "wsqueue, two processes": backlog("wsqueue", 300_000, consumers=2),
             "pgmq": backlog("pgmq", 100_000, batch=5000, connections=2),
             "pgqueuer": backlog("pgqueuer", 20_000, batch=1000),
             "procrastinate": backlog("procrastinate", 1000, concurrency=8),
@@ -103,7 +104,11 @@ BENCHMARKS = [
             "Redis Streams, two processes": backlog("redis", 300_000, batch=2000, consumers=2),
             "bare loop": backlog("bare", 100_000),
         },
-        [Row("Consume, reading the payload", against=PEERS, beside=("bare loop",), floor=2.5, goal=5)],
+        [
+            Row("Consume, reading the payload", against=PEERS, beside=("bare loop",), floor=2.5, goal=5),
+            Row("Consume, one process each", against=("Redis Streams",)),
+            Row("Consume, two processes each", "wsqueue, two processes", against=("Redis Streams, two processes",)),
+        ],
     ),
     Benchmark(
         "consume-insert",
