@@ -211,3 +211,12 @@ def test_no_header_raises_or_holds_a_pool_for_long(headers):
         limiter.run(int, "q")
     clock.advance(MAX_WAIT)
     assert limiter.run(lambda: "free", "q") == "free"
+
+
+def test_a_tenants_handler_does_not_wait_out_a_long_refusal_of_its_first_request(connect, broker):
+    client = connect((429, {"Retry-After": "3000"}), timeout=None)
+    broker.publish("t", 0, tenant="spent")
+    with ThreadPoolExecutor() as threads, client.limiter:
+        assert threads.submit(broker.process, "default", lambda message: client.send()).result(10) == 0
+    [message] = broker.peek()
+    assert (message.state, message.attempts, len(client.api.log)) == ("retry", 0, 1)

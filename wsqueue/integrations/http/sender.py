@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Generic, Protocol, TypeVar
 
 from wsqueue.backoff import Backoff
-from wsqueue.core import checks
+from wsqueue.core import checks, scope
 from wsqueue.integrations.http.headers import LimitHeaders
 from wsqueue.limiter import Grant, RateLimiter
 from wsqueue.limiter.keys import Key
@@ -64,9 +64,11 @@ class LimitedSender(Generic[Request]):
         """
         key = self._key(request) if callable(self._key) else self._key
         cost = self._cost(request) if callable(self._cost) else self._cost
-        attempt = 0
+        # A request that the service refuses has begun nothing, so its retry is still the handler's first call.
+        first_wait = (scope.current.get() or scope.Scope()).first_wait or scope.FirstWait()
+        attempt, longest_wait = 0, first_wait.seconds
         while True:
-            attempt += 1
+            attempt, first_wait.seconds = attempt + 1, longest_wait
             with ExitStack() as slot, ExitStack() as unwanted:
                 grant = slot.enter_context(self._limiter.slot(self._queue, cost=cost, key=key))
                 response = transmit()
