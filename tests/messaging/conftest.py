@@ -1,5 +1,7 @@
 import queue
+from contextlib import closing
 
+import psycopg2
 import pytest
 
 from tests.support import eventually
@@ -84,3 +86,13 @@ def empties(broker, queue="default", timeout=20):
 
 def fail(message):
     raise RuntimeError("boom")
+
+
+def rows_read(server, table, sql):
+    """How many of the table's rows the SQL reads."""
+    with closing(psycopg2.connect(server.dsn)) as conn, conn.cursor() as cursor:
+        cursor.execute(sql)
+        cursor.execute(
+            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relid = %s::regclass", [table]
+        )
+        return cursor.fetchone()[0]

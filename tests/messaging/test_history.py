@@ -5,7 +5,7 @@ import threading
 import psycopg2.extensions
 import pytest
 
-from tests.messaging.conftest import fail, payloads, reaches
+from tests.messaging.conftest import fail, payloads, reaches, rows_read
 from tests.messaging.test_blocks import fields, varied
 from tests.streams.conftest import now
 from tests.support import eventually
@@ -126,3 +126,20 @@ def test_history_expires_and_without_keep_there_is_none(broker, server, schema):
         reaches(broker, "none", handled=1)
         eventually(lambda: not server.sql(f"SELECT FROM {schema}.history"))
     assert [broker.get("brief", ids[0]), broker.get("none", ids[1])] == [None, None]
+
+
+def test_finding_an_id_does_not_read_the_history_of_tenants_whose_ids_lie_around_it(broker, server, schema):
+    def publish(tenant):
+        broker.publish_many(Message("t", n, tenant=tenant) for n in range(100))
+        server.sql(f"SELECT setval('{schema}.message_seq', nextval('{schema}.message_seq') + 50000)")
+
+    publish("a")
+    wanted = broker.publish("t", "wanted", tenant="b")
+    publish("b")
+    publish("c")
+    with Consumer(broker, "default", len, keep=600, batch_size=3, tenant_concurrency=1, concurrency=1):
+        reaches(broker, handled=301)
+    assert broker.get("default", wanted).payload == "wanted"
+    for after, through in (wanted - 1, wanted), (wanted + 1000, 10**9):
+        search = f"('default',{after},{through},NULL,NULL,NULL,NULL,1)"
+        assert rows_read(server, f"{schema}.history", f"SELECT * FROM {schema}.find({search})") < 20

@@ -134,6 +134,7 @@ BEGIN
         UNION ALL
         SELECT ctid, id FROM wsqueue.history
         WHERE s.key IS NULL AND last_id > id AND int8range(id, last_id, '[]') @> s.after + 1 AND id <= s.after
+          AND (queue = s.queue AND (ids IS NULL OR s.through > s.after + 1 OR s.through = ANY (ids))) IS TRUE
         UNION ALL
         (SELECT ctid, id FROM wsqueue.history
          WHERE s.key IS NULL AND count > 0 AND queue = s.queue AND id > s.after AND (last_at < s.since) IS NOT TRUE
@@ -143,6 +144,9 @@ BEGIN
         SELECT * INTO h FROM wsqueue.history WHERE ctid = candidate.ctid;
         CONTINUE WHEN h.queue <> s.queue OR h.expires <= clock_timestamp();
         template.finished_at := h.finished_at;
+        -- Decompressed once, and not for each message.
+        h.failures := h.failures || '{}';
+        h.results := h.results || '{}';
         matches := matches || wsqueue.find_in_block(s, ROW(
             h.id, h.last_id, h.published_at, h.last_at, h.count, h.size, h.packable, h.ids, h.times, h.common, h.type, h.key,
             h.dedupe_id, h.priority, h.schema_version, h.is_bytes, h.tenant, h.metadata, h.payloads, false, NULL, NULL, NULL, NULL

@@ -12,6 +12,7 @@ CREATE OR REPLACE FUNCTION wsqueue.record_block(of_queue text, k wsqueue.block, 
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    results jsonb := kept->'results';  -- once, because each such expression copies all of them
 BEGIN
     INSERT INTO wsqueue.history
     SELECT of_queue, wanted, moment, moment + make_interval(secs => (kept->'seconds')::float8),
@@ -19,11 +20,11 @@ BEGIN
                SELECT wsqueue.key_hash(of_queue, key) FROM json_array_elements_text(k.key) key WHERE key IS NOT NULL GROUP BY 1
            ) END,
            failures,
-           CASE WHEN kept->'results' <> '{}' THEN (
-               SELECT jsonb_object_agg(id, kept->'results'->id) FROM (
+           CASE WHEN results <> '{}' THEN (
+               SELECT jsonb_object_agg(id, results->id) FROM (
                    SELECT coalesce(m.id, k.id + m.pos - 1)::text AS id
                    FROM ROWS FROM (generate_series(1, k.count), unnest(k.ids)) m (pos, id) WHERE wanted @> m.pos
-               ) own WHERE kept->'results' ? id
+               ) own WHERE results ? id
            ) END,
            (k).*;
 END
@@ -47,7 +48,8 @@ BEGIN
 END
 $$;
 
--- Records rows that have been deleted, in blocks of about 1 MiB.
+-- Records rows that have been deleted, in blocks of about 1 MiB. A search for an id reads each block whose ids lie around
+-- it, and tenants, priorities and delays bring distant ids together. So a block spans at most 4,096.
 CREATE OR REPLACE FUNCTION wsqueue.record_rows(of_queue text, deleted wsqueue.message[], kept jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -64,7 +66,7 @@ BEGIN
         FROM (
             SELECT *, sum(wsqueue.size_of(NULL, payload, metadata)) OVER (ORDER BY id) / 1048576 AS part FROM unnest(deleted)
         ) m
-        GROUP BY m.part
+        GROUP BY m.part, m.id / 4096
     LOOP
         k := wsqueue.make_block(wsqueue.pack(part.items));
         PERFORM wsqueue.record_block(of_queue, k, wsqueue.all_of(k), part.failures, kept);
