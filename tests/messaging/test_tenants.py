@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.messaging.conftest import drain, payloads, reaches
+from tests.messaging.conftest import drain, payloads, reaches, rows_read
 from tests.support import eventually
 from wsqueue import (
     CallQueue,
@@ -112,6 +112,19 @@ def test_a_throttled_tenant_rests_and_its_backlog_costs_no_deliveries(broker, ba
     assert broker.process("default", print) == 1
 
 
+def test_those_between_resting_tenants_get_their_turns(broker, server, schema):
+    names = [f"{n:03}" for n in range(400)]
+    awake = ["002", "003", "104", "105", "350"]
+    broker.publish_many(Message("t", n, tenant=name) for name in names if name[-1] != "7" for n in range(2))
+    server.sql(
+        f"INSERT INTO {schema}.tenant_rest"
+        " SELECT 'default', name, now() + CASE WHEN name = ANY (%s) THEN interval '-1 s' ELSE '1 hour' END"
+        " FROM unnest(%s) name",
+        [awake, names[:2] + names[3:]],
+    )
+    assert [message.tenant for message in drain(broker)] == awake * 2
+
+
 def test_a_rest_ends_by_itself_and_drain_does_not_wait_for_it(broker):
     waits = iter([0.2, 3600])
 
@@ -183,3 +196,41 @@ def test_keys_and_ordered_queues_keep_their_order_across_tenants_and_blocks(brok
                 wanted[None if ordered else message.key].append(message.payload)
         reaches(broker, handled=1200, timeout=60)
     assert got == wanted
+
+
+def test_urgent_messages_do_not_disturb_the_turns_of_a_later_priority(broker):
+    publish(broker, a=5, b=5, c=5, d=5)
+    got = []
+    for _ in range(4):
+        broker.publish("t", 0, priority=-1)
+        broker.process("default", got.append, limit=3)
+    assert tenants(got) == "-ab-cd-ab-cd"
+
+
+def test_a_claim_looks_only_at_the_priorities_that_it_needs(broker, server, schema):
+    broker.publish_many(Message("t", n, tenant="a" if n % 2 else None, priority=n) for n in range(2000))
+    with Consumer(broker, "other", print):  # for a consumer's row
+        read = rows_read(
+            server,
+            f"{schema}.message",
+            f"SELECT {schema}.pin_plans(); SELECT {schema}.choose_fairly("
+            " jsonb_populate_record(q, '{\"name\": \"default\"}'), c, '(4,4,0,4,1000,)', '({},{},{},,f)'"
+            f") FROM {schema}.queue q, {schema}.consumer c",
+        )
+    assert 4 <= read < 100
+
+
+def test_a_throttled_batch_holds_back_only_the_tenant_whose_quota_is_spent(broker):
+    handled = []
+
+    def handler(call):
+        if any(message.tenant == "spent" for message in call):
+            raise Throttled("quota", retry_after=3600)
+        handled.extend(payloads(call))
+
+    publish(broker, spent=500)
+    broker.publish_many(Message("t", n, tenant="ab"[n % 2], key="k" if n < 6 else None) for n in range(40))
+    with Consumer(broker, "default", handler, batch_size=10, concurrency=1) as consumer:
+        reaches(broker, handled=40, running=0)
+        assert consumer.stats()["retried"] <= 10
+    assert [n for n in handled if n < 6] == list(range(6))

@@ -12,7 +12,7 @@ from wsqueue.core.scope import Cancellation, FirstWait, Scope
 from wsqueue.errors import TransactionError
 from wsqueue.messaging.consumer.attempt import Attempt, Progress
 from wsqueue.messaging.consumer.batch import ClaimedBatch
-from wsqueue.messaging.row import ATTEMPTS, TENANT
+from wsqueue.messaging.row import ATTEMPTS, KEY, TENANT
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
 
@@ -26,6 +26,21 @@ def tenant_of(call: Call) -> str | None:
     """The tenant that all the messages have, if they have one."""
     tenant: str | None = call[0][TENANT]
     return tenant if all(row[TENANT] == tenant for row in call) else None
+
+
+def by_tenant(call: Call) -> list[list[Row]]:
+    """Few calls with one tenant each. Made one after the other, they keep the order of every key."""
+    parts: list[list[Row]] = []
+    part_of_tenant: dict[str | None, int] = {}
+    part_of_key: dict[str | None, int] = {}
+    for row in call:
+        if (part := part_of_tenant.get(row[TENANT], -1)) < part_of_key.get(row[KEY], 0):
+            part = part_of_tenant[row[TENANT]] = len(parts)
+            parts.append([])
+        parts[part].append(row)
+        if row[KEY] is not None:
+            part_of_key[row[KEY]] = part
+    return parts
 
 
 class Assignment(Scope):
@@ -84,7 +99,7 @@ class Assignment(Scope):
                     calls.appendleft(call)
                     self.release_calls()
                     continue
-                first_wait.seconds = None if tenant_of(call) is None else TENANT_FIRST_WAIT
+                first_wait.seconds = TENANT_FIRST_WAIT if any(row[TENANT] for row in call) else None
             yield call
 
     def _take_batches(self) -> None:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from wsqueue.errors import Retry, Throttled
 from wsqueue.events import Events
 from wsqueue.messaging.consumer import retries
-from wsqueue.messaging.consumer.assignment import Assignment, Call, tenant_of
+from wsqueue.messaging.consumer.assignment import Assignment, Call, by_tenant, tenant_of
 from wsqueue.messaging.consumer.batch import line_of
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import describe
@@ -61,6 +61,10 @@ class Reporter:
         error = failure.error
         if isinstance(error, Throttled) and assignment.stopping.is_set():  # the stop has ended its wait
             return self._release(assignment, call)
+        if isinstance(error, Throttled) and assignment.batch.has_tenants and len(parts := by_tenant(call)) > 1:
+            assignment.calls.extendleft(reversed(parts))  # to find out whose quota is spent
+            assignment.split = True
+            return Outcome.SPLIT
         blameless = failure.step == "begin" or retries.is_blameless(error)
         # If a batch's writes may have been committed, no part of it is tried again: all become dead letters.
         if len(call) == 1 or blameless or (isinstance(error, TransactionEnded) and error.escaped):

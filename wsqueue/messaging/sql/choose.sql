@@ -18,7 +18,7 @@ CREATE TYPE wsqueue.holds AS (
 -- messages of entries. `status` is 'again' if asking again would get further, and 'busy' if it would in a moment.
 CREATE TYPE wsqueue.choice AS (
     ids bigint[], keys text[], priorities integer[], count integer, size bigint, crashes integer, status text,
-    last_tenant text
+    last_tenant jsonb
 );
 
 CREATE OR REPLACE FUNCTION wsqueue.ask_again() RETURNS wsqueue.choice

@@ -3,9 +3,11 @@
 -- While a queue has ready rows with a tenant, a claim does not scan it in order of place. Within each priority it goes
 -- round the tenants in the order of their names, from the one that had the latest turn, and takes one row from each that
 -- has nothing running. If it has gone all the way round and wants more, it fills up those that have the fewest. So a
--- claim reads about as many tenants as it takes messages. The rows without a tenant are the tenant ''.
+-- claim reads about as many tenants as it takes messages. The rows without a tenant are the tenant ''. Each priority has
+-- a round of its own, or a trickle of urgent messages would keep sending the others back to the same name.
 --
--- A tenant *rests* after its handler was throttled, and is passed over until then.
+-- A tenant *rests* after its handler was throttled, and is passed over until then, which costs each round one
+-- lookup.
 
 CREATE OR REPLACE FUNCTION wsqueue.has_tenants(of_queue text) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -212,25 +214,35 @@ RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
 DECLARE
     chosen wsqueue.choice;
     taken bigint[] := '{}';
+    earlier_turns jsonb := coalesce(c.last_tenant, q.last_tenant);
+    reached bigint := -2147483649;
     of_priority integer;
     round record;
 BEGIN
-    chosen.last_tenant := coalesce(c.last_tenant, q.last_tenant);
-    FOR of_priority IN
-        SELECT priority FROM wsqueue.tenant_priorities(q.name) UNION SELECT priority FROM wsqueue.ready_priorities(q, 2147483647)
-        ORDER BY 1
+    chosen.last_tenant := '{}';
     LOOP
+        of_priority := least((SELECT priority FROM wsqueue.ready(q, reached + 1) LIMIT 1), (
+            SELECT priority FROM wsqueue.message
+            WHERE queue = q.name AND tenant IS NOT NULL AND due IS NULL AND priority > reached ORDER BY priority LIMIT 1
+        ));
+        EXIT WHEN of_priority IS NULL;
+        reached := of_priority;
         round := wsqueue.take_turns(
             q, h, of_priority, d.want - cardinality(taken), wsqueue.count_by_tenant(q.name, h.claimed || taken),
             CASE WHEN d.tenant_cap IS NOT NULL THEN wsqueue.count_by_tenant(q.name, c.ids || taken) END, d.tenant_cap,
-            chosen.last_tenant
+            earlier_turns->>of_priority::text
         );
         taken := taken || round.ids;
-        chosen.last_tenant := round.last_tenant;
+        chosen.last_tenant := chosen.last_tenant || jsonb_build_object(of_priority, round.last_tenant);
         chosen.priorities := array_append(chosen.priorities, of_priority);
         chosen.status := CASE WHEN round.more THEN 'again' END;
         EXIT WHEN round.more OR cardinality(taken) >= d.want;
     END LOOP;
+    -- The priorities that were passed over are empty, and are forgotten.
+    chosen.last_tenant := chosen.last_tenant || (
+        SELECT coalesce(jsonb_object_agg(key, value), '{}')
+        FROM (SELECT * FROM jsonb_each(earlier_turns) WHERE key::integer > reached ORDER BY key::integer LIMIT 32) later
+    );
 
     SELECT array_agg(m.id), array_agg(m.key), count(*), sum(m.size), max(m.crashes)
     INTO chosen.ids, chosen.keys, chosen.count, chosen.size, chosen.crashes

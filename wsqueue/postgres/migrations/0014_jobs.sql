@@ -8,9 +8,9 @@ CREATE INDEX message_delayed ON wsqueue.message (queue, key) WHERE key IS NOT NU
 
 ALTER TABLE wsqueue.message ADD errors text[];  -- the first line of each failed attempt's error
 
--- The tenant that had the latest turn. A consumer keeps its own, and leaves it to the queue.
-ALTER TABLE wsqueue.queue ADD last_tenant text COLLATE "C";
-ALTER TABLE wsqueue.consumer ADD last_tenant text COLLATE "C";
+-- By priority, the tenant that had the latest turn. A consumer keeps its own, and leaves it to the queue.
+ALTER TABLE wsqueue.queue ADD last_tenant jsonb;
+ALTER TABLE wsqueue.consumer ADD last_tenant jsonb;
 
 CREATE TABLE wsqueue.tenant_rest (
     queue text COLLATE "C",
