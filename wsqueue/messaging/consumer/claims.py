@@ -27,7 +27,8 @@ Phase = Literal["running", "stopping", "leaving"]
 _ACK_AND_CLAIM = """
 SELECT status, taken, crashes, next_due, stored_turn FROM wsqueue.ack_and_claim(
     %(me)s, %(queue)s, %(turn)s, %(stored_turn)s, %(phase)s, %(quick)s,
-    %(keep)s, %(done)s, %(committed)s, %(failures)s, %(settled)s, %(kept)s, %(demand)s, %(lookahead)s, %(suspects)s
+    %(keep)s, %(done)s, %(committed)s, %(failures)s, %(settled)s, %(kept)s, %(demand)s, %(lookahead)s, %(suspects)s,
+    %(multiple_of)s
 )
 """
 
@@ -119,6 +120,7 @@ class Claims:
             "settled": codec.dumps_plain(unsent.settled) if unsent.settled else None,
             "kept": kept_argument(self.keep, unsent.results),
             "demand": f"({demand.want},{demand.idle},{block_limit},{demand.room},{free_bytes},{tenant_cap})",
+            "multiple_of": demand.multiple_of,
             "lookahead": self._settings.poll_interval,
             "suspects": self.lease.suspects(),
         }

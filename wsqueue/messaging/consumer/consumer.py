@@ -36,6 +36,7 @@ class Consumer(Service):
     :param concurrency: the most handler threads. They start when there is work for them.
     :param ordered: handle the whole queue one message at a time, in publish order, over all its consumers.
     :param batch_size: the most messages to give to one call.
+    :param batch_timeout: for how long to wait until ``batch_size`` messages are ready, before taking fewer.
     :param backoff: the wait after a failure: seconds, or a function of the attempt.
     :param max_attempts: the failures after which a message is a dead letter, or None for no limit.
     :param max_crashes: the deaths of its process after which a message is a dead letter.
@@ -75,6 +76,7 @@ class Consumer(Service):
         concurrency: int = 4,
         ordered: bool = False,
         batch_size: int | None = None,
+        batch_timeout: Duration = 0,
         backoff: BackoffArgument = DEFAULT_BACKOFF,
         max_attempts: int | None = MAX_ATTEMPTS,
         max_crashes: int = MAX_CRASHES,
@@ -96,6 +98,7 @@ class Consumer(Service):
             concurrency=concurrency,
             ordered=bool(ordered),
             batch_size=batch_size,
+            batch_timeout=checks.seconds("batch_timeout", batch_timeout, zero=True),
             backoff=backoff,
             max_attempts=max_attempts,
             max_crashes=max_crashes,

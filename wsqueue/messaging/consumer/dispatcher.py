@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from wsqueue.messaging.consumer.batch import ClaimedBatch
+from wsqueue.messaging.consumer.batch_timer import BatchTimer
 from wsqueue.messaging.consumer.claims import ClaimResult, Claims, Phase
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.lease import Lease
@@ -37,6 +38,8 @@ class Dispatcher(ABC):
         self._database = database
         self._settings = executor.settings
         self._schedule = PollSchedule(self._settings.poll_interval)
+        size, timeout = self._settings.batch_size or 1, self._settings.batch_timeout
+        self.batch_timer = BatchTimer(size, timeout) if timeout and self.long_lived else None
         self._batches: list[ClaimedBatch] = []  # those with lines that no worker has taken
         self._wakeup = threading.Event()  # ends the loop's wait
         self._notified = False  # something says that there may be messages
@@ -101,6 +104,8 @@ class Dispatcher(ABC):
             self._schedule.notified(now)
         blocked = stopping or claims.lease.in_doubt or quarantine.demanded or (claims.held and self._settings.ordered)
         demand = NOTHING if blocked else self._demand()
+        if self.batch_timer is not None:
+            demand = self.batch_timer.restrict(demand, now)
         urgent = (urgent and claims.out_of_sync) or self._urgent or claims.lease.lost or stopping > self._stop_recorded
         want, reports = demand.want > 0, claims.out_of_sync
         self.idle = self.long_lived and want and not (claims.held or reports)
@@ -136,6 +141,10 @@ class Dispatcher(ABC):
         busy = result.status == "busy"
         more = (count >= demand.want and not busy) or result.status in ("again", "suspect")
         self._schedule.answered(now, count, more=more, busy=busy, next_due=result.next_due)
+        if (timer := self.batch_timer) is not None:
+            timer.answered(now, demand, count, result.status)
+            if result.status == "filling":  # after any other answer that leaves it running, the next poll is soon
+                self._schedule.poll_between(now + timer.pause, timer.expires_at)
         if result.status in ("paused", "lost"):
             self._release_unstarted()
         batch = None

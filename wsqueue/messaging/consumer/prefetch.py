@@ -25,6 +25,7 @@ class Demand(NamedTuple):
     block_limit: int = 0  # the most messages in an entry that it can work off quickly enough to claim it whole
     room: int = 0  # the most messages that it may get, when whole entries take it past ``want``
     quick: bool = False  # others can expect it to finish its claims in a moment
+    multiple_of: int = 1  # the size of a batch, while it waits for one to fill
 
 
 NOTHING = Demand(0, 0)
@@ -87,6 +88,7 @@ class PollSchedule:
         self._due_at = math.inf  # also for one that does not: it lets delayed messages and retries into their lines
         self._interval_ends_at = 0.0
         self._retry_at: float | None = None
+        self._no_poll_before = 0.0
 
     def notified(self, now: float) -> None:
         """Something says that there may be messages."""
@@ -104,6 +106,10 @@ class PollSchedule:
         soon = 0 if more else max(0.001, min(quiet, 0.01)) if quiet < LINGER else math.inf
         self._poll_at = now + (TICK / 2 if busy and not more else soon)
 
+    def poll_between(self, earliest: float, latest: float) -> None:
+        """After an answer: poll by ``latest``, and not before ``earliest`` whatever is announced."""
+        self._poll_at, self._no_poll_before = min(self._poll_at, latest), min(earliest, latest)
+
     def failed(self, retry_at: float) -> None:
         self._retry_at = retry_at
 
@@ -116,7 +122,7 @@ class PollSchedule:
         if urgent:
             return -math.inf
         return min(
-            self._poll_at if want else math.inf,
+            max(self._poll_at, self._no_poll_before) if want else math.inf,
             self._due_at,
             math.inf if idle else self._interval_ends_at,
             self._answered_at + TICK if reports else math.inf,

@@ -39,6 +39,7 @@ class HandlerOptions(TypedDict, total=False):
 
     concurrency: int
     ordered: bool
+    batch_timeout: Duration
     backoff: BackoffArgument
     max_attempts: int | None
     max_crashes: int
@@ -63,6 +64,7 @@ class ConsumerSettings:
     concurrency: int = 1
     ordered: bool | None = None  # None follows the queue's consumers
     batch_size: int | None = None
+    batch_timeout: float = 0
     backoff: BackoffArgument = DEFAULT_BACKOFF
     max_attempts: int | None = MAX_ATTEMPTS
     max_crashes: int = MAX_CRASHES
@@ -79,6 +81,9 @@ class ConsumerSettings:
         check_handler(self.handler)
         checks.integer("concurrency", self.concurrency, most=10_000)
         checks.optional_integer("batch_size", self.batch_size, most=100_000)
+        checks.store_seconds(self, "batch_timeout", zero=True)
+        if self.batch_timeout and self.batch_size is None:
+            raise ValueError("batch_timeout needs batch_size")
         checks.function("backoff", self.retry_delay)
         checks.optional_integer("max_attempts", self.max_attempts)
         checks.integer("max_crashes", self.max_crashes, most=1_000_000)

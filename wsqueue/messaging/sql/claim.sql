@@ -77,10 +77,11 @@ $$;
 --   lost     the lease is gone              paused   the queue is paused
 --   again    there is more: ask at once     busy     there is more when a quick consumer has freed its keys
 --   suspect  the one message taken has been through `crashes` deaths, and is to run in quarantine
+--   filling  messages were left, because they make no whole batch of `multiple_of` (whole_batches.sql)
 CREATE OR REPLACE FUNCTION wsqueue.ack_and_claim(
     me bigint, of_queue text, this_turn bigint, last_stored_turn bigint, phase text, quick boolean,
     keep bigint[], done bigint[], committed bigint[], failures json, settled json, kept jsonb,
-    d wsqueue.demand, lookahead float8, suspects jsonb,
+    d wsqueue.demand, lookahead float8, suspects jsonb, multiple_of integer DEFAULT 1,
     OUT status text, OUT taken bigint[], OUT crashes integer, OUT next_due float8, OUT stored_turn bigint
 ) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 DECLARE
@@ -125,7 +126,7 @@ BEGIN
             PERFORM wsqueue.catch_up(of_queue);
         END IF;
         SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
-        chosen := wsqueue.claim(q, c, d);
+        chosen := CASE WHEN multiple_of > 1 THEN wsqueue.claim_whole_batches(q, c, d, multiple_of) ELSE wsqueue.claim(q, c, d) END;
         status := chosen.status;
         taken := chosen.ids;
         crashes := chosen.crashes;

@@ -1,0 +1,95 @@
+"""Waiting for a batch to fill."""
+
+import math
+from datetime import timedelta
+
+import pytest
+
+from tests.messaging.conftest import empties, payloads, reaches
+from tests.support import eventually
+from wsqueue import Consumer, Message
+from wsqueue.messaging.consumer.batch_timer import BatchTimer
+from wsqueue.messaging.consumer.prefetch import Demand
+from wsqueue.testing import drain
+
+HOUR = timedelta(hours=1)
+
+
+def waits(consumer):
+    """Until the consumer has seen the start of a batch, and left it."""
+    eventually(lambda: consumer.latest_run.dispatcher.batch_timer.expires_at < math.inf)
+
+
+@pytest.mark.parametrize(
+    ("options", "ordered"), [({}, False), ({"key": "k"}, False), ({"tenant": "x"}, False), ({}, True)]
+)
+def test_messages_that_trickle_in_are_handled_as_full_batches(broker, inbox, options, ordered):
+    with Consumer(broker, "default", inbox, batch_size=4, batch_timeout=HOUR, ordered=ordered) as consumer:
+        for start in (0, 4):
+            for n in range(start, start + 3):
+                broker.publish("t", n, **options)
+                waits(consumer)
+            reaches(broker, ready=3, running=0)
+            broker.publish("t", start + 3, **options)
+            assert payloads(inbox.get()) == list(range(start, start + 4))
+
+
+def test_the_rest_of_a_backlog_waits_in_the_queue_and_a_stop_leaves_it_there(broker, storage):
+    sizes = []
+    broker.publish_many(Message("t", n) for n in range(95))
+    with Consumer(
+        broker, "default", lambda batch: sizes.append(len(batch)), batch_size=10, batch_timeout=HOUR
+    ) as consumer:
+        reaches(broker, handled=90, ready=5, running=0)
+        waits(consumer)
+    assert (sum(sizes), payloads(broker.peek())) == (90, [90, 91, 92, 93, 94])
+    assert drain(consumer) == 5
+
+
+def test_a_batch_that_does_not_fill_is_handled_after_the_timeout_without_a_poll(broker, inbox):
+    def handle(batch):
+        inbox((payloads(batch), broker.admin.now() - batch[0].published_at.timestamp()))
+
+    with Consumer(broker, "default", handle, batch_size=10, batch_timeout=0.3, poll_interval=HOUR):
+        for _ in range(2):
+            broker.publish_many([Message("t", 1), Message("t", 2)])
+            batch, waited = inbox.get()
+            assert batch == [1, 2] and waited >= 0.3
+            empties(broker)
+
+
+def test_messages_behind_a_dead_letter_fill_no_batch(broker, inbox):
+    broker.publish_many(Message("t", n, key="held") for n in range(6))
+    with pytest.raises(ZeroDivisionError):
+        drain(broker, "default", lambda message: 1 / 0, max_attempts=1)
+    with Consumer(broker, "default", inbox, batch_size=2, batch_timeout=HOUR) as consumer:
+        broker.publish("t", "a")
+        waits(consumer)
+        broker.publish("t", "b")
+        assert payloads(inbox.get()) == ["a", "b"]
+
+
+def test_the_timer_runs_from_the_first_message_of_each_batch():
+    timer, demand = BatchTimer(10, 5), Demand(25, 25)
+    assert timer.restrict(demand, 0) == Demand(20, 25, multiple_of=10)
+    for now, asked, messages, status, expires_at in [
+        (0, demand, 0, None, math.inf),
+        (1, demand, 0, "filling", 6),
+        (2, demand, 0, "filling", 6),
+        (3, Demand(0, 0), 0, None, 6),
+        (4, demand, 10, "filling", 9),
+        (9, demand, 0, "again", 9),
+        (9, demand, 0, "busy", 9),
+    ]:
+        timer.answered(now, asked, messages, status)
+        assert timer.expires_at == expires_at
+    assert timer.restrict(demand, 9) == demand
+    timer.answered(9, demand, 3, None)
+    assert timer.expires_at == math.inf
+
+
+def test_a_wrong_timeout_is_refused(broker):
+    with pytest.raises(ValueError, match="batch_timeout needs batch_size"):
+        Consumer(broker, "default", print, batch_timeout=1)
+    with pytest.raises(ValueError, match="batch_timeout must be"):
+        Consumer(broker, "default", print, batch_size=2, batch_timeout=-1)
