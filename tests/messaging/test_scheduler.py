@@ -145,6 +145,16 @@ def test_only_what_the_running_code_declares_is_published(broker):
         eventually(lambda: broker.admin.schedules()[1].recurrence == "0 0 29 2 * UTC")
 
 
+def test_after_a_rolling_deploy_the_record_is_the_new_definitions(broker, monkeypatch):
+    monkeypatch.setattr("wsqueue.messaging.scheduler.REFRESH", 0.1)
+    with Scheduler(broker, Schedule("s", "0 0 29 2 *", MESSAGE)):
+        with Scheduler(broker, Schedule("s", STEP, MESSAGE)):
+            gains(broker, 6)
+        assert steps(broker) == {STEP}
+        eventually(lambda: broker.admin.schedules()[0].recurrence == "0 0 29 2 * UTC")
+        assert broker.admin.schedules()[0].next_tick > broker.admin.now()
+
+
 def test_forgetting_a_running_schedule_repeats_nothing(broker):
     with Scheduler(broker, Schedule("s", STEP, MESSAGE)):
         gains(broker, 3)

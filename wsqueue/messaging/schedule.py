@@ -96,6 +96,9 @@ class Schedule:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and vars(self) == vars(other)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __repr__(self) -> str:
         return f"<Schedule {self.name!r}, {self.recurrence}>"
 

@@ -27,7 +27,7 @@ from wsqueue.errors import DatabaseUnavailable
 from wsqueue.events import Events
 from wsqueue.messaging import drivers
 from wsqueue.messaging.broker import Broker
-from wsqueue.messaging.schedule import Schedule, ScheduleState, TickPlan
+from wsqueue.messaging.schedule import GRACE, Schedule, ScheduleState, TickPlan
 from wsqueue.messaging.stream import Stream
 from wsqueue.postgres.connections import translate
 
@@ -84,7 +84,7 @@ class _Timer:
     schedule: Schedule
     due: Deadline = field(default_factory=lambda: Deadline(0))
     failures: int = 0  # in a row
-    #: Whether the row has had this definition. It is stored only once, or two that differ would take turns for ever.
+    #: Whether the row has had this definition. Two that differ must not overwrite each other at every look.
     announced: bool = False
 
 
@@ -156,7 +156,8 @@ class SchedulerRun(Run):
                 return
             timer = self._timers[name]
             plan = timer.schedule.plan(state, self._started[name], now)
-            changed = plan.ticks or plan.skips or (not timer.announced and plan.state != state)
+            restate = not timer.announced or now > state.next_tick + GRACE  # whoever wrote another definition has gone
+            changed = plan.ticks or plan.skips or (restate and plan.state != state)
             try:
                 won = not changed or self._commit(timer.schedule, state, plan)
             except Exception as error:
