@@ -38,7 +38,7 @@ def test_the_suite_passes_in_a_test_database_that_django_can_drop(django, live, 
     runner = django(MANAGE, "test", "--noinput", "django_shop", "tests.integrations.django_site.suite", driver=driver)
     output = "\n".join(runner.finish(100, status=runner.wait(100)))
     assert runner.returncode == 0, output
-    assert "Ran 18 tests" in output
+    assert "Ran 19 tests" in output
     assert not server.sql("SELECT 1 FROM pg_database WHERE datname = %s", [f"test_{schema}"])
     with closing(live.database.connection()) as link:
         assert link.query("SELECT to_regnamespace('wsqueue')") == [(None,)]

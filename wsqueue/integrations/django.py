@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 from django.db.backends.base.base import NO_DB_ALIAS
@@ -75,6 +76,7 @@ class WSQueue(FrameworkIntegration):
         connection = connections[self._using]
         if connection.in_atomic_block:
             raise TransactionError("messages cannot be handled inside atomic(); in tests, use TransactionTestCase")
+        _reuse_caches()
         _retire_connections()
         try:
             connection.close_if_health_check_failed()
@@ -152,6 +154,14 @@ def _dsn(connection: Any) -> str:
         escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
         options["options"] = f"{options.get('options', '')} -c role={escaped}"
     return make_dsn(None, **options)
+
+
+def _reuse_caches() -> None:
+    """Django keeps its cache clients in a ContextVar, so each delivery would make its own, and connect again."""
+    if getattr(_thread, "cache_settings", None) is not caches.settings:  # tests override them
+        _thread.caches, _thread.cache_settings = {alias: caches[alias] for alias in caches}, caches.settings
+    for alias, cache in _thread.caches.items():
+        caches[alias] = cache
 
 
 def _retire_connections() -> None:

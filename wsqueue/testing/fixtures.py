@@ -43,7 +43,7 @@ def _wsqueue_empty_applications(request: pytest.FixtureRequest) -> Iterator[None
     yield
     for location, schema in applications.locations.copy() if dsn is not None else ():
         if _database(location) == _database(dsn):
-            with Broker(dsn, schema=schema, migrate=False) as broker, closing(broker.database.connection()) as link:
+            with Broker(dsn, schema=schema) as broker, closing(broker.database.connection()) as link:
                 if link.query("SELECT to_regclass(%s)", [f'"{schema}".message']) != [(None,)]:
                     broker.admin.empty_everything()
                 elif schema.startswith("wsqueue_test_"):  # it was a wsqueue_broker's

@@ -6,9 +6,11 @@ import threading
 from contextlib import suppress
 from unittest import mock
 
+from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 from django.db import IntegrityError, connection, transaction
 from django.test import TransactionTestCase
+from django.utils import translation
 from django_shop.models import Invoice, Order
 
 from tests.support import eventually
@@ -78,6 +80,18 @@ class Tests(TransactionTestCase):
         assert drain(consumer) == 1
         assert (items(), self.payloads()) == (["alone 1", "alone 2"], [])
         assert [message.payload for message in self.broker.peek("out")] == [1, 2, -2]
+
+    def test_deliveries_share_their_threads_cache_client_but_not_its_language(self):
+        seen = []
+
+        def handle(message):
+            seen.append((caches["default"], translation.get_language()))
+            translation.activate("de")
+
+        self.queues.publish_many([Message("t", n) for n in range(3)])
+        with self.consumer(handle, concurrency=1):
+            eventually(lambda: len(seen) == 3)
+        assert seen == [(seen[0][0], "en-us")] * 3
 
     def test_the_driver_is_the_one_asked_for(self):
         assert connection.Database.__name__ == os.environ["DRIVER"]
