@@ -1,6 +1,8 @@
 """Waiting for a batch to fill."""
 
+import itertools
 import math
+import random
 from datetime import timedelta
 
 import pytest
@@ -67,6 +69,20 @@ def test_messages_behind_a_dead_letter_fill_no_batch(broker, inbox):
         waits(consumer)
         broker.publish("t", "b")
         assert payloads(inbox.get()) == ["a", "b"]
+
+
+def test_two_waiting_consumers_keep_the_order_of_keys_and_leave_nothing(broker, storage):
+    seen, chance, numbers = [], random.Random(1), itertools.count()
+    first, second = (Consumer(broker, "default", seen.extend, batch_size=7, batch_timeout=0.05) for _ in range(2))
+    with first, second:
+        for _ in range(40):
+            count = chance.choice([1, 3, 50])
+            broker.publish_many([Message("t", next(numbers), key=chance.choice("abcdefgh")) for _ in range(count)])
+        empties(broker)
+    assert sorted(payloads(seen)) == list(range(next(numbers)))
+    for key in "abcdefgh":
+        line = [message.payload for message in seen if message.key == key]
+        assert line == sorted(line)
 
 
 def test_the_timer_runs_from_the_first_message_of_each_batch():
