@@ -64,6 +64,16 @@ def test_racing_schedulers_publish_each_tick_once_and_never_early(broker):
     assert message.metadata == {"own": 1}
 
 
+def test_a_tick_that_comes_while_the_schedule_is_being_declared_is_not_missed(broker, server, schema):
+    broker.migrate()
+    server.sql(f"ALTER TABLE {schema}.schedule ADD slow text DEFAULT pg_sleep(0.1)::text")
+    scheduler, names = Scheduler(broker, Schedule("s", STEP, MESSAGE, catch_up=0)), set()
+    scheduler.events.subscribe(lambda event: names.add(event.name))
+    with scheduler:
+        gains(broker, 3)
+    assert names == {"schedule.published"}
+
+
 def test_three_schedulers_under_kills(broker, spawn, dsn, schema, soak):
     def start():
         child = spawn(CHILD, dsn, schema, "run")

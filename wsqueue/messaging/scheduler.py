@@ -101,7 +101,8 @@ class SchedulerRun(Run):
         for each in schedules:
             if isinstance(each.queue, Stream):
                 each.queue.declare()
-        self._started = {name: now for name, now, _ in self._read(list(self._timers))}
+        self._started: dict[str, datetime] = {}  # the time of each schedule's first reading
+        self._read(list(self._timers))
 
     def work(self) -> None:
         leave_maintenance = self._broker.maintenance.join()
@@ -138,6 +139,7 @@ class SchedulerRun(Run):
             rows, names = query("SELECT * FROM wsqueue.read_schedules(%s::text[])", [names]), []
             for row in rows:
                 now, name, *state = map(_in_utc, row)
+                self._started.setdefault(name, now)
                 if state[0] is not None:
                     found.append((name, now, ScheduleState(*state)))
                     continue
