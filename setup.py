@@ -85,7 +85,7 @@ setup(
     package_data={"wsqueue": ["py.typed", "**/*.sql", "**/*.html", "**/*.css", "**/*.js"]},
     install_requires=[
         "websocket-client>=1.8",
-        "psycopg2-binary>=2.9.5",
+        "psycopg2-binary>=2.9.13",
         "msgspec>=0.20",
         "cronsim>=2.7",
         "click>=8.1",

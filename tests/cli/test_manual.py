@@ -42,6 +42,7 @@ def roles():
         cluster.sql("".join(f"CREATE ROLE {role} LOGIN;" for role in dsns))
         cluster.sql("GRANT CREATE ON DATABASE postgres TO owner")
         cluster.sql("ALTER ROLE reader SET default_transaction_read_only = on")
+        cluster.sql("ALTER DEFAULT PRIVILEGES FOR ROLE owner REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC")
         assert run(dsns["owner"], "migrate").exit_code == 0
         sql(dsns["owner"], "".join(blocks("deployment.rst", "sql")))
         yield dsns

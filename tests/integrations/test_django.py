@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import eventually
 from tests.support.docs import EXAMPLES
+from tests.support.pgbouncer import PgBouncer
 from wsqueue import Broker
 
 
@@ -67,3 +68,66 @@ def test_each_order_is_invoiced_once_although_a_worker_is_killed(django, live):
     worker.send_signal(signal.SIGTERM)
     worker.finish()
     assert live.database.query("SELECT order_id FROM django_shop_invoice ORDER BY 1") == [(n,) for n in range(1, 201)]
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_view_that_only_publishes_gets_over_a_dead_connection(django, server, driver):
+    code = """
+        import django, psycopg2
+        django.setup()
+        from django.core.signals import request_finished, request_started
+        from django.db import connection
+        from wsqueue.integrations.django import WSQueue
+        queues = WSQueue()
+
+        def request(view=lambda: queues.publish("t", 1)):
+            request_started.send(None)
+            try:
+                return view() and "ok"
+            except Exception:
+                return "failed"
+            finally:
+                request_finished.send(None)
+
+        def drop():
+            pid = connection.connection.info.backend_pid
+            queues.broker.database.query("SELECT pg_terminate_backend(%s, 5000)", [pid])
+
+        request(), drop()
+        print(request(), request(lambda: connection.cursor().execute("SELECT 1") or 1), request())
+        connection.close()
+        connection.settings_dict["CONN_HEALTH_CHECKS"] = True
+        request(), drop()
+        print(request())
+    """
+    assert django(code, driver=driver).finish() == ["failed ok ok", "ok"]
+
+
+def test_credentials_that_rotate_keep_one_broker_which_assumes_the_role_through_pgbouncer(django, server, schema):
+    code = """
+        import django, itertools, sys
+        django.setup()
+        from django.db import connection, connections
+        from wsqueue.integrations.django import WSQueue
+        backend, tokens = type(connections["default"]), itertools.count()
+        plain = backend.get_connection_params
+        backend.get_connection_params = lambda self: {**plain(self), "password": f"token{next(tokens)}"}
+        connection.settings_dict["PORT"] = sys.argv[1]
+        connection.settings_dict["OPTIONS"]["assume_role"] = "pg_database_owner"
+        queues = WSQueue()
+        broker = queues.broker
+        queues.publish("t", 1)
+        connection.settings_dict["PASSWORD"] = "another"
+        print(queues.broker is broker, broker.database.query("SELECT current_user::text"))
+        passwords = set()
+        for _ in range(2):
+            link = broker.database.connection()
+            link.query("SELECT 1")
+            passwords.add(link.raw.info.password)
+        print(len(passwords))
+        name, connection.settings_dict["NAME"] = connection.settings_dict["NAME"], "postgres"
+        print(queues.broker is broker, broker.database.connection().query("SELECT current_database()") == [(name,)])
+    """
+    server.sql(f"GRANT CREATE ON DATABASE {schema} TO pg_database_owner")
+    with PgBouncer(server, pool_mode="session") as pooler:
+        assert django(code, pooler.port).finish() == ["True [('pg_database_owner',)]", "2", "False True"]

@@ -1,8 +1,9 @@
 import logging
 import queue
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import psycopg2
 import pytest
 
 from tests.support import eventually
@@ -82,4 +83,31 @@ def test_behind_a_pooler_it_takes_no_lock_that_would_leak(server, schema, caplog
         stack.callback(listener.subscribe(None, lambda: None))
         eventually(lambda: "behind a pooler" in caplog.text)
         assert listener.presence is None
+        assert server.sql("SELECT pg_try_advisory_xact_lock(%s)", [listener._token]) == [(True,)]
+
+
+def test_a_pooler_in_session_mode_has_notifications_and_the_lock(server, schema):
+    wakes = queue.SimpleQueue()
+    with PgBouncer(server, pool_mode="session") as bouncer:
+        listener = Listener(Dsn(bouncer.dsn), schema)
+        with ExitStack() as stack:
+            stack.callback(listener.subscribe("orders", lambda: wakes.put("orders")))
+            wakes.get(timeout=10)
+            free = f"SELECT 1 WHERE pg_try_advisory_xact_lock({listener.presence})"
+            assert listener.presence and not server.sql(free)
+            server.sql(f"NOTIFY {schema}, 'orders'")
+            assert wakes.get(timeout=10) == "orders"
+        eventually(lambda: server.sql(free))
+
+
+def test_a_transaction_pooler_that_gives_the_trial_two_sessions_is_found_out_too(server, schema, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(module, "PING_TIMEOUT", 1)
+    with PgBouncer(server, server_round_robin=1) as bouncer, ExitStack() as stack:
+        with closing(psycopg2.connect(bouncer.dsn)) as a, closing(psycopg2.connect(bouncer.dsn)) as b, a, b:
+            for each in (a, b):
+                each.cursor().execute("SELECT 1")
+        listener = Listener(Dsn(bouncer.dsn), schema)
+        stack.callback(listener.subscribe(None, lambda: None))
+        eventually(lambda: "behind a pooler" in caplog.text)
         assert server.sql("SELECT pg_try_advisory_xact_lock(%s)", [listener._token]) == [(True,)]

@@ -580,3 +580,9 @@ def test_the_script_does_nothing_more_after_a_step_has_failed(become, psql, sql,
 def test_the_script_leaves_the_settings_of_its_transaction_as_they_were(server, schema):
     settings = "SELECT current_setting('lock_timeout'), current_setting('check_function_bodies')"
     assert server.sql(f"SET lock_timeout = '7s'; {steps.script(schema)} {settings}") == [("7s", "on")]
+
+
+def test_a_sql_ascii_database_is_refused(cluster):
+    cluster.sql("CREATE DATABASE bytes ENCODING SQL_ASCII TEMPLATE template0")
+    with database(cluster.dsn + "?dbname=bytes", "wsqueue") as db, pytest.raises(DatabaseError, match="SQL_ASCII"):
+        db.prepare()

@@ -21,7 +21,7 @@ def find():
 class PgBouncer:
     """Further keywords are its settings, such as ``default_pool_size``."""
 
-    def __init__(self, cluster, **settings):
+    def __init__(self, cluster, *, user="postgres", **settings):
         self.port = free_port()
         self.dsn = cluster.dsn_at(self.port)
         self._file = workspace() / f"pgbouncer-{self.port}.ini"
@@ -34,7 +34,7 @@ class PgBouncer:
             "max_client_conn": 500,
             **settings,
         }
-        lines = ["[databases]", f"* = host=127.0.0.1 port={cluster.port} user=postgres", "[pgbouncer]"]
+        lines = ["[databases]", f"* = host=127.0.0.1 port={cluster.port} user={user}", "[pgbouncer]"]
         self._file.write_text("\n".join(lines + [f"{name} = {value}" for name, value in settings.items()]))
         SystemUser().give(self._file)
 

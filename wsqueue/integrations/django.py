@@ -23,12 +23,14 @@ from wsqueue.integrations.framework import Deployment, FrameworkIntegration
 from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
 from wsqueue.messaging.transactions import LazyBegin
 from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
+from wsqueue.postgres.dsn import Dsn
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 __all__ = ["WSQueue"]
 
 _ATOMIC_STATE = ("in_atomic_block", "atomic_blocks", "savepoint_ids", "needs_rollback", "run_on_commit")
+_PLACE_OPTIONS = ("service", "host", "hostaddr", "port", "dbname", "options", "assume_role")
 _DRIVER_OPTIONS = {"autocommit", "context", "cursor_factory", "connection_factory", "prepare_threshold", "row_factory"}
 
 
@@ -45,7 +47,7 @@ class WSQueue(FrameworkIntegration):
         if "dsn" in options or "connection" in options:
             raise TypeError("WSQueue takes no dsn= or connection=: the database is the one that using= names")
         BrokerSettings(**self._options)  # checks the options now
-        self._deployments: dict[str, Deployment] = {}
+        self._deployments: dict[object, Deployment] = {}
         connection_created.connect(self._close_for_test_database)
 
     def services(self) -> list[Service]:
@@ -53,11 +55,12 @@ class WSQueue(FrameworkIntegration):
         return self._services()
 
     def _deployment(self) -> Deployment:
-        dsn = _dsn(connections[self._using])
-        return self._deployments.get(dsn) or self._deployments.setdefault(
-            dsn,
+        connection = connections[self._using]
+        place = _place(connection)
+        return self._deployments.get(place) or self._deployments.setdefault(
+            place,
             Deployment(
-                ApplicationBroker(dsn, **self._options),
+                ApplicationBroker(_dsn(connection), **self._options),
                 self.stream_declarations,
                 self._checked_connection,
                 transaction=LazyBegin(self._atomic),
@@ -144,16 +147,31 @@ def _has_hung_up(connection: Any) -> bool:
     return bool(raw.closed or (selector.ready({raw.fileno(): selector.READ}, 0) and not connection.is_usable()))
 
 
-def _dsn(connection: Any) -> str:
+def _place(connection: Any) -> tuple[object, ...]:
+    """The settings that say which database it is. Credentials are not among them, because they may rotate."""
+    settings = connection.settings_dict
+    options = (settings["OPTIONS"].get(name) for name in _PLACE_OPTIONS)
+    return settings["NAME"], settings["HOST"], settings["PORT"], *options
+
+
+def _dsn(connection: Any) -> Dsn:
+    """It has Django work out the parameters for each new connection, as for its own."""
     if connection.vendor != "postgresql":
         raise ImproperlyConfigured(
             f"wsqueue needs PostgreSQL, and the database {connection.alias!r} is {connection.display_name}"
         )
-    options = {name: value for name, value in connection.get_connection_params().items() if name not in _DRIVER_OPTIONS}
-    if role := connection.settings_dict["OPTIONS"].get("assume_role"):
-        escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
-        options["options"] = f"{options.get('options', '')} -c role={escaped}"
-    return make_dsn(None, **options)
+    alias, place = connection.alias, _place(connection)
+    settings = {**connection.settings_dict, "OPTIONS": {**connection.settings_dict["OPTIONS"]}}
+    original = type(connections[alias])(settings, alias)
+
+    def ask() -> str:
+        # If the settings have moved on, as to a test database, this broker stays where it is.
+        source = connections[alias] if _place(connections[alias]) == place else original
+        options = {name: value for name, value in source.get_connection_params().items() if name not in _DRIVER_OPTIONS}
+        return make_dsn(None, **options)
+
+    # The first answer is asked for here, so that a wrong setting raises its own error and is not taken for an outage.
+    return Dsn(ask, role=settings["OPTIONS"].get("assume_role") or None, example=ask())
 
 
 def _reuse_caches() -> None:

@@ -50,7 +50,7 @@ class Deployment:
         committing: HandlerContext | None = None,
     ):
         broker.follow(streams)
-        applications.locations.add((broker.dsn, broker.database.schema))
+        applications.locations.add((broker.database.dsn.identity, broker.database.schema))
         self.broker = broker
         self.services: dict[object, Service] = {}
         self.scheduled: set[str] = set()  # the names of the schedules that those run

@@ -42,12 +42,13 @@ _LAST_AFTER = 2**63 - 3  # a range in SQL needs room for two ids above it
 class Broker(frontend.Displayable):
     """The queues in one PostgreSQL schema. It connects on first use, and is safe to share among threads.
 
-    :param dsn: a libpq string or URL, or a SQLAlchemy URL. Without it, ``WSQUEUE_DSN`` or libpq's environment.
+    :param dsn: a libpq string or URL, a SQLAlchemy URL, or a function that is asked for one for each new connection.
+        Without it, ``WSQUEUE_DSN`` or libpq's environment.
     :param schema: where wsqueue keeps its tables.
     :param pool_size: the most connections for transactions, and the most for single statements.
     :param migrate: install or upgrade the schema on first use.
     :param notify: wake consumers at a publish. Without it they find messages by polling.
-    :param listen_dsn: a direct way to the server, when ``dsn`` leads through a pooler.
+    :param listen_dsn: another way to the server, when ``dsn`` leads through a pooler in transaction mode.
     :param connection: returns the connection for a publish that has no other, or None.
     :param require_transaction: refuse a publish that would commit by itself.
     :param dumps: turns a payload into JSON text.
@@ -86,7 +87,7 @@ class Broker(frontend.Displayable):
         )
         self.events = Events()
         self.database = Database(
-            Dsn(os.environ.get("WSQUEUE_DSN", "") if dsn is None else dsn),
+            Dsn.of(os.environ.get("WSQUEUE_DSN", "") if dsn is None else dsn),
             schema=schema,
             pool_size=pool_size,
             migrate=migrate,

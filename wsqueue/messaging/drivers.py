@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import psycopg2.extensions
 
+from wsqueue.postgres import steps
 from wsqueue.postgres.connections import Params, Row
 from wsqueue.postgres.supervised import SupervisedConnection, opening_cursor
 
@@ -26,8 +28,7 @@ def unwrap(conn: Any) -> Any:
             conn.begin()
         conn = conn.connection.dbapi_connection
     elif hasattr(conn, "ensure_connection"):  # Django's connection
-        conn.ensure_connection()
-        conn = conn.connection
+        conn = _django_connection(conn)
     elif hasattr(conn, "fetchone"):  # a cursor
         conn = getattr(conn, "connection", None)
     if not hasattr(getattr(conn, "info", None), "transaction_status") or hasattr(conn, "__aenter__"):
@@ -35,7 +36,31 @@ def unwrap(conn: Any) -> Any:
             "conn must lead to PostgreSQL, as a psycopg2 or psycopg connection or cursor, a SQLAlchemy Session or"
             f" Connection, or Django's connection; this {given} does not"
         )
+    if _in_pipeline(conn):
+        with conn.pipeline():  # it syncs, and only then is the state of the transaction known
+            pass
     return conn
+
+
+def _django_connection(wrapper: Any) -> Any:
+    """Django checks a connection only as it makes one of its own cursors."""
+    wrapper.close_if_health_check_failed()
+    if wrapper.connection is not None and wrapper.connection.closed and wrapper.autocommit:  # so not in atomic()
+        wrapper.close()
+    wrapper.ensure_connection()
+    return wrapper.connection
+
+
+def note_failure(raw: Any) -> None:
+    """Tell Django, if the connection is one of its own, to check it at the end of the request."""
+    if (django := sys.modules.get("django.db")) is not None and sys.modules["django.conf"].settings.configured:
+        for wrapper in django.connections.all(initialized_only=True):
+            if wrapper.connection is raw:
+                wrapper.errors_occurred = True
+
+
+def _in_pipeline(raw: Any) -> bool:
+    return hasattr(raw, "pgconn") and not raw.closed and bool(raw.pgconn.pipeline_status)
 
 
 def in_transaction(raw: Any) -> bool:
@@ -68,12 +93,24 @@ def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
         import psycopg
 
         cursor = psycopg.ClientCursor(raw, row_factory=psycopg.rows.tuple_row)
+        if _in_pipeline(raw):
+            return _execute_in_pipeline(raw, cursor, sql, params)
     else:
         cursor = raw.cursor(cursor_factory=psycopg2.extensions.cursor)
     with cursor:
         cursor.execute(sql, params)
         while hasattr(raw, "row_factory") and cursor.nextset():  # psycopg2 keeps only the last result anyway
             pass
+        row: Row | None = cursor.fetchone() if cursor.description else None
+        return row
+
+
+def _execute_in_pipeline(raw: Any, cursor: Any, sql: str, params: Params) -> Row | None:
+    """psycopg's pipeline takes one statement at a time, and has results only after the sync that ends a block."""
+    with cursor:
+        with raw.pipeline():
+            for statement in steps.statements(sql):
+                cursor.execute(statement, params)
         row: Row | None = cursor.fetchone() if cursor.description else None
         return row
 

@@ -155,6 +155,7 @@ class Publisher:
             with atomic(raw) if several else nullcontext():
                 return [guard.execute(raw, self._database.sql(sql), values) for sql, values in statements]
         except Exception as error:
+            drivers.note_failure(raw)
             self._database.raise_if_too_old(drivers.sqlstate(error))
             raise
 

@@ -68,7 +68,7 @@ def operator_broker(broker: Broker) -> Broker:
 
     The caller closes it.
     """
-    return Broker(broker.dsn, schema=broker.database.schema, migrate=False)
+    return Broker(broker.database.dsn, schema=broker.database.schema, migrate=False)
 
 
 def read(broker: Broker, queues: Collection[str] = ()) -> Snapshot:

@@ -22,6 +22,7 @@ from psycopg2 import extensions
 from wsqueue.core import fork, selector
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
+from wsqueue.postgres.connector import Connector
 from wsqueue.postgres.dsn import Dsn
 
 Params = Sequence[Any] | Mapping[str, Any] | None
@@ -36,18 +37,6 @@ _LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
 # SQLSTATEs that are worth a retry: a broken connection, a read-only server, a deadlock, exhausted resources,
 # a lock timeout, a cancelled statement or a shutdown, an I/O error, and an internal error, as poolers report theirs.
 _TRANSIENT = ("08", READ_ONLY, "25P03", "40", "53", "55P03", "57", "58", "XX000")
-
-# libpq gives no SQLSTATE for a failed connection. It writes what the server said as "SEVERITY:  text", in any language.
-_FROM_SERVER = re.compile(r"\S:  \S")
-_FULL = re.compile("too many (clients|connections)|remaining connection slots|no more connections allowed")
-
-
-class ServerRefused(DatabaseUnavailable):
-    """The server was reached, and refused a new connection. ``full`` says that it has too many."""
-
-    def __init__(self, text: str, full: bool = False):
-        super().__init__(text)
-        self.full = full
 
 
 class SqlError(DatabaseError):
@@ -93,9 +82,14 @@ class BaseConnection(ABC):
     def __init__(self, dsn: Dsn):
         self.dsn = dsn
         self.raw: Any = None  # psycopg2's connection, while there is one
+        self._connector: Connector | None = None  # while one is being opened
+        self._role_sql = self._take_role().encode()
         fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
+        connector, self._connector = self._connector, None
+        if connector is not None:
+            connector.disown()
         raw, self.raw = self.raw, None
         if raw is not None:
             with suppress(psycopg2.Error, OSError):
@@ -113,6 +107,8 @@ class BaseConnection(ABC):
 
     def cut(self) -> None:
         """Break the connection from another thread, so that whatever waits on it fails now."""
+        if (connector := self._connector) is not None:
+            connector.interrupt()
         raw = self.raw
         if raw is not None:
             with suppress(psycopg2.Error, OSError), socket.socket(fileno=os.dup(raw.fileno())) as twin:
@@ -141,12 +137,17 @@ class BaseConnection(ABC):
             self.close()
             raise
 
-    def _unreachable(self, error: psycopg2.Error) -> DatabaseUnavailable:
-        reason = str(error).strip().partition("\n")[0]
-        if _FULL.search(str(error)):
-            return ServerRefused(f"cannot connect to {self.dsn}: {reason}", full=True)
-        kind = ServerRefused if _FROM_SERVER.search(str(error)) else DatabaseUnavailable
-        return kind(f"cannot connect to {self.dsn}: {reason}. Check the DSN and that the server runs")
+    def _take_role(self, scope: str = "LOCAL") -> str:
+        """SQL that takes the DSN's role, if it has one."""
+        return "" if self.dsn.role is None else f"SET {scope} role = {literal(self.dsn.role)}; "
+
+    @contextmanager
+    def _connecting(self) -> Iterator[Connector]:
+        self._connector = Connector(self.dsn)
+        try:
+            yield self._connector
+        finally:
+            self._connector = None
 
 
 class InternalConnection(BaseConnection):
@@ -194,8 +195,8 @@ class InternalConnection(BaseConnection):
             # that waits for a lock does not notice that we have given up, so it gets the deadline too.
             milliseconds = int(deadline.left(_LONGEST_STATEMENT) * 1000) + 1000
             self._cursor.execute(
-                b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = %d; %b"
-                % (milliseconds, statement.text(self.raw))
+                b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = %d; %b%b"
+                % (milliseconds, self._role_sql, statement.text(self.raw))
             )
             self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
 
@@ -208,6 +209,16 @@ class InternalConnection(BaseConnection):
 
     def run_without_transaction(self, sql: str, deadline: Deadline) -> None:
         """Run one statement that no transaction may hold, such as ``CREATE INDEX CONCURRENTLY``."""
+        if self.dsn.role is None:
+            return self._run_alone(sql, deadline)
+        self._run_alone(self._take_role("SESSION"), deadline)
+        try:
+            return self._run_alone(sql, deadline)
+        finally:
+            if self.raw is not None:
+                self._run_alone("RESET role", deadline)
+
+    def _run_alone(self, sql: str, deadline: Deadline) -> None:
         with self._translating_errors():
             if not self._usable():
                 self._connect(deadline)
@@ -223,19 +234,8 @@ class InternalConnection(BaseConnection):
         return self.raw is not None
 
     def _connect(self, deadline: Deadline) -> None:
-        for hosts_left in reversed(range(self.dsn.host_count)):
-            conninfo = self.dsn.conninfo
-            try:
-                self.raw = psycopg2.connect(conninfo, async_=True)
-                self._wait(Deadline(deadline.left(self.dsn.connect_timeout)))
-                return
-            except psycopg2.Error as error:
-                raise self._unreachable(error) from None
-            except DatabaseUnavailable:
-                self.close()
-                self.dsn.pass_over(conninfo)
-                if deadline.passed or not hosts_left:
-                    raise
+        with self._connecting() as connector:
+            self.raw = connector.asynchronous(deadline)
 
     def _ready(self, event: int, timeout: float) -> bool:
         return bool(selector.ready({self.raw.fileno(): event}, timeout))

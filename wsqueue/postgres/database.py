@@ -13,7 +13,8 @@ from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres import steps
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, ServerRefused, SqlError
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, SqlError
+from wsqueue.postgres.connector import ServerRefused
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.heartbeat import Heartbeat
 from wsqueue.postgres.listener import Listener

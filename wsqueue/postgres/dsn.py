@@ -1,13 +1,15 @@
-"""From a DSN as users write it to libpq's connection options."""
+"""Where a database is and how to log in, as users say it: once, or through a function."""
 
 from __future__ import annotations
 
-import re
+from typing import Any, NamedTuple
 
-import psycopg2
-from psycopg2.extensions import make_dsn, parse_dsn
+from psycopg2.extensions import make_dsn
 
 from wsqueue.core import checks
+from wsqueue.errors import DatabaseUnavailable
+from wsqueue.postgres import dsn_syntax
+from wsqueue.postgres.dsn_syntax import Options
 
 # A peer that vanished is noticed within half a minute, also in the middle of a statement.
 _DEFAULTS = {
@@ -20,50 +22,79 @@ _DEFAULTS = {
 }
 
 
+class Login(NamedTuple):
+    """What one new connection needs."""
+
+    text: str
+    options: Options  # libpq's, with our defaults
+    connect_timeout: float
+
+
 class Dsn:
-    """A checked DSN. ``str()`` names the server and the database, and is safe to log."""
+    """A checked DSN, or a function that gives one. ``str()`` names the server and the database, and is safe to log.
 
-    def __init__(self, dsn: object, argument: str = "dsn"):
-        if hasattr(dsn, "render_as_string"):  # SQLAlchemy's URL
-            dsn = dsn.render_as_string(hide_password=False)
-        if not isinstance(dsn, str):
-            raise TypeError(f"{argument} must be a str or a SQLAlchemy URL, not {type(dsn).__name__}")
-        self.text = re.sub(r"^(postgres(?:ql)?)\+\w+://", r"\1://", dsn)
+    :param role: the role that every transaction takes. A pooler refuses one among the start-up options.
+    :param example: an answer of the function, by which ``str()`` names the server until the first connection.
+    """
+
+    def __init__(self, dsn: Any, argument: str = "dsn", *, role: str | None = None, example: str | None = None):
+        self.role = role
+        #: The host, address and port that last gave a connection. They are tried first.
+        self.last_reached: object = None
+        self._argument = argument
+        self._function = checks.function(argument, dsn) if callable(dsn) else None
+        self._latest = None
+        if not callable(dsn) or example is not None:
+            self._latest = _login(example if callable(dsn) else dsn, argument)
+
+    @classmethod
+    def of(cls, dsn: Any, argument: str = "dsn") -> Dsn:
+        return dsn if isinstance(dsn, Dsn) else cls(dsn, argument)
+
+    def login(self) -> Login:
+        """Asks the function, if there is one. Its failure counts as an outage, so that services try again."""
+        if self._function is None:
+            assert self._latest is not None
+            return self._latest
         try:
-            given: dict[str, str] | None = parse_dsn(self.text)
-        except (psycopg2.Error, ValueError):
-            given = None  # libpq's error may quote the password, so it must not become the context of ours
-        # A raw @ or / in a password spills the rest of it into the host, the port or the database's name.
-        if given is None or "\0" in self.text or re.match(r"postgres(ql)?://[^?]*[@/][^?]*@", self.text):
-            raise ValueError(
-                f"{argument} is not a PostgreSQL connection string; write it as"
-                " 'postgresql://user:password@host:5432/database' (special characters percent-encoded)"
-                " or as 'host=... dbname=...'"
-            )
-        options = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
-        self.host_count = options.get("host", "").count(",") + 1
-        if self.host_count > 1:
-            options.setdefault("target_session_attrs", "read-write")
-        self._options = options
-        self.conninfo: str = make_dsn(None, **options)
-        self.connect_timeout = self._connect_timeout(argument)
-
-    def pass_over(self, tried: str) -> None:
-        """Try the next host first from now on. libpq itself moves on from a silent one only in a blocking call."""
-        if tried == self.conninfo:
-            for part in {"host", "hostaddr", "port"} & self._options.keys():
-                first, *others = self._options[part].split(",")
-                self._options[part] = ",".join([*others, first])
-            self.conninfo = make_dsn(None, **self._options)
-
-    def _connect_timeout(self, argument: str) -> float:
+            answer = self._function()
+        except Exception as error:
+            raise DatabaseUnavailable(f"the {self._argument} function raised {type(error).__name__}") from error
         try:
-            return max(0, int(self._options["connect_timeout"])) or checks.MAX_SECONDS
-        except ValueError:
-            raise ValueError(f"connect_timeout in {argument} must be a whole number of seconds") from None
+            self._latest = login = _login(answer, f"what the {self._argument} function returned")
+        except (TypeError, ValueError) as error:
+            raise DatabaseUnavailable(str(error)) from None
+        return login
+
+    @property
+    def text(self) -> str:
+        """A string for another client to connect with now."""
+        login = self.login()
+        if self.role is None:
+            return login.text
+        escaped = self.role.replace("\\", "\\\\").replace(" ", "\\ ")
+        return make_dsn(login.text, options=f"{login.options.get('options', '')} -c role={escaped}")
+
+    @property
+    def identity(self) -> str | Dsn:
+        """Two that have the same identity lead to the same database. This asks no function."""
+        return self.text if self._function is None else self
 
     def __str__(self) -> str:
-        where = " ".join(
-            f"{part}={self._options[part]}" for part in ("host", "port", "dbname") if part in self._options
-        )
+        options = {} if self._latest is None else self._latest.options
+        where = " ".join(f"{part}={options[part]}" for part in ("host", "port", "dbname") if part in options)
         return f"PostgreSQL ({where})" if where else "PostgreSQL"
+
+
+def _login(dsn: object, argument: str) -> Login:
+    text, given = dsn_syntax.read(dsn, argument)
+    options = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
+    if "," in options.get("host", ""):
+        options.setdefault("target_session_attrs", "read-write")
+    try:
+        timeout = max(0, int(options["connect_timeout"])) or checks.MAX_SECONDS
+    except ValueError:
+        timeout = None  # the error quotes the value
+    if timeout is None:
+        raise ValueError(f"connect_timeout in {argument} must be a whole number of seconds")
+    return Login(text, options, timeout)

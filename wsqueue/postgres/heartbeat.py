@@ -221,7 +221,7 @@ class Heartbeat(SharedLoop[Renewal]):
             request = each.request()
             kinds.setdefault(request.function, {})[each] = request
         values: dict[str, object] = {"presence": self._database.listener.presence}
-        for function, requests in kinds.items():  # a SQL_ASCII database refuses \u escapes
+        for function, requests in kinds.items():
             values[function] = json.dumps([request.arguments for request in requests.values()], ensure_ascii=False)
         calls = ", ".join(f"wsqueue.{function}(%({function})s, %(presence)s)" for function in kinds)
         [row] = self._database.query(

@@ -6,12 +6,14 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable
+from contextlib import closing
 
 from wsqueue.core import fork
+from wsqueue.core.deadline import Deadline
 from wsqueue.core.outage import Outage
 from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseError
-from wsqueue.postgres.connections import PinnedConnection
+from wsqueue.postgres.connections import InternalConnection, PinnedConnection
 from wsqueue.postgres.dsn import Dsn
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,7 @@ class _ListenerThread:
     def __init__(self, dsn: Dsn, channel: str, token: int, notify: Callable[[set[str] | None], None]):
         self.present = False
         self._connection = PinnedConnection(dsn)
+        self._witness = InternalConnection(dsn)  # open only while it finds out what a pooler supports
         self._channel = channel
         self._token = token
         self._notify = notify
@@ -87,19 +90,19 @@ class _ListenerThread:
 
     def end(self) -> None:
         self._ending.set()
+        self._witness.cut()
         self._connection.cut_until_ended(self._thread)
 
     def _work(self) -> None:
         outage, delay = Outage(self._warn), 0.0
         while not self._ending.wait(delay):
             try:
-                if self._behind_pooler():
+                if not self._listen():
                     log.info(
-                        "%s is behind a pooler: polling only, unless listen_dsn leads past it", self._connection.dsn
+                        "%s is behind a pooler without LISTEN: polling only, unless listen_dsn leads past it",
+                        self._connection.dsn,
                     )
                     return
-                self._connection.query(f'LISTEN "{self._channel}"; SELECT pg_advisory_lock_shared({self._token})')
-                self.present = True
                 outage.succeeded()
                 self._notify(None)
                 while not self._ending.is_set():
@@ -118,7 +121,39 @@ class _ListenerThread:
         if not self._ending.is_set():
             log.warning("not listening, and polling meanwhile: %s", error)
 
-    def _behind_pooler(self) -> bool:
-        """A pooler makes up the process id that it announces. LISTEN and session locks do not work through one."""
+    def _listen(self) -> bool:
+        """Listen and take the lock, as far as each works. Returns whether it listens."""
         [(pid,)] = self._connection.query("SELECT pg_backend_pid()", timeout=PING_TIMEOUT)
-        return bool(pid != self._connection.raw.get_backend_pid())
+        listen = f'LISTEN "{self._channel}"; SELECT pg_advisory_lock_shared({self._token})'
+        if pid == self._connection.raw.get_backend_pid():  # a pooler makes up the id that it announces
+            self._connection.query(listen)
+            self.present = True
+            return True
+        with closing(self._witness):
+            if not self._hears_witness():
+                return False
+            # A pooler may pass notifications on, and still share the sessions. The lock must then stay untaken.
+            self._connection.query(f"{listen} WHERE pg_backend_pid() = {pid}", timeout=PING_TIMEOUT)
+            [(self.present,)] = self._witness.query(
+                f"SELECT pg_backend_pid() <> {pid} AND NOT pg_try_advisory_xact_lock({self._token})",
+                timeout=PING_TIMEOUT,
+            )
+        return True
+
+    def _hears_witness(self) -> bool:
+        """Whether a notification arrives while the connection is idle, which is when a pooler takes its session away.
+
+        The channel is a new one, so a LISTEN that stays behind in a shared session never receives anything.
+        """
+        channel = f"wsqueue_trial_{secrets.token_hex(8)}"
+        [(pid,)] = self._connection.query(f"LISTEN {channel}; SELECT pg_backend_pid()", timeout=PING_TIMEOUT)
+        [(shared, _)] = self._witness.query(
+            f"UNLISTEN {channel}; SELECT pg_backend_pid() = {pid},"
+            f" CASE WHEN pg_backend_pid() <> {pid} THEN pg_notify('{channel}', '') END",
+            timeout=PING_TIMEOUT,
+        )
+        heard, deadline = False, Deadline(PING_TIMEOUT)
+        while not (shared or heard or deadline.passed):
+            heard = bool(self._connection.notifications(deadline.left()))
+        self._connection.query(f"UNLISTEN {channel}", timeout=PING_TIMEOUT)
+        return heard

@@ -73,9 +73,10 @@ def read_state(connection: InternalConnection, schema: str, timeout: float | Non
     server_version, encoding, applied, package_version, oldest_served, digest = row
     if server_version < 140000:
         raise DatabaseError(f"{connection.dsn} has version {server_version // 10000}; wsqueue needs 14 or later")
-    if encoding not in ("UTF8", "SQL_ASCII"):
+    if encoding != "UTF8":
         raise DatabaseError(
-            f"{connection.dsn} uses the encoding {encoding}, which cannot hold all text; use a UTF8 database"
+            f"{connection.dsn} uses the encoding {encoding}, and wsqueue needs UTF8; use a database that was made with"
+            " CREATE DATABASE name ENCODING UTF8 TEMPLATE template0"
         )
     if _later_than_this(oldest_served):
         raise SchemaTooNew(

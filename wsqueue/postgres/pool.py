@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar
 from wsqueue.core import fork
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseUnavailable
-from wsqueue.postgres.connections import BaseConnection, ServerRefused
+from wsqueue.postgres.connections import BaseConnection
+from wsqueue.postgres.connector import ServerRefused
 
 C = TypeVar("C", bound=BaseConnection)
 

@@ -69,11 +69,11 @@ class TransactionConnection(BaseConnection):
         fork.notice()
         if self.raw is not None:
             if may_defer and not self.one_snapshot and self._seems_alive():
-                self.raw.opening = "BEGIN; " + sql
+                self.raw.opening = self._begin + sql
                 return
             promptly = Deadline(1)
             try:
-                self._cursor.execute("BEGIN; " + sql)
+                self._cursor.execute(self._begin + sql)
                 return
             except psycopg2.Error as error:
                 self.close()
@@ -81,7 +81,7 @@ class TransactionConnection(BaseConnection):
                     raise translate(error, self.dsn) from None
         with self._translating_errors():
             self._connect()
-            self._cursor.execute("BEGIN; " + sql)
+            self._cursor.execute(self._begin + sql)
 
     def _seems_alive(self) -> bool:
         idle = time.monotonic() - self._committed_at
@@ -90,16 +90,15 @@ class TransactionConnection(BaseConnection):
         return idle < _TRUSTED_FOR or not selector.ready({self.raw.fileno(): selector.READ}, 0)
 
     def _connect(self) -> None:
-        try:
-            self.raw = psycopg2.connect(self.dsn.conninfo, connection_factory=SupervisedConnection)
-        except psycopg2.Error as error:
-            raise self._unreachable(error) from None
+        with self._connecting() as connector:
+            self.raw = connector.blocking(SupervisedConnection)
         self._cursor = self.raw.cursor()
         self._cursor.execute(_INITIAL_STATE)
         user, role, self.one_snapshot, settings = self._cursor.fetchone()
         self._cursor.execute("COMMIT")
-        self.identity = user, role
-        self._before_commit = _BEFORE_COMMIT.format(role=literal(role))
+        self.identity = user, self.dsn.role or role
+        self._begin = f"BEGIN; {self._take_role()}"
+        self._before_commit = f"{_BEFORE_COMMIT.format(role=literal(role))}; {self._take_role()}".rstrip("; ")
         again = "".join(f"SELECT set_config({literal(name)}, {literal(value)}, false);" for name, value in settings)
         self._after_commit = _AFTER_COMMIT.format(settings=again)
 

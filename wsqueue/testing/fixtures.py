@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing
 
 import pytest
-from psycopg2.extensions import parse_dsn
 
+from wsqueue.errors import DatabaseUnavailable
 from wsqueue.messaging import Broker, applications
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local import LocalServer
@@ -51,7 +51,10 @@ def _wsqueue_empty_applications(request: pytest.FixtureRequest) -> Iterator[None
 
 
 def _database(dsn: object) -> tuple[str | None, ...]:
-    parts = {"port": "5432", **parse_dsn(Dsn(dsn).text)}
+    try:
+        parts = {"port": "5432", **Dsn.of(dsn).login().options}
+    except DatabaseUnavailable:  # a function that has no answer during the tests
+        return ()
     return tuple(parts.get(name) for name in ("service", "host", "hostaddr", "port", "dbname"))
 
 

@@ -25,7 +25,7 @@ class LimiterStore:
     def sync(self, pool: str, body: dict[str, Any]) -> dict[str, Any]:
         """One round trip and one transaction. It is also a heartbeat, so it has a heartbeat's timeout."""
         try:
-            params = pool, msgspec.json.encode(body).decode()  # without \u escapes, which SQL_ASCII refuses
+            params = pool, msgspec.json.encode(body).decode()
             sql = "SELECT wsqueue.limiter_sync(%s, %s)"
             answer: dict[str, Any] = self.database.query(sql, params, timeout=BEAT_TIMEOUT, via=self._connections)[0][0]
             return answer

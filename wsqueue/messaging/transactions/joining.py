@@ -27,7 +27,7 @@ def _same(one: Database, other: Database | None) -> bool:
         return False
     known = _compared.get(one) or _compared.setdefault(one, weakref.WeakKeyDictionary())
     if (same := known.get(other)) is None:
-        same = known[other] = one.dsn.text == other.dsn.text or _ask(one, other)
+        same = known[other] = one.dsn.identity == other.dsn.identity or _ask(one, other)
     return same
 
 
