@@ -87,6 +87,7 @@ setup(
         "websocket-client>=1.8",
         "psycopg2-binary>=2.9.13",
         "msgspec>=0.20",
+        "idna>=3",
         "cronsim>=2.7",
         "click>=8.1",
         "rich>=13",

@@ -1,6 +1,7 @@
 """What the opening of a connection says, trusts and keeps secret."""
 
 import base64
+import hashlib
 import logging
 import socket
 import ssl
@@ -15,7 +16,8 @@ import websocket
 
 from tests.support.feeds import PATIENCE, Scripted, authority, client_context, feed, frame, sending, server_context
 from tests.websocket.watching import Watched
-from wsqueue import ConnectError, HandshakeError, WebSocketSource
+from wsqueue import ConnectError, HandshakeError, WebSocketSource, WSQueueError
+from wsqueue.version import VERSION
 from wsqueue.websocket.address import environment_proxy, parse_url
 from wsqueue.websocket.handshake import retry_after
 
@@ -236,3 +238,109 @@ def test_no_proxy_matches_whole_labels_and_an_unusable_proxy_is_not_bypassed(env
     assert str(environment_proxy(parse_url("wss://badexample.test"))) == "http://proxy.test:3128"
     with pytest.raises(ValueError, match="all_proxy must start with http://"):
         environment_proxy(parse_url("ws://other.test"))
+
+
+def test_the_request_names_its_agent_and_offers_deflate_without_parameters():
+    with Scripted(greet) as server:
+        first(server.url)
+        first(server.url, headers={"user-agent": "mine"})
+    assert [peer.headers["user-agent"] for peer in server.peers] == [f"wsqueue/{VERSION}", "mine"]
+    assert server.peers[0].headers["sec-websocket-extensions"] == "permessage-deflate"
+
+
+TOP = "HTTP/1.1 101 Switching Protocols\r\n"
+REST = "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Accept: PROOF\r\n\r\n"
+
+
+def answering(head):
+    def script(peer):
+        peer.read_request()
+        key = peer.headers["sec-websocket-key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+        proof = base64.b64encode(hashlib.sha1(key.encode()).digest())
+        peer.sock.sendall(head.encode("latin-1").replace(b"PROOF", proof) + frame("hello"))
+        peer.stay()
+
+    return Scripted(script)
+
+
+ODD_ANSWERS = {
+    "space before a colon": TOP + "Access-Control-Allow-Origin : *\r\n" + REST,
+    "space in a name": TOP + "Served By: \xe9\r\n" + REST,
+    "no colon": TOP + "nonsense\r\n: more\r\n" + REST,
+    "folded": TOP + REST.replace("Connection: ", "Connection: keep-alive,\r\n\t"),
+    "many headers": TOP + "X: y\r\n" * 200 + REST,
+    "interim": "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nUpgrade: no\r\n\r\n" + TOP + REST,
+    "blank line before": "\r\n" + TOP + REST,
+    "blank line after": TOP + REST + "\r\n",
+    "bare line feeds": (TOP + REST + "\r\n").replace("\r", ""),
+}
+
+
+@pytest.mark.parametrize("oddity", ODD_ANSWERS)
+def test_an_odd_answer_opens_the_connection(oddity):
+    with answering(ODD_ANSWERS[oddity]) as server:
+        assert first(server.url, max_retries=0) == "hello"
+
+
+def test_a_blank_line_that_comes_later_is_skipped_and_one_in_a_frame_is_not():
+    def script(peer):
+        peer.upgrade()
+        peer.read_frame()
+        peer.sock.sendall(b"\r\n" + frame("\r\n"))
+        peer.stay()
+
+    with Scripted(script) as server:
+        assert first(server.url, on_connect=lambda ws: ws.send("go"), max_retries=0) == "\r\n"
+
+
+@pytest.mark.parametrize(
+    ("head", "complaint"),
+    [
+        (TOP + REST.replace("websocket", "h2c"), "with a wrong Upgrade header$"),
+        (TOP + REST.replace("Connection: Upgrade\r\n", ""), "with no Connection header$"),
+        (TOP + REST.replace("PROOF", "\xe9"), "with a wrong Sec-WebSocket-Accept header$"),
+        (TOP + "Sec-WebSocket-Extensions: permessage-deflate; x\r\n" + REST, "an invalid parameter$"),
+        ("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 403 No\r\n\r\n", "HTTP 403"),
+        ("HTTP/1.1 100 Continue\r\n\r\n" * 3000, "bytes of headers"),
+        ("SSH-2.0-x\r\n", "not HTTP"),
+    ],
+    ids=range(7),
+)
+def test_an_error_blames_only_what_is_wrong(head, complaint):
+    with answering(head) as server, pytest.raises(WSQueueError, match=complaint):
+        first(server.url, max_retries=0)
+
+
+@pytest.mark.parametrize(
+    ("written", "host"),
+    [
+        ("Faß.test", "xn--fa-hia.test"),
+        ("fa%C3%9F.test", "xn--fa-hia.test"),
+        ("ΟΔΟΣ", "xn--pxavbq"),
+        ("\uff26eed\u3002test", "feed.test"),
+        ("my_feed.☃.test.", "my_feed.xn--n3h.test."),
+        ("0x7f.1", "127.0.0.1"),
+        ("[0:0::1]", "::1"),
+    ],
+)
+def test_a_host_is_read_as_a_browser_reads_it(written, host):
+    assert parse_url(f"ws://{written}:81/").host == host
+
+
+@pytest.mark.parametrize(
+    ("authority", "wrong", "right"),
+    [
+        *((host, "host", "port") for host in ("a..test", "a b.test", "a%2Fb.test", "1.2.3.999", "[::g]", "")),
+        *((f"a.test:{port}", "port", "host") for port in (0, 65536, "x")),
+    ],
+)
+def test_a_wrong_host_and_a_wrong_port_are_told_apart(authority, wrong, right):
+    with pytest.raises(ValueError, match=wrong) as caught:
+        parse_url(f"ws://{authority}/")
+    assert right not in str(caught.value)
+
+
+def test_a_final_dot_stays_out_of_tls_and_a_name_under_localhost_is_this_machine():
+    with Scripted(greet, server_context("feed.localhost")) as server:
+        assert first(f"wss://feed.localhost.:{server.port}", ssl_context=client_context()) == "hello"
+    assert server.peers[0].headers["host"] == f"feed.localhost.:{server.port}"

@@ -5,15 +5,18 @@ from __future__ import annotations
 import base64
 import ipaddress
 import re
+import socket
 import urllib.request
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import quote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 Headers = Mapping[str, str] | Iterable[tuple[str, str]]
 
 TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
-_HOST = re.compile(r"[-\w.:%]+", re.ASCII)
+_NAME = re.compile(r"[-\w]{1,63}(\.[-\w]{1,63})*\.?", re.ASCII)
+_IPV6 = re.compile(r"[-\w.:%]+", re.ASCII)
+_ENDS_IN_NUMBER = re.compile(r"(^|\.)(\d+|0x[0-9a-f]*)\.?$")
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]|"
 _DEFAULT_PORTS = {"ws": 80, "wss": 443, "http": 80}
@@ -38,6 +41,11 @@ class Address:
     def host_header(self) -> str:
         return self.authority.removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
 
+    @property
+    def host_to_look_up(self) -> str:
+        """Every name under ``localhost`` is this machine, which not every system's resolver knows."""
+        return "localhost" if _is_localhost(self.host) else self.host
+
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}"
 
@@ -48,15 +56,20 @@ def parse_url(url: object, argument: str = "url", schemes: tuple[str, ...] = ("w
     url = url.strip()
     if _CONTROL.search(url) or "\t" in url:
         raise ValueError(f"{argument} must not contain control characters")
+    if url.partition("://")[0].lower() not in schemes:
+        raise ValueError(f"{argument} must start with {' or '.join(f'{scheme}://' for scheme in schemes)}")
+    hint = " (percent-encode any / ? # [ ] in a password)" if "@" in url else ""
     try:
         parts = urlsplit(url)
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+        host = _host(parts.netloc.rpartition("@")[2])
+    except (ValueError, OSError):
+        raise ValueError(f"{argument} needs a valid host, as in {schemes[-1]}://example.com{hint}") from None
+    try:
+        port = parts.port
     except ValueError:
-        raise ValueError(f"{argument} has an invalid host or port (percent-encode any / ? # in a password)") from None
-    if parts.scheme not in schemes:
-        raise ValueError(f"{argument} must start with {' or '.join(f'{scheme}://' for scheme in schemes)}")
-    if not _HOST.fullmatch(host) or port == 0:
-        raise ValueError(f"{argument} needs a valid host and port, as in {schemes[-1]}://example.com:8000")
+        port = 0
+    if port == 0:
+        raise ValueError(f"{argument} needs a valid port, from 1 to 65535{hint}")
     if "#" in url:
         raise ValueError(f"{argument} must not have a fragment: write # as %23")
     resource = quote((parts.path or "/") + (f"?{parts.query}" if parts.query else ""), safe=_URL_PUNCTUATION)
@@ -65,6 +78,26 @@ def parse_url(url: object, argument: str = "url", schemes: tuple[str, ...] = ("w
         credentials = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
         authorization = f"Basic {base64.b64encode(credentials).decode()}"
     return Address(parts.scheme, host, port or _DEFAULT_PORTS[parts.scheme], resource, authorization)
+
+
+def _host(authority: str) -> str:
+    """The host in ASCII, as the URL standard has browsers read it. Raises a ValueError or OSError if it is invalid."""
+    if authority.startswith("["):
+        address = str(ipaddress.IPv6Address(authority[1:].partition("]")[0].replace("%25", "%")))
+        if not _IPV6.fullmatch(address):
+            raise ValueError
+        return address
+    host = unquote(authority.partition(":")[0], errors="strict")
+    if not host.isascii():
+        import idna  # Python's own codec has the rules of 2003, by which "faß.de" is another host: "fass.de"
+
+        labels = idna.uts46_remap(host, std3_rules=False).split(".")
+        host = ".".join(label if label.isascii() else f"xn--{label.encode('punycode').decode()}" for label in labels)
+    if not _NAME.fullmatch(host := host.lower()):
+        raise ValueError
+    if _ENDS_IN_NUMBER.search(host):  # such as 127.1
+        return socket.inet_ntoa(socket.inet_aton(host.removesuffix(".")))
+    return host
 
 
 def parse_headers(headers: object) -> list[tuple[str, str]]:
@@ -110,4 +143,8 @@ def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
+        return _is_localhost(host)
+
+
+def _is_localhost(host: str) -> bool:
+    return host.removesuffix(".").rpartition(".")[2] == "localhost"

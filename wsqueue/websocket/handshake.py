@@ -17,7 +17,8 @@ import websocket
 
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import ConnectError, HandshakeError
-from wsqueue.websocket.address import Address
+from wsqueue.version import VERSION
+from wsqueue.websocket.address import TOKEN, Address
 from wsqueue.websocket.settings import SourceSettings
 from wsqueue.websocket.transport import Transport
 
@@ -26,8 +27,9 @@ MAX_RETRY_AFTER = 86_400.0
 
 _STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
-_VERIFIED = ("upgrade", "connection", "sec-websocket-accept")
-_DEFLATE_OFFER = "permessage-deflate; client_max_window_bits"
+_FOLD = re.compile(r"\r?\n[ \t]+")
+_USER_AGENT = f"User-Agent: wsqueue/{VERSION}"
+_DEFLATE_OFFER = "permessage-deflate"  # without client_max_window_bits, since nothing that we send is compressed
 _DEFLATE_ANSWER = re.compile(
     r"permessage-deflate"
     r'(\s*;\s*(server|client)_(no_context_takeover|max_window_bits\s*=\s*"?([89]|1[0-5])"?)){0,4}',
@@ -72,12 +74,14 @@ def open_connection(
     """Connect and upgrade. A failure is a ConnectError, caused by the OSError if there was one."""
     deadline = Deadline(settings.connect_timeout)
     try:
-        transport.connect((proxy or target).host, (proxy or target).port, deadline)
+        transport.connect((proxy or target).host_to_look_up, (proxy or target).port, deadline)
         if proxy is not None:
             _tunnel(transport, target, proxy, deadline)
         if target.scheme == "wss":
-            transport.start_tls(settings.tls(), target.host, deadline)
-        return _upgrade(_HandshakeSocket(transport, target, deadline), target, headers, settings)
+            transport.start_tls(settings.tls(), target.host.removesuffix("."), deadline)
+        result = _upgrade(_HandshakeSocket(transport, target, deadline), target, headers, settings)
+        transport.skip_blank_lines = not result.rest
+        return result
     except OSError as error:
         late = isinstance(error, TimeoutError)
         why = f"no answer within connect_timeout ({settings.connect_timeout:g} s)" if late else error
@@ -107,7 +111,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _tunnel(transport: Transport, target: Address, proxy: Address, deadline: Deadline) -> None:
-    lines = [f"CONNECT {target.authority} HTTP/1.1", f"Host: {target.authority}"]
+    lines = [f"CONNECT {target.authority} HTTP/1.1", f"Host: {target.authority}", _USER_AGENT]
     if proxy.authorization:
         lines.append(f"Proxy-Authorization: {proxy.authorization}")
     status, headers, _ = _ask(transport, "\r\n".join([*lines, "", ""]).encode(), deadline)
@@ -120,6 +124,8 @@ def _upgrade(
 ) -> HandshakeResult:
     given = {name.lower(): value for name, value in headers}
     lines = [f"{name}: {value}" for name, value in headers if name.lower() != "host"]
+    if "user-agent" not in given:
+        lines.append(_USER_AGENT)
     if target.authorization and "authorization" not in given:
         lines.append(f"Authorization: {target.authorization}")
     if settings.subprotocols:
@@ -143,14 +149,16 @@ def _upgrade(
     extensions = answer.get("sec-websocket-extensions")
     if status != 101:
         problem = f"refused the upgrade: {_describe(status)}"
-    elif not valid:
-        problem = "answered the upgrade with a wrong Upgrade, Connection or Sec-WebSocket-Accept header"
+    elif wrong := _wrong_header(answer, accepted=valid):
+        problem = f"answered the upgrade with {wrong}"
     elif subprotocol is not None and subprotocol not in settings.subprotocols:
         problem = "chose a subprotocol that is not in subprotocols"
-    elif extensions and not (settings.compression and _DEFLATE_ANSWER.fullmatch(extensions)):
+    elif extensions and not (settings.compression and re.fullmatch(r"(?i)permessage-deflate\s*(;[^,]*)?", extensions)):
         problem = "chose an extension that was not offered"
+    elif extensions and not _DEFLATE_ANSWER.fullmatch(extensions):
+        problem = "gave the extension permessage-deflate an invalid parameter"
     else:
-        return HandshakeResult(subprotocol, bool(extensions), rest)
+        return HandshakeResult(subprotocol, bool(extensions), rest.lstrip(b"\r\n"))  # no frame begins so
     raise HandshakeError(f"{target} {problem}", status, answer)
 
 
@@ -158,7 +166,7 @@ class _HandshakeSocket:
     """The socket that websocket-client shakes hands on.
 
     It brings what the library lacks: a deadline, a size limit, and the whole path (the library drops ``;params``).
-    The library sees only the headers that it has to verify, so it stores no cookie and follows no redirect.
+    The library sees only Sec-WebSocket-Accept, to verify it, so it stores no cookie and follows no redirect.
     """
 
     def __init__(self, transport: Transport, target: Address, deadline: Deadline):
@@ -175,7 +183,8 @@ class _HandshakeSocket:
         except OSError as error:
             self._outcome = error  # the library would turn it into one of its own
         else:
-            lines = [f"{name}: {response.headers.get(name, '')}" for name in _VERIFIED]
+            accept = response.headers.get("sec-websocket-accept", "")
+            lines = ["Upgrade: websocket", "Connection: Upgrade", f"Sec-WebSocket-Accept: {accept}"]
             self._shown = io.BytesIO("\r\n".join(["HTTP/1.1 101 -", *lines, "", ""]).encode())
         return len(request)
 
@@ -198,19 +207,48 @@ def _ask(transport: Transport, request: bytes, deadline: Deadline) -> _HttpRespo
     """Send an HTTP request and read the head of its response."""
     with suppress(ConnectionError, ssl.SSLEOFError):  # if the server has hung up, what it said first tells why
         transport.write_all(request, deadline)
-    data = b""
-    while not (end := _END_OF_HEAD.search(data, 0, MAX_HEAD)):
-        if len(data) >= MAX_HEAD:
-            raise ConnectionError(f"the response has more than {MAX_HEAD:,} bytes of headers")
-        data += transport.read_some(MAX_HEAD, deadline)
-    if not (status := _STATUS_LINE.match(data)):
-        raise ConnectionError("the answer is not HTTP")
-    try:
-        fields = http.client.parse_headers(io.BytesIO(data[: end.end()].partition(b"\n")[2]))
-    except http.client.HTTPException:
-        raise ConnectionError("the response has too many headers") from None
-    headers = ResponseHeaders({name.lower(): ", ".join(map(str.strip, fields.get_all(name, []))) for name in fields})
-    return _HttpResponse(int(status[1]), headers, data[end.end() :])
+    data, start = b"", 0  # interim responses count toward the limit, so there cannot be an endless row of them
+    while True:
+        start = len(data) - len(data[start:].lstrip(b"\r\n"))
+        if not b"HTTP/".startswith(data[start : start + 5]):
+            raise ConnectionError("the answer is not HTTP")
+        if not (end := _END_OF_HEAD.search(data, start, MAX_HEAD)):
+            if len(data) >= MAX_HEAD:
+                raise ConnectionError(f"the response has more than {MAX_HEAD:,} bytes of headers")
+            data += transport.read_some(MAX_HEAD, deadline)
+        elif not (line := _STATUS_LINE.match(data, start)):
+            raise ConnectionError("the answer is not HTTP/1.1")
+        elif (status := int(line[1])) == 101 or status >= 200:
+            return _HttpResponse(status, _parse_headers(data[start : end.start()]), data[end.end() :])
+        else:
+            start = end.end()
+
+
+def _parse_headers(head: bytes) -> ResponseHeaders:
+    """A line that is no header is passed over. The standard library's parser would ignore all that follow it."""
+    headers = ResponseHeaders()
+    fields = head.decode("latin-1").partition("\n")[2]
+    for line in _FOLD.sub(" ", fields).split("\n"):
+        name, colon, value = line.partition(":")
+        name, value = name.strip().lower(), value.strip()
+        if colon and TOKEN.fullmatch(name):
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def _wrong_header(answer: ResponseHeaders, *, accepted: bool) -> str | None:
+    """What is wrong with the headers that confirm an upgrade, if anything."""
+
+    def lists(name: str, token: str) -> bool:
+        return token in map(str.strip, (answer.get(name) or "").lower().split(","))
+
+    right = {
+        "Upgrade": lists("upgrade", "websocket"),
+        "Connection": lists("connection", "upgrade"),
+        "Sec-WebSocket-Accept": accepted,
+    }
+    faults = [f"{'a wrong' if name in answer else 'no'} {name} header" for name, fine in right.items() if not fine]
+    return " and ".join(faults) or None
 
 
 def _describe(status: int) -> str:

@@ -33,6 +33,7 @@ class Transport:
     def __init__(self, waker: Waker, stopping: threading.Event):
         self.waker = waker
         self.stopping = stopping
+        self.skip_blank_lines = False  # set between the upgrade and the first frame, where some servers send one
         self._open = False
         self._failure: OSError | None = None  # met after some bytes were read, and raised by the next read
         fork.register(self._after_fork)
@@ -135,7 +136,11 @@ class Transport:
             if not blocks:
                 raise
             self._failure = error
-        return b"".join(blocks)
+        data = b"".join(blocks)
+        if self.skip_blank_lines:
+            data = data.lstrip(b"\r\n")
+            self.skip_blank_lines = not data
+        return data
 
     def write(self, data: bytes | bytearray) -> int:
         """Write what the socket takes now. After 0, TLS needs the next call to begin with the same bytes."""
