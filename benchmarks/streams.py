@@ -163,9 +163,9 @@ def rewind(trial):
     return {"seconds": seconds}
 
 
-def flow(trial):
-    """Steady traffic for ten retentions. Autovacuum comes round once in each, as it does by default in a minute."""
-    retain = trial.count / RATE / 10
+def flow(trial, retentions):
+    """Steady traffic for so many retentions. Autovacuum comes round once in each, as it does by default in a minute."""
+    retain = trial.count / RATE / retentions
     tally, trades, sizes = Tally(trial.count), _trades(queues.payloads(trial.count)), []
 
     def consume():
@@ -202,14 +202,15 @@ def _naptime(sql, seconds):
         sql("SELECT pg_reload_conf()")
 
 
-def _expiry(name, retain, default):
-    title = f"A stream that keeps {retain} s, for {retain * 10} s"
+def _expiry(name, retain, retentions):
+    title = f"A stream that keeps {retain} s, for {retain * retentions} s"
     rows = [
         Row(f"{title}: size of the tables", figure="size", unit=MEBIBYTES),
         Row(f"{title}: that size against the first half", figure="growth", unit=Unit("x"), floor=1.1),
         Row(f"{title}: from expiry to deletion", figure="lingered", unit=Unit(" s"), floor=60),
     ]
-    return Benchmark(name, {"wsqueue": Trial(flow, 10 * retain * RATE)}, rows, rounds=1, default=default)
+    trial = Trial(flow, retentions * retain * RATE, {"retentions": retentions})
+    return Benchmark(name, {"wsqueue": trial}, rows, rounds=1, default=False)
 
 
 _DISK = {"figure": "bytes", "unit": BYTES, "floor": 100, "goal": 50}
@@ -259,6 +260,7 @@ BENCHMARKS = [
         [Row("Rewind a million messages", figure="seconds", unit=MILLISECONDS, floor=1.5, goal=1)],
         rounds=1,
     ),
-    _expiry("stream-expiry", 6, default=True),
-    _expiry("stream-steady", 60, default=False),
+    # The peak depends on how upkeep and vacuum fall together, which takes many short retentions to vary.
+    _expiry("stream-expiry", 6, 25),
+    _expiry("stream-steady", 60, 10),
 ]

@@ -2,6 +2,7 @@
 
 import math
 import queue
+import secrets
 import threading
 import tracemalloc
 from contextlib import closing
@@ -247,3 +248,22 @@ def test_finding_a_moment_reads_few_blocks(broker, stream, server, schema, seale
             [f"{schema}.block"],
         )
         assert 20 <= cursor.fetchone()[0] < 200
+
+
+def test_the_tables_stop_growing_once_messages_expire(broker, stream, server, schema, soak):
+    stream.subscribe("q")
+    tables = [
+        name for (name,) in server.sql(f"SELECT '{schema}.' || tablename FROM pg_tables WHERE schemaname = '{schema}'")
+    ]
+    for table in tables:
+        server.sql(f"ALTER TABLE {table} SET (autovacuum_enabled = false, toast.autovacuum_enabled = false)")
+    messages, sizes = [Message("t", secrets.token_hex(80), key=n % 7) for n in range(100)], []
+    for _ in range(60 if soak else 12):
+        for size in [100, 3] * 20:
+            stream.publish_many(messages[:size])
+        broker.purge("q")
+        upkeep(broker)
+        age(broker, 1900)
+        server.sql(f"VACUUM {', '.join(tables)}")
+        sizes += server.sql("SELECT sum(pg_total_relation_size(name)) FROM unnest(%s::regclass[]) name", [tables])[0]
+    assert sizes[-1] - sizes[len(sizes) // 2] < stream.stats()["bytes"] / 3  # it keeps two rounds' messages
