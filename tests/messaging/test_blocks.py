@@ -218,3 +218,10 @@ def test_upkeep_forgets_expired_dedupe_ids_while_any_service_runs(dsn, schema, r
         with Consumer(broker, "another", print):
             eventually(lambda: rows("dedupe") == 0)
         assert broker.stats()["ready"] == 45_000
+
+
+@pytest.mark.parametrize("text", ["$$; SELECT 1/0; --", "$", "' \\' %s é😀", "plain"])
+def test_a_long_text_stays_text(broker, text):
+    messages = [Message("t", text * 100, key=text, metadata={"m": text * 100}) for _ in range(100)]
+    broker.publish_many(messages)
+    assert fields(broker.peek("default", 100)) == fields(messages)

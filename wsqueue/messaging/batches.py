@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, repeat
-from operator import itemgetter, truediv
+from itertools import accumulate, groupby, pairwise, repeat
+from operator import truediv
 from typing import Any
 
 from wsqueue.messaging import codec
@@ -20,14 +20,19 @@ MIN_SHARED_BLOCK = 64
 BLOCK_MESSAGES = 500
 BLOCK_BYTES = 2**20
 
+Columns = list[tuple[Any, ...]]
+Run = tuple[int, int, bool]  # where some records start and stop, and whether to pack them
+
 _SEPARATOR = "\x1e"
 _JOINED = (PAYLOAD, METADATA)  # long and full of quotes, so JSON arrays of them would be slow on both sides
 
 
 def to_sql(records: list[Record], *, may_pack: bool, shared: bool = False) -> tuple[str, dict[str, Any]]:
     """An expression of the type ``wsqueue.batch[]``, and the values for its named placeholders."""
-    if any(map(itemgetter(DEDUPE_ID), records)):
-        records = _first_of_each_id(records)
+    columns = list(zip(*records, strict=True))
+    if columns and any(columns[DEDUPE_ID]):
+        columns = list(zip(*_first_of_each_id(records), strict=True))
+    count, least = len(columns[PAYLOAD]) if columns else 0, MIN_SHARED_BLOCK if shared else MIN_BLOCK
     values: dict[str, Any] = {}
 
     def placeholder(text: str | None) -> str:
@@ -37,11 +42,10 @@ def to_sql(records: list[Record], *, may_pack: bool, shared: bool = False) -> tu
         return f"%({name})s"
 
     rows = [
-        f"ROW({len(run)}, {pack}, NULL, NULL, {', '.join(map(placeholder, _fields(run, pack)))})::wsqueue.batch"
-        for run, pack in (
-            _split(records, MIN_SHARED_BLOCK if shared else MIN_BLOCK) if may_pack else [(records, False)]
-        )
-        if run
+        f"ROW({stop - start}, {pack}, NULL, NULL,"
+        f" {', '.join(map(placeholder, _fields([each[start:stop] for each in columns], pack)))})::wsqueue.batch"
+        for start, stop, pack in (_split(columns, least) if may_pack and count >= least else [(0, count, False)])
+        if stop > start
     ]
     return f"ARRAY[{', '.join(rows)}]::wsqueue.batch[]", values
 
@@ -73,49 +77,54 @@ def _first_of_each_id(records: list[Record]) -> list[Record]:
     return list(firsts.values())
 
 
-def _split(records: list[Record], least: int) -> Iterator[tuple[list[Record], bool]]:
-    """Runs of the records, and whether to pack each. A block has one priority, no error and no tenant."""
-    if len(records) < least:
-        yield records, False
-        return
-    loose: list[Record] = []
-    for (_, error, tenant), group in groupby(records, itemgetter(PRIORITY, ERROR, TENANT)):
-        run = list(group)
-        if error is not None or tenant is not None or len(run) < least:
-            loose += run
-            continue
-        yield loose, False
-        loose = []
-        yield from _blocks(run)
-    yield loose, False
+def _split(columns: Columns, least: int) -> Iterator[Run]:
+    """A block has one priority, no error and no tenant."""
+    deciding = [columns[PRIORITY], columns[ERROR], columns[TENANT]]
+    count = len(columns[PAYLOAD])
+    lengths: Iterable[int] = [count]
+    if not all(map(_is_uniform, deciding)):
+        lengths = (len(list(group)) for _, group in groupby(zip(*deciding, strict=True)))
+    loose = 0  # where the records begin that are in no block
+    for start, stop in pairwise(accumulate(lengths, initial=0)):
+        if stop - start >= least and columns[ERROR][start] is None and columns[TENANT][start] is None:
+            yield loose, start, False
+            yield from _blocks(columns, start, stop)
+            loose = stop
+    yield loose, count, False
 
 
-def _blocks(run: list[Record]) -> Iterator[tuple[list[Record], bool]]:
-    size = sum(map(len, map(itemgetter(PAYLOAD), run))) + sum(map(len, filter(None, map(itemgetter(METADATA), run))))
-    parts = math.ceil(max(len(run) / BLOCK_MESSAGES, size / BLOCK_BYTES))
-    step = math.ceil(len(run) / parts)
+def _blocks(columns: Columns, start: int, stop: int) -> Iterator[Run]:
+    parts = math.ceil((stop - start) / BLOCK_MESSAGES)
+    if parts == 1:
+        size = sum(map(len, columns[PAYLOAD][start:stop])) + sum(map(len, filter(None, columns[METADATA][start:stop])))
+        parts = max(1, math.ceil(size / BLOCK_BYTES))
+    step = math.ceil((stop - start) / parts)
     if parts == 1 or step < MIN_BLOCK:
-        yield run, step >= MIN_BLOCK
+        yield start, stop, step >= MIN_BLOCK
         return
-    for start in range(0, len(run), step):
-        yield from _blocks(run[start : start + step])  # again, because the sizes may be uneven
+    for first in range(start, stop, step):
+        yield from _blocks(columns, first, min(first + step, stop))  # again, because the sizes may be uneven
 
 
-def _fields(records: list[Record], pack: bool) -> list[str | None]:
+def _is_uniform(column: Sequence[Any]) -> bool:
+    return column.count(column[0]) == len(column)
+
+
+def _fields(columns: Columns, pack: bool) -> list[str | None]:
     """The fields of one ``wsqueue.batch``, from ``common`` on."""
     common: dict[str, Any] = {}
-    columns: list[str | None] = []
-    for index, column in enumerate(zip(*records, strict=True)):
+    fields: list[str | None] = []
+    for index, column in enumerate(columns):
         first = column[0]
         shareable = index != PAYLOAD and (first is None or not (index == DEDUPE_ID or (index == KEY and pack)))
-        if shareable and column.count(first) == len(column):
+        if shareable and _is_uniform(column):
             if first is not None:
                 common[RECORD_COLUMNS[index]] = first
-            columns.append(None)
+            fields.append(None)
         elif index == PAYLOAD:
-            columns.append(_SEPARATOR.join(column))
+            fields.append(_SEPARATOR.join(column))
         elif index == METADATA:
-            columns.append(_SEPARATOR.join([text or "" for text in column]))
+            fields.append(_SEPARATOR.join([text or "" for text in column]))
         else:
-            columns.append(codec.dumps_plain(column))
-    return [codec.dumps_plain(common), *columns]
+            fields.append(codec.dumps_plain(column))
+    return [codec.dumps_plain(common), *fields]

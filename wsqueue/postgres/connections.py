@@ -62,10 +62,29 @@ def literal(text: str | None) -> str:
     return "E'" + re.sub(r"[^\w\x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
 
 
+class _LongText:
+    """A value in dollar quotes, which are several times quicker to write than escapes. The connection speaks UTF-8."""
+
+    def __init__(self, text: str):
+        self._text = text
+
+    @staticmethod
+    def suits(value: object) -> bool:
+        return type(value) is str and len(value) > 4096 and "$" not in value and "\0" not in value
+
+    def __conform__(self, protocol: object) -> _LongText:
+        return self
+
+    def getquoted(self) -> bytes:
+        return b"$$%b$$" % self._text.encode()
+
+
 class Statement:
     """SQL and its values. How they are quoted depends on the connection, so that is done again for a new one."""
 
     def __init__(self, sql: str, params: Params = None):
+        if isinstance(params, dict):
+            params = {name: _LongText(each) if _LongText.suits(each) else each for name, each in params.items()}
         self._parts = sql, params
         self._text = b""
         self._quoted_for: Any = None
