@@ -82,7 +82,7 @@ setup(
     ],
     python_requires=">=3.10",
     packages=find_packages(include=["wsqueue", "wsqueue.*"]),
-    package_data={"wsqueue": ["py.typed", "**/*.sql", "**/*.html", "**/*.css", "**/*.js"]},
+    package_data={"wsqueue": ["py.typed", "**/*.sql", "**/*.html", "**/*.css", "**/*.js", "**/*.txt"]},
     install_requires=[
         "websocket-client>=1.8",
         "psycopg2-binary>=2.9.13",

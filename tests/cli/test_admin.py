@@ -23,7 +23,7 @@ def letters(broker):
 
 @pytest.mark.parametrize(
     ("which", "left"),
-    [(["1", "3"], [2]), (["--error", "no order #"], [3]), (["--error", "order 10002"], [1, 3]), (None, [])],
+    [(["1", "3"], [2]), (["--error", "no order"], [3]), (["--error", "order 10002"], [1, 3]), (None, [])],
 )
 @pytest.mark.parametrize("command", ["redrive", "discard"])
 def test_only_the_chosen_dead_letters_are_touched(command, which, left, cli, broker, letters):
@@ -125,7 +125,8 @@ def test_retry_now_for_all_leaves_scheduled_messages_alone(cli, broker):
 
 def test_pause_and_resume(cli, broker):
     broker.publish("T", 1)
-    cli("pause", "default")
+    assert cli("pause", "default") == "Paused default, with 1 message ready.\n"
+    assert cli("pause", "default") == "default was paused already.\n"
     assert broker.process("default", lambda message: None) == 0
     cli("resume", "default")
     assert broker.process("default", lambda message: None) == 1
@@ -143,3 +144,20 @@ def test_a_checkpoint_is_shown_and_moved_and_forgotten_only_after_its_ingest(cli
     assert cli("status", "--check", status=1) == "The ingest shop is not running.\n"
     cli("checkpoint", "shop", "--forget", "-y")
     assert cli("status", "--check") == "OK\n"
+
+
+@pytest.mark.parametrize("command", ["redrive", "discard -y"])
+def test_a_group_or_one_of_its_texts_can_be_chosen(command, cli, broker, letters, caplog):
+    broker.process("default", reject_elsewhere)
+    group = broker.admin.dead_groups("default", 1)[0].code
+    assert "twelve hexadecimal" in cli(*command.split(), "default", "--group", "x", status=1)
+    assert "is in the group 000" in cli(*command.split(), "default", "--group", "0" * 12, status=1)
+    assert "is empty" in cli(*command.split(), "default", "--group", group, "--error", "", status=2)
+    assert " 1 " in cli(*command.split(), "default", "--group", group, "--error", "timeout")
+    with caplog.at_level("INFO", "wsqueue"):
+        said = cli(*command.split(), "default", "--group", group)
+    assert " 2 " in said and said.rstrip(".\n") in caplog.text and letters() == [4]
+
+
+def reject_elsewhere(message):
+    raise Reject("timeout")

@@ -1,11 +1,11 @@
 import json
-import uuid
+import re
 
 import pytest
 from click.testing import CliRunner
 
 from tests.cli.support import bury, fail
-from wsqueue import Message, testing
+from wsqueue import Message, Reject, testing
 from wsqueue.cli import main
 
 HOSTILE = "[bold]x[/nothing] :smile: \x1b]0;title\x07\x9b2J\u202e\r"
@@ -32,18 +32,39 @@ def test_json_keeps_each_payload_exact_and_on_one_line(cli, broker):
     assert json.loads(binary)["payload_base64"] == "/w=="
 
 
-def test_dead_letters_are_grouped_by_error_whatever_ids_it_quotes(cli, broker):
-    for reason in ("HTTP 500", "no order 10001", f"no order {uuid.uuid4()}", "no order 10003", "HTTP 404"):
-        bury(broker, [Message("T", reason)], reason)
-    groups = [line.split("Reject: ") for line in cli("dead", "default").splitlines()[1:]]
-    assert [(start.split()[0], rest.split("  ")[0]) for start, rest in groups] == [
-        ("3", "no order #"),
-        ("1", "HTTP 404"),
-        ("1", "HTTP 500"),
-    ]
+def test_dead_letters_are_grouped_by_type_and_place_with_their_texts(cli, broker):
+    def handler(message):
+        if "@" in message.payload:
+            raise Reject(f"cannot mail {message.payload}")
+        raise Reject(f"code {message.payload}")
+
+    payloads = [f"user{n}@example.com" for n in range(30)] + ["4001", "5003", "5003"]
+    broker.process("default", handler, limit=broker.publish_many(Message("T", each) for each in payloads))
+    mail, *texts, rest, codes, first, second = cli("dead", "default").splitlines()
+    group = re.fullmatch(
+        r"30 x \S*Reject at test_inspect.py:\d+ in handler \(group (\w+), the latest at .* UTC\)", mail
+    )[1]
+    assert len(texts) == 5 and "and 25 dead letters with other texts" in rest and codes.startswith("3 x ")
+    assert re.fullmatch(r"  2 x \S+ code 5003 \(latest id 33\)", first) and "code 4001" in second
+    assert cli("dead", "default", "--group", group, "-n", 99).count("cannot mail") == 30
+    assert len(cli("dead", "default", "--group", group, "-n", 99, "--json").splitlines()) == 30
     verbose = cli("dead", "default", "-v", "-n", 1)
-    assert "Traceback" in verbose and '"no order 10003"' in verbose and "more groups" in verbose
-    assert len(cli("dead", "default", "--json").splitlines()) == 5
+    assert "Traceback" in verbose and '@example.com"' in verbose and "1 more groups" in verbose
+    assert len(cli("dead", "default", "--json", "-n", 99).splitlines()) == 33
+
+
+def test_find_searches_errors_streams_and_everywhere_and_says_how_to_go_on(cli, broker):
+    bury(broker, [Message("T", n) for n in range(3)], "no account")
+    stream = broker.stream("s", retain=60)
+    stream.subscribe("q")
+    id = stream.publish("U", 1, key="k")
+    assert cli("find", "default", "--error", "account", "-n", 2).endswith("go on with --after 2.\n")
+    assert len(cli("find", "default", "--error", "account", "--after", 2).splitlines()) == 2
+    assert json.loads(cli("find", "--stream", "s", "--key", "k", "--json"))["state"] == "kept"
+    assert [line.split()[1] for line in cli("find", "--id", id).splitlines()[1:]] == ["q", "s"]
+    assert "no stream" in cli("find", "--stream", "z", status=1) and "no queue" in cli("find", "z", status=1)
+    stream.publish("U", 2)
+    assert "There are more" in cli("peek", "q", "-n", 1) and "There are more" not in cli("peek", "q", "-n", 2)
 
 
 def test_blocked_says_what_holds_each_key(cli, broker):
@@ -56,7 +77,9 @@ def test_blocked_says_what_holds_each_key(cli, broker):
     assert json.loads(cli("blocked", "default", "--json", "-n", 1))["waiting"] == 4
 
 
-@pytest.mark.parametrize("command", ["peek", "blocked", "dead", "dead -v", "peek --json", "dead --json", "status"])
+@pytest.mark.parametrize(
+    "command", ["peek", "find", "blocked", "dead", "dead -v", "peek --json", "dead --json", "status"]
+)
 def test_users_text_cannot_steer_the_terminal(command, cli, broker):
     queue = "[bold]x[/nothing] :smile: \u202e"
     bury(broker, [Message(queue, HOSTILE, key=HOSTILE)], HOSTILE, queue)

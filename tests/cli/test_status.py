@@ -1,5 +1,6 @@
 import json
 import signal
+import threading
 from contextlib import closing
 
 import psycopg2
@@ -120,3 +121,78 @@ def test_status_shows_schedules_and_reports_an_overdue_one_until_it_is_forgotten
     assert "there is no schedule 'lap'" in cli("forget-schedule", "lap", "--yes", status=1)
     cli("forget-schedule", "leap", "--yes")
     assert cli("status", "--check") == "OK\n"
+
+
+def test_the_messages_of_a_killed_consumer_are_ready_and_can_be_discarded(cli, broker, spawn, dsn, schema):
+    broker.publish("T", 1)
+    code = """
+        import sys, time, wsqueue
+        broker = wsqueue.Broker(sys.argv[1], schema=sys.argv[2])
+        wsqueue.run(wsqueue.Consumer(broker, "default", lambda message: (print("running"), time.sleep(60))))
+    """
+    child = spawn(code, dsn, schema)
+    child.line()
+    assert cli("status", "--check") == "OK\n" and broker.get("default", 1).state == "running"
+    child.end()
+    eventually(lambda: broker.stats()["ready"])
+    with broker.transaction() as conn:  # one who is looking too must not make the consumer seem alive
+        conn.cursor().execute(f"SELECT {schema}.running_ids('default')")
+        assert cli("status", "--check", status=1) == "The queue default has 1 message ready and no consumer.\n"
+    stats = broker.stats()
+    assert stats["running"] == 0 and stats["oldest_age"] > 2
+    assert broker.get("default", 1).state == broker.peek()[0].state == "ready"
+    assert cli("discard", "default", 1, "-y") == "Deleted 1 message.\n"
+
+
+def test_a_handler_that_runs_for_long_is_named_until_it_returns(cli, broker):
+    release, check = threading.Event(), ("status", "--check", "--max-run", 0.01)
+    id = broker.publish("T", 1)
+    with Consumer(broker, "default", lambda message: release.wait(60)):
+        eventually(lambda: any((each.call_age or 0) > 0.01 for each in broker.admin.consumers()))
+        failing, by_default = cli(*check, status=1), cli("status", "--check")
+        release.set()
+        eventually(lambda: broker.admin.consumers()[0].call_age is None)
+        assert cli(*check) == by_default == "OK\n"
+    assert failing.startswith("A handler of the queue default has run for ") and f"on message {id} in " in failing
+
+
+def test_a_tick_missed_by_two_minutes_and_a_stream_without_upkeep_fail_the_check(cli, broker, server, schema):
+    Scheduler(broker, Schedule("hourly", 3600, Message("T", 0))).start().stop()
+    broker.stream("s", retain=60).stats()
+    server.sql(f"UPDATE {schema}.schedule SET next_tick = now() - interval '2 min'")
+    server.sql(f"UPDATE {schema}.stream SET upkeep_at = now() - interval '2 min'")
+    stream, schedule = cli("status", "--check", status=1).splitlines()
+    assert "upkeep of the stream s for 2 min" in stream and "hourly is overdue by 2 min" in schedule
+    assert "hourly" not in cli("status", "--check", "--max-overdue", 600, status=1)
+
+
+def test_status_shows_each_subscribers_lag_and_the_busiest_tenants(cli, broker):
+    stream = broker.stream("s", retain=60)
+    for name in ("behind", "level"):
+        stream.subscribe(name)
+    stream.publish_many(Message("T", n, tenant=f"t{t}", priority=n % 2) for t in range(1, 8) for n in range(t))
+    broker.process("level", lambda message: None, limit=99)
+    now = json.loads(cli("status", "--json"))
+    assert [(s["queue"], s["behind"], s["lag"] > 0) for s in now["subscribers"]] == [
+        ("behind", 28, True),
+        ("level", 0, False),
+    ]
+    assert [(t["name"], t["ready"], t["among"]) for t in now["tenants"]] == [(f"t{n}", n, 7) for n in range(7, 2, -1)]
+    lines = [line.split() for line in cli("status").splitlines()]
+    assert ["t7", "behind", "7", "0", "-"] in lines and ["level", "s", "0", "0", "s"] in lines
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [
+        (0.02, "0.02 s"),
+        (1e-5, "0.00001 s"),
+        (10, "10 s"),
+        (61, "61 s"),
+        (6000, "100 min"),
+        (129600, "36 h"),
+        (864000, "10 d"),
+    ],
+)
+def test_a_setting_is_shown_exactly(seconds, text):
+    assert health.exact(seconds) == text

@@ -56,6 +56,10 @@ def test_a_scrape_has_the_figures_and_the_manual_lists_them(broker):
         found = scrape(broker)
     expected = {
         ("wsqueue_up",): 1,
+        ("wsqueue_healthy",): 0,
+        ("wsqueue_problems", QUEUE, "queue"): 2,
+        ("wsqueue_longest_call_seconds", QUEUE): 0,
+        ("wsqueue_stream_lag_seconds", "later", "kept"): 0,
         ("wsqueue_schedule_overdue_seconds", "leap"): 0,
         ("wsqueue_messages", QUEUE, "ready"): 2,
         ("wsqueue_messages", QUEUE, "delayed"): 1,
@@ -79,7 +83,7 @@ def test_without_a_database_a_scrape_says_only_that(broker, server, schema, capl
     away = Broker(server.dsn_at(free_port()))
     CollectorRegistry(auto_describe=True).register(Collector(away))
     assert not caplog.records, "registering connected"
-    assert scrape(away) == scrape(broker) == {("wsqueue_up",): 0}
+    assert scrape(away) == scrape(broker) == {("wsqueue_up",): 0, ("wsqueue_healthy",): 0}
     assert "not installed" in caplog.text
     assert not server.sql("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema])
 
@@ -87,6 +91,7 @@ def test_without_a_database_a_scrape_says_only_that(broker, server, schema, capl
 def test_the_manuals_exporter_serves_metrics(cluster, monkeypatch):
     monkeypatch.setenv("WSQUEUE_DSN", cluster.dsn)
     Broker().migrate()
+    assert scrape(Broker())["wsqueue_healthy",] == 1
     assert (
         "\nwsqueue_up 1.0\n" in Client(runpy.run_path(EXAMPLES / "operations_metrics.py")["app"]).get("/metrics").text
     )

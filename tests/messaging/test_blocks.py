@@ -151,6 +151,7 @@ def test_a_death_inside_a_block_repeats_only_what_had_not_committed(broker, dsn,
     assert spawn(DIES_HALFWAY, dsn, schema).wait(30) == 1
     committed, stats = len(effects.read()), broker.stats()
     assert committed >= 2000 and stats["ready"] + stats["running"] == 3000 - committed
+    reaches(broker, ready=3000 - committed, running=0)  # once the consumer looks dead
     assert sorted(payloads(broker.peek("default", 3000))) == list(range(committed, 3000))
     with Consumer(broker, "default", lambda message: effects.write(message.conn, message.payload)):
         reaches(broker, handled=3000, ready=0, running=0, timeout=60)

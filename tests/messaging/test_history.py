@@ -141,5 +141,5 @@ def test_finding_an_id_does_not_read_the_history_of_tenants_whose_ids_lie_around
         reaches(broker, handled=301)
     assert broker.get("default", wanted).payload == "wanted"
     for after, through in (wanted - 1, wanted), (wanted + 1000, 10**9):
-        search = f"('default',{after},{through},NULL,NULL,NULL,NULL,1)"
+        search = f"('default',{after},{through},NULL,NULL,NULL,NULL,1,NULL,NULL,NULL,NULL,NULL)"
         assert rows_read(server, f"{schema}.history", f"SELECT * FROM {schema}.find({search})") < 20

@@ -1,5 +1,6 @@
 """A database that version 0.1.0 wrote, seen through today's public API. ``v0_1_0/populate.py`` says what it holds."""
 
+import copy
 import json
 import secrets
 import subprocess
@@ -70,8 +71,24 @@ def by_key(names):
     return {key: " ".join(line) for key, line in lines.items()}
 
 
+def as_shown_today():
+    """What 0.1.0 reported, except that the messages of its killed consumer now count as ready."""
+    queues = copy.deepcopy(released.report()["queues"])
+    queues["killed"]["stats"].update(ready=6, running=0)
+    for message in queues["killed"]["messages"].values():
+        message["state"] = "ready"
+    return queues
+
+
 def test_it_opens_whole(upgraded, written):
-    assert populate.describe(upgraded, written) == released.report()["queues"]
+    eventually(lambda: not upgraded.stats("killed")["consumers"])
+    assert populate.describe(upgraded, written) == as_shown_today()
+
+
+def test_old_dead_letters_are_in_the_groups_that_new_ones_would_join(upgraded, old_dsn):
+    assert [group.count for group in upgraded.admin.dead_groups("failures", 10)] == [1]
+    agree = "error_group = wsqueue.error_group(error) AND error_line = wsqueue.error_line(error)"
+    assert set(sql(old_dsn, f"SELECT {agree} FROM wsqueue.message WHERE state = 'dead'")) == {(True,)}
 
 
 @pytest.mark.parametrize("way", ["first use", "script"])
@@ -266,4 +283,5 @@ def test_a_local_folder_opens(tmp_path):
     for name in ("users.lock", "server.log", ".gitignore"):
         (inner / name).touch()
     with Broker.local(tmp_path) as broker:
-        assert populate.describe(broker, written) == released.report()["queues"]
+        eventually(lambda: not broker.stats("killed")["consumers"])
+        assert populate.describe(broker, written) == as_shown_today()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 
 import click
 
@@ -10,28 +11,32 @@ from wsqueue.cli import confirm, connect, output
 from wsqueue.cli.group import CommandError
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import DeadSelection
+from wsqueue.messaging.admin.dead_letters import parse_group
+from wsqueue.monitoring import reports
 from wsqueue.monitoring.health import counted
 from wsqueue.postgres.steps import script
 
+log = logging.getLogger(__name__)
+
+_group = click.option("--group", metavar="GROUP", help="The dead letters of this group, as `dead` names it.")
 _queue = click.argument("queue")
 _ids = click.argument("ids", nargs=-1, type=click.IntRange(0, 2**63 - 1))
-_error = click.option(
-    "--error", metavar="TEXT", help="The dead letters whose error, as `dead` shows it, has this text."
-)
+_error = click.option("--error", metavar="TEXT", help="The dead letters with this text in their error's first line.")
 
 
 @click.command()
 @_queue
 @_ids
+@_group
 @_error
 @click.option("--all", "every", is_flag=True, help="All of the queue's dead letters.")
-def redrive(queue: str, ids: tuple[int, ...], error: str | None, every: bool) -> None:
+def redrive(queue: str, ids: tuple[int, ...], group: str | None, error: str | None, every: bool) -> None:
     """Put dead letters back in their places, with fresh attempts."""
-    _one_of({"IDS": ids, "--error": error, "--all": every})
+    _one_of({"IDS": ids, "--group or --error": group or error, "--all": every})
     broker = connect.existing(queue)
-    count = broker.admin.redrive_dead(DeadSelection(queue, error or None, ids or None))
-    _check_matched(count, queue, error)
-    _report(f"Redrove {counted(count, 'dead letter')}", count, ids, "a dead letter")
+    count = broker.admin.redrive_dead(_selection(queue, group, error, ids))
+    _check_matched(count, queue, group, error)
+    _report(queue, reports.redriven(count), count, ids, "a dead letter")
 
 
 @click.command("retry-now")
@@ -43,29 +48,30 @@ def retry_now(queue: str, ids: tuple[int, ...], every: bool) -> None:
     _one_of({"IDS": ids, "--all": every})
     broker = connect.existing(queue)
     count = broker.admin.retry_all_now(queue) if every else broker.admin.retry_now(queue, ids)
-    _report(f"Ended the wait of {counted(count, 'message')}", count, ids, "waiting")
+    _report(queue, reports.retried(count), count, ids, "waiting")
 
 
 @click.command()
 @_queue
 @_ids
+@_group
 @_error
 @click.option("--dead", is_flag=True, help="All of the queue's dead letters.")
 @confirm.yes
-def discard(queue: str, ids: tuple[int, ...], error: str | None, dead: bool, yes: bool) -> None:
+def discard(queue: str, ids: tuple[int, ...], group: str | None, error: str | None, dead: bool, yes: bool) -> None:
     """Delete messages for good."""
-    _one_of({"IDS": ids, "--error": error, "--dead": dead})
+    _one_of({"IDS": ids, "--group or --error": group or error, "--dead": dead})
     broker = connect.existing(queue)
     if ids:
         confirm.ask(f"Delete {counted(len(set(ids)), 'message')} from {queue}", yes)
         count = broker.admin.discard(queue, ids)
     else:
-        shown, selection = broker.admin.count_dead(DeadSelection(queue, error or None))
-        _check_matched(shown, queue, error)
+        shown, selection = broker.admin.count_dead(_selection(queue, group, error))
+        _check_matched(shown, queue, group, error)
         if shown:
             confirm.ask(f"Delete {counted(shown, 'dead letter')} from {queue}", yes)
         count = broker.admin.discard_dead(selection)
-    _report(f"Deleted {counted(count, 'message')}", count, ids, "idle")
+    _report(queue, reports.discarded(count), count, ids, "idle")
 
 
 @click.command()
@@ -76,23 +82,21 @@ def purge(queue: str, yes: bool) -> None:
     broker = connect.existing(queue)
     now = broker.stats(queue)
     confirm.ask(f"Delete all of {queue}: {now['ready']:,} ready, {now['delayed']:,} delayed, {now['dead']:,} dead", yes)
-    output.say(f"Deleted {counted(broker.purge(queue), 'message')}.")
+    _report(queue, reports.discarded(broker.purge(queue)))
 
 
 @click.command()
 @_queue
 def pause(queue: str) -> None:
     """Keep all consumers from taking messages. Publishing goes on."""
-    connect.existing(queue).pause(queue)
-    output.say(f"Paused {queue}.")
+    _report(queue, reports.set_paused(connect.existing(queue), queue, True))
 
 
 @click.command()
 @_queue
 def resume(queue: str) -> None:
     """Undo `pause`."""
-    connect.existing(queue).resume(queue)
-    output.say(f"Resumed {queue}.")
+    _report(queue, reports.set_paused(connect.existing(queue), queue, False))
 
 
 @click.command()
@@ -154,12 +158,20 @@ def _one_of(ways: dict[str, object]) -> None:
         raise click.UsageError(f"Say which messages with exactly one of: {', '.join(ways)}.")
 
 
-def _check_matched(count: int, queue: str, error: str | None) -> None:
-    if error and not count:
-        raise CommandError(f"no dead letter of {queue} has {error!r} in its error, as `dead` shows it")
+def _selection(queue: str, group: str | None, error: str | None, ids: tuple[int, ...] = ()) -> DeadSelection:
+    if error == "":  # most likely a variable that is not set, which must not widen the choice
+        raise click.UsageError("--error is empty.")
+    return DeadSelection(queue, error, ids or None, group=None if group is None else parse_group(group))
 
 
-def _report(done: str, count: int, ids: tuple[int, ...], needed: str) -> None:
+def _check_matched(count: int, queue: str, group: str | None, error: str | None) -> None:
+    wanted = [f"is in the group {group}"] * bool(group) + [f"has {error!r} in its error's first line"] * bool(error)
+    if wanted and not count:
+        raise CommandError(f"no dead letter of {queue} {' and '.join(wanted)}; `dead` lists them")
+
+
+def _report(queue: str, done: str, count: int = 0, ids: tuple[int, ...] = (), needed: str = "") -> None:
+    log.info("the queue %r, from the command line: %s", queue, done)
     if (missed := len(set(ids)) - count) > 0:
         raise CommandError(f"{done}, but missed {missed:,}: not in this queue, or not {needed}")
     output.say(f"{done}.")

@@ -38,10 +38,26 @@ def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -
     callback=_seconds,
     default=Thresholds.age,
     metavar="SECONDS",
-    help="Of a ready message or an overdue tick.",
+    help="Of a ready message.",
 )
 @click.option("--max-dead", type=click.IntRange(min=0), default=Thresholds.dead, metavar="N", help="In one queue.")
 @click.option("--max-silence", type=float, callback=_seconds, metavar="SECONDS", help="Since an ingest's last item.")
+@click.option(
+    "--max-run",
+    type=float,
+    callback=_seconds,
+    default=Thresholds.run_time,
+    metavar="SECONDS",
+    help="Of one call of a handler.",
+)
+@click.option(
+    "--max-overdue",
+    type=float,
+    callback=_seconds,
+    default=Thresholds.overdue,
+    metavar="SECONDS",
+    help="Of a schedule's tick.",
+)
 def status(
     queues: tuple[str, ...],
     as_json: bool,
@@ -51,11 +67,13 @@ def status(
     max_age: float,
     max_dead: int,
     max_silence: float | None,
+    max_run: float,
+    max_overdue: float,
 ) -> None:
     """Show the queues, streams, ingests, schedules and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
-    broker, thresholds = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence)
+    broker, thresholds = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence, max_run, max_overdue)
     now = snapshot.read(broker, queues)
     if watch:
         with suppress(KeyboardInterrupt):
@@ -109,6 +127,12 @@ def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> G
     parts: list[RenderableType] = [_queues(now, before) if now.queues else "There are no queues yet."]
     if now.streams:
         parts += "", streams.table(now.streams)
+    if now.subscribers:
+        lags = [(s.queue, s.stream, s.behind, duration(s.lag)) for s in now.subscribers]
+        parts += "", output.table("subscriber, stream, >behind, >lag", lags)
+    if now.tenants:
+        busiest = [(t.name, t.queue, t.ready, t.running, duration(t.resting)) for t in now.tenants]
+        parts += "", output.table("busiest tenants, queue, >ready, >running, >resting", busiest)
     if now.ingests:
         rows = [
             (i.name, i.queue + " (stream)" * i.to_stream, i.leader, i.stored, duration(i.last_item_age))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from prometheus_client.core import Metric
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseError
 from wsqueue.messaging import Broker
-from wsqueue.monitoring import snapshot
+from wsqueue.monitoring import health, snapshot
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _OF_QUEUES = (
     ("next_due_seconds", "next_due", "When the next delayed message or retry is due."),
     ("blocked_keys", "blocked", "Keys whose messages wait behind a retry or a dead letter."),
     ("consumers", "consumers", "Living consumers."),
+    ("longest_call_seconds", "call_age", "How long the longest running call of a handler has taken so far."),
     ("paused", "paused", "Whether the queue is paused."),
 )
 _OF_STREAMS = (
@@ -35,6 +37,7 @@ _OF_STREAMS = (
     ("stream_subscribers", "subscribers", "Queues that subscribe to the stream."),
     ("stream_upkeep_age_seconds", "upkeep_age", "How long ago a process last did the stream's upkeep."),
 )
+_OF_SUBSCRIBERS = (("stream_lag_seconds", "lag", "How long the subscriber's oldest ready message has waited."),)
 _OF_INGESTS = (
     ("ingest_up", "up", "Whether the ingest has a living leader."),
     ("ingest_stored_total", "stored", "Messages that the ingest has stored."),
@@ -51,6 +54,8 @@ _OF_DATABASE = (
     ("old_transaction_xids", "behind", "How many transactions have begun since that one."),
 )
 _UP = (("up", "up", "Whether the figures could be read from the database."),)
+_HEALTHY = (("healthy", "healthy", "Whether `wsqueue status --check` would pass."),)
+_PROBLEMS = (("problems", "count", "Problems that `wsqueue status --check` would report."),)
 _MESSAGES = (("messages", "count", "Messages in the queue, by state."),)
 
 #: The labels of a queue, a stream, an ingest or a quota, and its values by field.
@@ -70,7 +75,7 @@ class Collector(registry.Collector):
     def collect(self) -> list[Metric]:
         try:
             with snapshot.operator_broker(self._broker) as broker:
-                found = snapshot.read(broker)
+                found = snapshot.read(broker, tenants=0)
         except DatabaseError as error:  # raising would fail the whole scrape, with the process's other metrics
             log.warning("no metrics for now: %s", error)
             found = None
@@ -81,11 +86,23 @@ def _metrics(found: snapshot.Snapshot | None) -> Iterator[Metric]:
     queues, ingests, quotas = (found.queues, found.ingests, found.quotas) if found else ([], [], [])
     old = vars(found.old_transaction) if found and found.old_transaction else {"age": 0, "behind": 0}
     yield from _families(_UP, [({}, {"up": found is not None})])
+    problems = Counter((p.part, p.name) for p in health.diagnose(found, health.Thresholds())) if found else {}
+    yield from _families(_HEALTHY, [({}, {"healthy": found is not None and not problems})])
+    yield from _families(_PROBLEMS, [({"part": p, "name": name}, {"count": n}) for (p, name), n in problems.items()])
     yield from _families(
         _MESSAGES,
         [({"queue": q.name, "state": state}, {"count": getattr(q, state)}) for q in queues for state in _STATES],
     )
-    yield from _families(_OF_QUEUES, [({"queue": q.name}, vars(q) | {"oldest_age": q.oldest_age or 0}) for q in queues])
+    calls = {c.queue: c.call_age for c in sorted(found.consumers if found else [], key=lambda c: c.call_age or 0)}
+    yield from _families(
+        _OF_QUEUES,
+        [
+            ({"queue": q.name}, vars(q) | {"oldest_age": q.oldest_age or 0, "call_age": calls.get(q.name) or 0})
+            for q in queues
+        ],
+    )
+    subscribers = found.subscribers if found else []
+    yield from _families(_OF_SUBSCRIBERS, [({"stream": s.stream, "queue": s.queue}, vars(s)) for s in subscribers])
     streams = found.streams if found else []
     yield from _families(
         _OF_STREAMS, [({"stream": s.name}, vars(s) | {"subscribers": len(s.subscribers)}) for s in streams]

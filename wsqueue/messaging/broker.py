@@ -15,7 +15,7 @@ from wsqueue.events import Events
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
 from wsqueue.messaging.admin.base import id_array
-from wsqueue.messaging.admin.messages import STATES, Search
+from wsqueue.messaging.admin.search import LAST_AFTER, STATES, Search
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.idle_poll import IdlePoll
@@ -35,8 +35,6 @@ from wsqueue.postgres.local import LocalServer
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-_LAST_AFTER = 2**63 - 3  # a range in SQL needs room for two ids above it
 
 
 class Broker(frontend.Displayable):
@@ -252,9 +250,7 @@ class Broker(frontend.Displayable):
     def get(self, queue: str, id: int) -> StoredMessage | None:
         """The message with this id, in any state. A handled one is found while its consumer's ``keep`` lasts."""
         [id] = _ids([id])
-        found = self.admin.find(
-            checks.name("queue", queue), Search(after=min(max(0, id - 1), _LAST_AFTER), through=id), 1
-        )
+        found = self.admin.find(checks.name("queue", queue), Search().only(id), 1)
         return found[0] if found else None
 
     def find(
@@ -264,6 +260,7 @@ class Broker(frontend.Displayable):
         key: Key | None = None,
         type: str | None = None,
         state: str | None = None,
+        error: str | None = None,
         since: datetime | None = None,
         after: int | None = None,
         limit: int = 100,
@@ -271,14 +268,16 @@ class Broker(frontend.Displayable):
         """The messages that meet all the conditions given, in any state and in the order of their ids.
 
         :param state: ``ready``, ``running``, ``delayed``, ``retry``, ``dead`` or ``handled``.
+        :param error: only those with this text in the first line of any of their errors.
         :param since: only those published from this moment on.
         :param after: only those with a higher id. For the next page, give the last id of this one.
         """
         search = Search(
-            after=checks.optional_integer("after", after, least=0, most=_LAST_AFTER) or 0,
+            after=checks.optional_integer("after", after, least=0, most=LAST_AFTER) or 0,
             key=None if key is None else check_key("key", key),
             type=None if type is None else checks.name("type", type),
             state=None if state is None else checks.choice("state", state, STATES),
+            error=None if error is None else checks.name("error", error),
             since=checks.optional_moment("since", since),
         )
         return self.admin.find(checks.name("queue", queue), search, checks.integer("limit", limit, most=2**31 - 1))

@@ -1,14 +1,17 @@
-"""The problems in a snapshot, which fail ``wsqueue status --check`` and head the dashboard."""
+"""The problems in a snapshot, which fail ``wsqueue status --check`` and show in the dashboard and the metrics."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from datetime import datetime, timezone
+from decimal import Decimal
+from typing import Any, NamedTuple
 
-from wsqueue.messaging.admin import OldTransaction, StreamSnapshot
+from wsqueue.messaging.admin import IngestSnapshot, OldTransaction, StreamSnapshot
 from wsqueue.monitoring.snapshot import QueueSnapshot, Snapshot
+
+_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
 @dataclass(frozen=True)
@@ -18,27 +21,53 @@ class Thresholds:
     age: float = 300
     dead: int = 0
     silence: float | None = None  # only a feed's owner knows how long it may be quiet
+    run_time: float = 600  # of one call of a handler
+    overdue: float = 60  # of a schedule's tick
     transaction_age: float = 600
     upkeep_age: float = 60  # a running service records its upkeep of a stream at least every 15 s
 
 
+class Problem(NamedTuple):
+    part: str  # queue, stream, ingest, schedule or database
+    name: str
+    text: str
+
+
 def problems(snapshot: Snapshot, thresholds: Thresholds) -> list[str]:
-    found = [f"The queue {queue.name} {what}." for queue in snapshot.queues for what in _of_queue(queue, thresholds)]
-    found += filter(None, (neglect(stream, thresholds) for stream in snapshot.streams))
+    return [problem.text for problem in diagnose(snapshot, thresholds)]
+
+
+def diagnose(snapshot: Snapshot, thresholds: Thresholds) -> Iterator[Problem]:
+    for queue in snapshot.queues:
+        for what in _of_queue(queue, thresholds):
+            yield Problem("queue", queue.name, f"The queue {queue.name} {what}.")
+    for c in snapshot.consumers:
+        if (c.call_age or 0) > thresholds.run_time:
+            what = f"has run for {duration(c.call_age)}, on message {c.call_id} in {c.name}"
+            yield Problem("queue", c.queue, f"A handler of the queue {c.queue} {what}.")
+    for stream in snapshot.streams:
+        if text := neglect(stream, thresholds):
+            yield Problem("stream", stream.name, text)
     for ingest in snapshot.ingests:
-        if ingest.leader is None:
-            found.append(f"The ingest {ingest.name} is not running.")
-        elif thresholds.silence is not None and ingest.last_item_age is None:
-            found.append(f"The ingest {ingest.name} has had no item yet.")
-        elif thresholds.silence is not None and (ingest.last_item_age or 0) > thresholds.silence:
-            found.append(f"The ingest {ingest.name} has had no item for {duration(ingest.last_item_age)}.")
+        if fault := _of_ingest(ingest, thresholds):
+            yield Problem("ingest", ingest.name, f"The ingest {ingest.name} {fault}.")
     for schedule in snapshot.schedules:
-        if (overdue := snapshot.at - schedule.next_tick) > thresholds.age:
-            found.append(f"The schedule {schedule.name} is overdue by {duration(overdue)}: no scheduler publishes it.")
+        if (overdue := snapshot.at - schedule.next_tick) > thresholds.overdue:
+            what = f"is overdue by {duration(overdue)}: no scheduler publishes it"
+            yield Problem("schedule", schedule.name, f"The schedule {schedule.name} {what}.")
     old = snapshot.old_transaction
     if old is not None and old.age is not None and old.age > thresholds.transaction_age:
-        found.append(holdback(old))
-    return found
+        yield Problem("database", "", holdback(old))
+
+
+def _of_ingest(ingest: IngestSnapshot, thresholds: Thresholds) -> str | None:
+    if ingest.leader is None:
+        return "is not running"
+    if thresholds.silence is not None and ingest.last_item_age is None:
+        return "has had no item yet"
+    if thresholds.silence is not None and (ingest.last_item_age or 0) > thresholds.silence:
+        return f"has had no item for {duration(ingest.last_item_age)}"
+    return None
 
 
 def _of_queue(queue: QueueSnapshot, thresholds: Thresholds) -> Iterator[str]:
@@ -72,17 +101,21 @@ def counted(count: int, noun: str) -> str:
 
 def limit_text(quota: Mapping[str, Any]) -> str:
     """A limit of ``quotas()`` in the words that ``wsqueue limits set`` takes."""
-    time = f"per {duration(quota['per'])}" if quota["resets"] is None else f"resets {quota['resets']} in {quota['tz']}"
+    time = f"per {exact(quota['per'])}" if quota["resets"] is None else f"resets {quota['resets']} in {quota['tz']}"
     return " ".join(filter(None, (f"{quota['count']:,}", quota["unit"], time, "for all keys" * quota["all_keys"])))
 
 
-def moment(unix_time: float | None) -> str:
-    return "-" if unix_time is None else time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
+def moment(when: datetime | float | None) -> str:
+    """A datetime or a Unix time, in the one form that operators see."""
+    if when is None:
+        return "-"
+    when = when.astimezone(timezone.utc) if isinstance(when, datetime) else datetime.fromtimestamp(when, timezone.utc)
+    return f"{when:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def retention(retain: float, max_bytes: int | None) -> str:
     """What a stream keeps."""
-    return duration(retain) + (f", up to {size(max_bytes)}" if max_bytes else "") if retain else "nothing"
+    return exact(retain) + (f", up to {size(max_bytes)}" if max_bytes else "") if retain else "nothing"
 
 
 def size(count: int) -> str:
@@ -96,6 +129,12 @@ def duration(seconds: float | None) -> str:
     """A time as people read it, in its one largest unit."""
     if seconds is None:
         return "-"
-    size, unit = next((each for each in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= each[0]), (1, "s"))
+    size, unit = next((each for each in _UNITS if seconds >= each[0]), (1, "s"))
     amount = max(0, seconds) / size
     return f"{round(amount, 1 if amount < 10 else 0):g} {unit}"
+
+
+def exact(seconds: float) -> str:
+    """A time that is a setting, and so is not rounded: in the largest unit of which it is a whole number."""
+    size, unit = next((each for each in _UNITS if seconds % each[0] == 0), (1, "s"))
+    return f"{Decimal(repr(seconds / size)).normalize():f} {unit}"

@@ -10,12 +10,21 @@ from dataclasses import dataclass
 
 from wsqueue.limiter import quotas
 from wsqueue.messaging import Broker
-from wsqueue.messaging.admin import ConsumerSnapshot, IngestSnapshot, OldTransaction, ScheduleSnapshot, StreamSnapshot
+from wsqueue.messaging.admin import (
+    ConsumerSnapshot,
+    IngestSnapshot,
+    OldTransaction,
+    ScheduleSnapshot,
+    StreamSnapshot,
+    TenantSnapshot,
+)
 
 #: A transaction is shown once it is this many seconds old.
 OLD_SECONDS = 60.0
 #: If PostgreSQL hides its start from this role, it is shown once this many later transactions have begun.
 OLD_TRANSACTIONS = 10_000
+#: How many of each queue's tenants are shown.
+BUSIEST_TENANTS = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,16 @@ class QueueSnapshot:
     paused: bool
     ordered: bool
     consumers: int
+
+
+@dataclass(frozen=True)
+class SubscriberSnapshot:
+    """How far a queue is behind a stream. Its figures include what it has from elsewhere."""
+
+    stream: str
+    queue: str
+    behind: int  # messages that are ready or running
+    lag: float  # how long the oldest ready one has waited
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,8 @@ class Snapshot:
     at: float  # by the database's clock
     queues: list[QueueSnapshot]
     streams: list[StreamSnapshot]
+    subscribers: list[SubscriberSnapshot]
+    tenants: list[TenantSnapshot]
     consumers: list[ConsumerSnapshot]
     ingests: list[IngestSnapshot]
     schedules: list[ScheduleSnapshot]
@@ -71,15 +92,23 @@ def operator_broker(broker: Broker) -> Broker:
     return Broker(broker.database.dsn, schema=broker.database.schema, migrate=False)
 
 
-def read(broker: Broker, queues: Collection[str] = ()) -> Snapshot:
+def read(broker: Broker, queues: Collection[str] = (), tenants: int = BUSIEST_TENANTS) -> Snapshot:
     """A snapshot of these queues or of all, and of the database."""
     admin = broker.admin
-    names = queues or admin.queues()
+    at, names = admin.now(), queues or admin.queues()
+    found = {name: QueueSnapshot(name, **broker.stats(name), blocked=admin.blocked_count(name)) for name in names}
+    streams = [each for each in admin.stream_snapshots() if not queues or set(each.subscribers) & set(queues)]
     return Snapshot(
-        at=admin.now(),
+        at=at,
         old_transaction=admin.old_transaction(OLD_SECONDS, OLD_TRANSACTIONS),
-        queues=[QueueSnapshot(name, **broker.stats(name), blocked=admin.blocked_count(name)) for name in names],
-        streams=[each for each in admin.stream_snapshots() if not queues or set(each.subscribers) & set(queues)],
+        queues=list(found.values()),
+        streams=streams,
+        subscribers=[
+            SubscriberSnapshot(stream.name, q.name, q.ready + q.running, q.oldest_age or 0)
+            for stream in streams
+            for q in filter(None, map(found.get, stream.subscribers))
+        ],
+        tenants=[each for name in names if tenants for each in admin.busiest_tenants(name, tenants)],
         consumers=[each for each in admin.consumers() if not queues or each.queue in queues],
         ingests=[each for each in admin.ingests() if not queues or each.queue in queues],
         schedules=[each for each in admin.schedules() if not queues or each.queue in queues],

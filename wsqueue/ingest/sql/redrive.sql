@@ -9,7 +9,7 @@ DECLARE
     handed bigint[] := '{}';
 BEGIN
     FOR letter IN
-        SELECT id, metadata::json->'dead_in_ingest'->>'name' AS name FROM wsqueue.message
+        SELECT id, queue, metadata::json->'dead_in_ingest'->>'name' AS name FROM wsqueue.message
         WHERE id = ANY (ids) AND starts_with(metadata, '{"dead_in_ingest":')
     LOOP
         CONTINUE WHEN NOT EXISTS (SELECT FROM wsqueue.ingest WHERE name = letter.name);
@@ -19,6 +19,7 @@ BEGIN
             UPDATE wsqueue.message SET due = clock_timestamp(), error = format(
                 E'Redriven: it waits for the ingest %L\n\n%s', letter.name, error
             ) WHERE id = letter.id;
+            PERFORM wsqueue.regroup(letter.queue, letter.id);
         END IF;
     END LOOP;
     RETURN CASE WHEN handed = '{}' THEN ids ELSE ARRAY(SELECT unnest(ids) EXCEPT SELECT unnest(handed)) END;
@@ -87,6 +88,7 @@ LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
 BEGIN
     IF wsqueue.end_redrive(of_queue, letter) IS NOT NULL THEN
         UPDATE wsqueue.message SET error = new_error, due = clock_timestamp() WHERE id = letter;
+        PERFORM wsqueue.regroup(of_queue, letter);
     END IF;
 END
 $$;

@@ -6,11 +6,12 @@ Arguments are not checked here: :class:`~wsqueue.Broker` does that for the metho
 from wsqueue.messaging.admin.actions import Actions
 from wsqueue.messaging.admin.activity import Activity, ConsumerSnapshot, IngestSnapshot, OldTransaction
 from wsqueue.messaging.admin.checkpoints import Checkpoints
-from wsqueue.messaging.admin.counts import Counts
-from wsqueue.messaging.admin.dead_letters import DeadGroup, DeadLetters, DeadSelection
+from wsqueue.messaging.admin.counts import Counts, TenantSnapshot
+from wsqueue.messaging.admin.dead_letters import DeadGroup, DeadLetters, DeadSelection, DeadText
 from wsqueue.messaging.admin.emptying import Emptying
 from wsqueue.messaging.admin.messages import BlockedLine, Messages
 from wsqueue.messaging.admin.schedules import Schedules, ScheduleSnapshot
+from wsqueue.messaging.admin.search import Search, Searching
 from wsqueue.messaging.admin.streams import Streams, StreamSnapshot
 
 __all__ = [
@@ -19,12 +20,15 @@ __all__ = [
     "ConsumerSnapshot",
     "DeadGroup",
     "DeadSelection",
+    "DeadText",
     "IngestSnapshot",
     "OldTransaction",
     "ScheduleSnapshot",
+    "Search",
     "StreamSnapshot",
+    "TenantSnapshot",
 ]
 
 
-class Admin(Counts, Messages, DeadLetters, Actions, Activity, Checkpoints, Streams, Schedules, Emptying):
+class Admin(Counts, Messages, Searching, DeadLetters, Actions, Activity, Checkpoints, Streams, Schedules, Emptying):
     """An operator's view of one schema. Its reading methods need no privilege but SELECT."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from wsqueue.messaging import rewind_guard
 from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
+from wsqueue.messaging.consumer.lease import evict_lapsed
 
 _SKIP_AHEAD = f"""
 DELETE FROM wsqueue.tenant_rest WHERE queue = %(queue)s;
@@ -18,6 +19,7 @@ WITH waiting AS (
 UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waiting) - now(), '0')
 WHERE id IN (SELECT id FROM waiting) AND queue = %(queue)s AND state IN ('delayed', 'retry')
 """
+_ABANDONED = "SELECT 1 FROM wsqueue.consumers(%s) WHERE ids <> '{}' AND wsqueue.lapsed(beat, lease, presence)"
 
 
 class Actions(AdminBase):
@@ -34,6 +36,9 @@ class Actions(AdminBase):
         return self._act("wsqueue.retry_now(%(queue)s, wsqueue.select_idle(%(queue)s, NULL, '{retry}'))", queue)
 
     def discard(self, queue: str, ids: Iterable[int] | None) -> int:
+        """If a consumer has died with messages, this first takes the few seconds that it needs to evict it."""
+        if self._database.query(_ABANDONED, (queue,)):
+            evict_lapsed(self._database, queue)
         return self._act("wsqueue.discard(%(queue)s, %(ids)s)", queue, ids)
 
     def set_paused(self, queue: str, paused: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from wsqueue.messaging.admin.base import AdminBase
+from wsqueue.postgres.connections import TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class ConsumerSnapshot:
     concurrency: int
     held: int
     uptime: float
+    call_age: float | None  # of the call of its handler that has run for longest
+    call_id: int | None  # that call's first message
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class OldTransaction:
 
 _CONSUMERS = """
 SELECT queue, name, concurrency, wsqueue.count_unfinished(queue, ids),
-       extract(epoch FROM clock_timestamp() - started_at)::float8
+       extract(epoch FROM clock_timestamp() - started_at)::float8, call_age, call_id
 FROM wsqueue.consumer WHERE NOT wsqueue.lapsed(beat, lease, presence) ORDER BY queue, name, started_at
 """
 
@@ -69,9 +72,11 @@ ORDER BY behind DESC, (writer = behind) IS TRUE DESC, age DESC NULLS LAST LIMIT 
 
 
 class Activity(AdminBase):
-    def now(self) -> float:
+    def now(self, timeout: float = TIMEOUT) -> float:
         """The Unix time by the database's clock."""
-        return float(self._database.query("SELECT extract(epoch FROM clock_timestamp())::float8")[0][0])
+        return float(
+            self._database.query("SELECT extract(epoch FROM clock_timestamp())::float8", timeout=timeout)[0][0]
+        )
 
     def consumers(self) -> list[ConsumerSnapshot]:
         return [ConsumerSnapshot(*row) for row in self._database.query(_CONSUMERS)]

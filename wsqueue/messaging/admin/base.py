@@ -11,7 +11,7 @@ from typing import Any
 from wsqueue.postgres.database import Database
 
 #: The ids of the running rows. A claim does not change a message's row: it lists the id in the consumer's.
-RUNNING_IDS = "SELECT unnest(ids) FROM wsqueue.consumers(%(queue)s)"
+RUNNING_IDS = "SELECT unnest(wsqueue.running_ids(%(queue)s))"
 #: How many messages a row stands for.
 MESSAGES = "coalesce(packed, 1)"
 
@@ -41,3 +41,8 @@ class AdminBase:
 def id_array(ids: Iterable[int] | None) -> str | None:
     """The literal of a ``bigint[]``, which the server reads much faster than a list of parameters."""
     return None if ids is None else "{" + ",".join(map(str, ids)) + "}"
+
+
+def cut_at(preview: int | None) -> int | None:
+    """How many characters of a payload to fetch. Base64 can be decoded only in groups of four."""
+    return preview and preview + -preview % 4

@@ -1,27 +1,34 @@
-"""Dead letters by their error: grouping them, and redriving or discarding those that an operator has selected."""
+"""Dead letters by their error: grouping them, and redriving or discarding those that an operator has selected.
+
+sql/dead_letters.sql says what a group is.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from wsqueue.messaging.admin.base import IS_DEAD, SET_ASIDE, AdminBase, id_array
-from wsqueue.postgres.connections import TIMEOUT, Row
+from wsqueue.messaging.admin.base import IS_DEAD, AdminBase, id_array
+from wsqueue.postgres.connections import Row
 
 
 @dataclass(frozen=True)
 class DeadGroup:
-    """The dead letters of a queue that have one error."""
+    """All the dead letters of a queue whose exception has one type, and was raised in one place."""
 
-    summary: str
+    group: int
     count: int
-    ids: list[int]  # the latest first
-    died: datetime  # this field and the following describe the latest dead letter
-    type: str
-    key: str | None
-    error: str
-    payload: str  # its beginning, in base64 if it is bytes
+    died: datetime  # the latest
+    origin: str
+    example: int  # the id of one of them
+    error: str  # that one's
+    among: int  # how many groups the queue has
+
+    @property
+    def code(self) -> str:
+        return f"{self.group:012x}"
 
     @property
     def traceback(self) -> str:
@@ -30,37 +37,76 @@ class DeadGroup:
 
 
 @dataclass(frozen=True)
+class DeadText:
+    """Those of a group whose errors have one first line."""
+
+    line: int
+    count: int
+    died: datetime  # the latest
+    text: str
+    example: int
+
+
+@dataclass(frozen=True)
 class DeadSelection:
     """The dead letters of a queue that meet all the conditions given."""
 
     queue: str
-    error: str | None = None  # text in the error's first line, as it is or as its group shows it
+    error: str | None = None  # text in the error's first line
     ids: Sequence[int] | None = None
     died_by: datetime | None = None  # excludes what has died, for the first time or again, since it was shown
+    group: int | None = None
+    line: int | None = None
 
+
+def parse_group(code: str) -> int:
+    """The reverse of :attr:`DeadGroup.code`."""
+    if not re.fullmatch("[0-9a-f]{12}", code):
+        raise ValueError(f"a group is twelve hexadecimal digits, not {code!r}")
+    return int(code, 16)
+
+
+# Counting reads only the index message_dead.
+_PLAN = "SET LOCAL jit = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
+_DEAD = f"wsqueue.message WHERE queue = %(queue)s AND {IS_DEAD}"
 
 _GROUPS = f"""
-SET LOCAL jit = off; SET LOCAL enable_seqscan = off;
-SELECT summary, n, ids, due, type, key, error, substr(payload, 1, 1000) FROM (
-    SELECT wsqueue.error_summary(error) COLLATE "C" AS summary, count(*) AS n,
-           (array_agg(id ORDER BY due DESC, seq DESC))[:%(ids)s] AS ids
-    FROM (
-        SELECT id, due, seq, error FROM wsqueue.message WHERE {SET_ASIDE} AND {IS_DEAD}
-        ORDER BY due DESC, seq DESC LIMIT %(among)s
-    ) latest
-    GROUP BY summary ORDER BY n DESC, summary LIMIT %(limit)s
-) groups, LATERAL (SELECT * FROM wsqueue.message WHERE id = ids[1] AND queue = %(queue)s OFFSET 0) newest
-ORDER BY n DESC, summary
+{_PLAN}
+SELECT error_group, n, died, wsqueue.error_origin(error), id, error, among FROM (
+    SELECT error_group, count(*) AS n, max(due) AS died, count(*) OVER () AS among
+    FROM {_DEAD} AND error_group IS NOT NULL AND (%(group)s IS NULL OR error_group = %(group)s)
+    GROUP BY error_group ORDER BY n DESC, error_group LIMIT %(limit)s
+) g, LATERAL (
+    SELECT id, error FROM {_DEAD} AND error_group = g.error_group ORDER BY error_line DESC, due DESC LIMIT 1
+) one
+ORDER BY n DESC, error_group
 """
 
-_SELECTION = "%(queue)s, %(error)s, %(ids)s::bigint[], %(died_by)s"
+_TEXTS = f"""
+{_PLAN} SET LOCAL enable_hashagg = off;
+SELECT error_line, n, due, split_part(error, chr(10), 1), id FROM (
+    SELECT error_line, count(*) AS n FROM {_DEAD} AND error_group = %(group)s
+    GROUP BY error_line ORDER BY n DESC, error_line LIMIT %(limit)s
+) t, LATERAL (
+    SELECT id, due, error FROM {_DEAD} AND error_group = %(group)s AND error_line = t.error_line
+    ORDER BY due DESC LIMIT 1
+) latest
+ORDER BY n DESC, id
+"""
+
+_SELECTION = "%(queue)s, %(error)s, %(ids)s::bigint[], %(died_by)s, %(group)s, %(line)s"
 
 
 class DeadLetters(AdminBase):
-    def dead_groups(self, queue: str, *, limit: int, ids: int, among: int | None = None) -> list[DeadGroup]:
-        """The ``limit`` largest groups ``among`` that many of the latest dead letters, each with up to ``ids`` ids."""
-        values = {"queue": queue, "limit": limit, "ids": ids, "among": among}
-        return [DeadGroup(*row) for row in self._database.query(_GROUPS, values, timeout=among and TIMEOUT)]
+    def dead_groups(self, queue: str, limit: int, group: int | None = None) -> list[DeadGroup]:
+        """The largest groups, or only ``group``."""
+        values = {"queue": queue, "limit": limit, "group": group}
+        return [DeadGroup(*row) for row in self._database.query(_GROUPS, values)]
+
+    def dead_texts(self, queue: str, group: int, limit: int) -> list[DeadText]:
+        """The commonest first lines within a group."""
+        values = {"queue": queue, "limit": limit, "group": group}
+        return [DeadText(*row) for row in self._database.query(_TEXTS, values)]
 
     def count_dead(self, selection: DeadSelection) -> tuple[int, DeadSelection]:
         """How many are selected now, and the same selection closed to any that die later."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import datetime
 
 from wsqueue.messaging.admin.base import (
     HOLDS_LINE,
@@ -14,6 +13,7 @@ from wsqueue.messaging.admin.base import (
     RUNNING_IDS,
     SET_ASIDE,
     AdminBase,
+    cut_at,
 )
 from wsqueue.messaging.message import Preview, StoredMessage
 from wsqueue.messaging.row import COLUMNS, RESULT, select_list
@@ -30,20 +30,6 @@ class BlockedLine:
     waiting: int  #: How many messages wait behind it.
 
 
-@dataclass(frozen=True)
-class Search:
-    """The messages with an id above ``after`` and up to ``through`` that meet each other condition that is not None."""
-
-    after: int = 0
-    through: int = 2**63 - 1
-    key: str | None = None
-    type: str | None = None
-    state: str | None = None
-    since: datetime | None = None
-
-
-STATES = ("ready", "running", "delayed", "retry", "dead", "handled")
-
 _PREVIEW = "CASE WHEN %(cut)s IS NULL THEN payload ELSE substr(payload, 1, %(cut)s) END"
 _STATE = f"CASE WHEN {{row}} IN ({RUNNING_IDS}) THEN 'running' WHEN state = 'parked' THEN 'ready' ELSE state::text END"
 _STORED, _PACKED = (
@@ -58,12 +44,6 @@ _STORED, _PACKED = (
     )
     for row in ("id", "entry")
 )
-
-_FIND = f"""
-SELECT {select_list(RESULT, payload=_PREVIEW)} FROM wsqueue.find(
-    ROW(%(queue)s, %(after)s, %(through)s, %(key)s, %(type)s, %(state)s, %(since)s, %(limit)s)::wsqueue.search
-)
-"""
 
 # Entries are expanded only as far as the limit reaches.
 _PEEK = f"""
@@ -100,6 +80,12 @@ _DEAD_LETTERS = f"""
 SELECT {_STORED} FROM wsqueue.message m WHERE {SET_ASIDE} AND {IS_DEAD} ORDER BY m.due, seq LIMIT %(limit)s
 """
 
+_HOLDERS = f"""
+SET LOCAL jit = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_sort = off;
+SELECT DISTINCT ON (key) {_STORED} FROM wsqueue.message WHERE queue = %(queue)s AND key IS NOT NULL AND {HOLDS_LINE}
+ORDER BY key LIMIT %(limit)s
+"""
+
 _BLOCKED = f"""
 SET LOCAL jit = off; SET LOCAL enable_seqscan = off;
 WITH holder AS (
@@ -133,10 +119,6 @@ class Messages(AdminBase):
         kind = Preview if preview else StoredMessage
         return [kind(row, queue, self._loads) for row in self._rows(_PEEK, queue, limit, preview)]
 
-    def find(self, queue: str, search: Search, limit: int, preview: int | None = None) -> list[StoredMessage]:
-        kind = Preview if preview else StoredMessage
-        return [kind(row, queue, self._loads) for row in self._rows(_FIND, queue, limit, preview, **vars(search))]
-
     def dead_letters(self, queue: str, limit: int) -> list[StoredMessage]:
         return [StoredMessage(row, queue, self._loads) for row in self._rows(_DEAD_LETTERS, queue, limit)]
 
@@ -147,6 +129,9 @@ class Messages(AdminBase):
             lines.append(BlockedLine(key=row[-2], message=first, reason=first.state, waiting=row[-1]))
         return lines
 
-    def _rows(self, sql: str, queue: str, limit: int, preview: int | None = None, **more: object) -> list[Row]:
-        cut = preview and preview + -preview % 4  # base64 can be decoded only in groups of four characters
-        return self._database.query(sql, {"queue": queue, "limit": limit, "cut": cut, **more})
+    def holders(self, queue: str, limit: int, preview: int) -> list[StoredMessage]:
+        """The failed messages that hold the first keys. Unlike :meth:`blocked`, it is quick in a queue of any size."""
+        return [Preview(row, queue, self._loads) for row in self._rows(_HOLDERS, queue, limit, preview)]
+
+    def _rows(self, sql: str, queue: str, limit: int, preview: int | None = None) -> list[Row]:
+        return self._database.query(sql, {"queue": queue, "limit": limit, "cut": cut_at(preview)})

@@ -27,6 +27,12 @@ SELECT name, s.messages, s.bytes, extract(epoch FROM clock_timestamp() - oldest)
 FROM wsqueue.stream, wsqueue.stream_stats(name) s WHERE name = coalesce(%s, name) ORDER BY name
 """
 
+# A subscription's version was drawn from the same sequence as the ids.
+_TAKERS = """
+SELECT queue, regex IS NULL OR '.' || %(type)s ~ regex COLLATE "C", version < %(id)s
+FROM wsqueue.subscription WHERE stream = %(stream)s ORDER BY queue
+"""
+
 
 class Streams(AdminBase):
     def streams(self, timeout: float = TIMEOUT) -> list[str]:
@@ -35,3 +41,7 @@ class Streams(AdminBase):
     def stream_snapshots(self, name: str | None = None, timeout: float = TIMEOUT) -> list[StreamSnapshot]:
         """Of the stream of this name, if it exists, or of all."""
         return [StreamSnapshot(*row) for row in self._database.query(_SNAPSHOTS, [name], timeout=timeout)]
+
+    def subscribers_for(self, stream: str, id: int, type: str) -> list[tuple[str, bool, bool]]:
+        """Each subscriber, whether it takes this type, and whether it had subscribed when this id was published."""
+        return self._database.query(_TAKERS, {"stream": stream, "id": id, "type": type})

@@ -87,7 +87,7 @@ class Dispatcher(ABC):
         self._wakeup.set()
 
     def _register(self) -> Claims:
-        lease = Lease(self._database, self._settings, self.hurry)
+        lease = Lease(self._database, self._settings, self.hurry, self.executor.longest_call)
         lease.register(long_lived=self.long_lived)
         return Claims(self._database, lease, self._settings)
 

@@ -74,6 +74,7 @@ class Executor:
         self.timed_out: set[Attempt] = set()
         # The calls under handler_timeout. Whoever removes one reports on its messages: its worker, or time_out().
         self._timed: dict[Attempt, Assignment] = {}
+        self._assignments: set[Assignment] = set()  # changed and copied in single operations
         self._timing_out = threading.Lock()  # held while a call is being timed out
         self._needs_begin = settings.transaction is not None or settings.handler_timeout is not None
         self._results = ResultEncoder(settings.queue)
@@ -90,13 +91,21 @@ class Executor:
                 return
             began, worker.assignment = time.monotonic(), assignment
             try:
+                self._assignments.add(assignment)
                 with scope.entered(assignment):
                     self._execute(worker, assignment)
             finally:
                 worker.assignment = None
+                self._assignments.discard(assignment)
                 if (seen := worker.handled + worker.failed) > worker.measured:
                     worker.busy_time += time.monotonic() - began
                     worker.measured = seen
+
+    def longest_call(self) -> tuple[float, int] | tuple[None, None]:
+        """Of the call that has run for longest: its seconds so far, and its first message. Any thread may ask."""
+        now = time.monotonic()
+        running = [(now - each.started, call[0][ID]) for each in self._assignments.copy() if (call := each.call)]
+        return max(running) if running else (None, None)
 
     def _suspect(self, batch: ClaimedBatch) -> Suspect | None:
         if not batch.crashes or not (lines := batch.lines.copy()):

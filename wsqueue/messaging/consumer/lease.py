@@ -37,9 +37,16 @@ class Lease:
     """One registration of a consumer. Once it is lost, the consumer needs a new one.
 
     ``wakeup`` is called when the claim loop should run: the lease is lost or safe again, or a peer seems dead.
+    Each renewal records what ``longest_call`` gives, for operators.
     """
 
-    def __init__(self, database: Database, settings: ConsumerSettings, wakeup: Callable[[], object]):
+    def __init__(
+        self,
+        database: Database,
+        settings: ConsumerSettings,
+        wakeup: Callable[[], object],
+        longest_call: Callable[[], tuple[float | None, int | None]],
+    ):
         self.id = (secrets.randbits(42) + 1) * _TAGS
         self.lost = False
         #: Nobody can evict this consumer before this time, by ``time.monotonic()``.
@@ -49,6 +56,7 @@ class Lease:
         self._database = database
         self._settings = settings
         self._wakeup = wakeup
+        self._longest_call = longest_call
         self._tags = itertools.count()
         self._renewed = threading.Condition()  # guards lost and valid_until
         self._renewal = Renewal(f"consumer-{settings.queue}", database, settings.lease, self._request, self._renew)
@@ -123,14 +131,15 @@ class Lease:
 
     def _request(self) -> RenewalRequest:
         sent = self._begin_renewal()
-        arguments = {"me": self.id, "queue": self._settings.queue}
+        call_age, call_id = self._longest_call()
+        arguments = {"me": self.id, "queue": self._settings.queue, "call_age": call_age, "call_id": call_id}
         return RenewalRequest("renew_consumers", arguments, lambda answer: self._accept(sent, **answer))
 
     def _renew(self) -> None:
         sent = self._begin_renewal()
         [(renewed, beats)] = self._database.query(
-            "SELECT * FROM wsqueue.renew_consumer(%s, %s, %s)",
-            (self.id, self._settings.queue, self._database.listener.presence),
+            "SELECT * FROM wsqueue.renew_consumer(%s, %s, %s, %s, %s)",
+            (self.id, self._settings.queue, self._database.listener.presence, *self._longest_call()),
             via=self._database.services,
             timeout=BEAT_TIMEOUT,
         )

@@ -101,6 +101,8 @@ BEGIN
             SET state = CASE WHEN report.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,
                 due = clock_timestamp() + make_interval(secs => coalesce(report.delay, 0)),
                 attempts = report.attempts, deferrals = report.deferrals, crashes = 0, error = report.error,
+                error_group = CASE WHEN report.delay IS NULL THEN wsqueue.error_group(report.error) END,
+                error_line = CASE WHEN report.delay IS NULL THEN wsqueue.error_line(report.error) END,
                 errors = CASE WHEN report.attempts > attempts
                               THEN errors[cardinality(errors) - 98:] || split_part(report.error, chr(10), 1) ELSE errors END
             WHERE id = report.id AND queue = c.queue RETURNING due INTO retry_at;

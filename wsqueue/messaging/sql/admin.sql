@@ -20,39 +20,6 @@ BEGIN
 END
 $$;
 
--- The first line of an error, with # for each UUID and long number, which would give every dead letter a group of its
--- own. Short numbers, such as an HTTP status, tell errors apart and stay.
-CREATE OR REPLACE FUNCTION wsqueue.error_summary(error text) RETURNS text
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT regexp_replace(
-        split_part(error, chr(10), 1) COLLATE "C",
-        '[[:xdigit:]]{8}(?:-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}|[0-9]{4,}', '#', 'g'
-    )
-$$;
-
--- The queue's dead letters that meet each condition that is not null. It is inlined into its callers.
-CREATE OR REPLACE FUNCTION wsqueue.dead_letters(of_queue text, containing text, ids bigint[], died_by timestamptz)
-RETURNS TABLE (id bigint, died timestamptz) LANGUAGE sql STABLE AS $$
-    SELECT m.id, m.due FROM (
-        (SELECT id, queue, state, due, error FROM wsqueue.message WHERE id = ANY (ids) OFFSET 0)
-        UNION ALL
-        SELECT id, queue, state, due, error FROM wsqueue.message WHERE ids IS NULL AND due IS NOT NULL
-    ) m
-    WHERE m.queue = of_queue AND m.state = 'dead' AND (died_by IS NULL OR m.due <= died_by) AND (
-        containing IS NULL OR strpos(split_part(m.error, chr(10), 1) COLLATE "C", containing) > 0
-        OR strpos(wsqueue.error_summary(m.error) COLLATE "C", containing) > 0
-    )
-$$;
-
--- Locks the queue, so that nobody can redrive the dead letters whose ids it returns before the caller has acted.
-CREATE OR REPLACE FUNCTION wsqueue.select_dead(of_queue text, containing text, ids bigint[], died_by timestamptz)
-RETURNS bigint[] LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM wsqueue.lock_queue(of_queue);
-    RETURN ARRAY(SELECT id FROM wsqueue.dead_letters(of_queue, containing, ids, died_by));
-END
-$$;
-
 CREATE OR REPLACE FUNCTION wsqueue.redrive(of_queue text, ids bigint[]) RETURNS integer
 LANGUAGE plpgsql AS $$
 DECLARE

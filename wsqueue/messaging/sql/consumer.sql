@@ -35,12 +35,15 @@ END
 $$;
 
 -- `renewed` is false if the lease is lost. `beats` are those of the queue's other consumers, for the FailureDetector.
+-- `longest_age` and `longest_id` are of the call of the handler that has run for longest, if one is running.
 CREATE OR REPLACE FUNCTION wsqueue.renew_consumer(
-    me bigint, of_queue text, new_presence bigint, OUT renewed boolean, OUT beats json
+    me bigint, of_queue text, new_presence bigint, longest_age float8 DEFAULT NULL, longest_id bigint DEFAULT NULL,
+    OUT renewed boolean, OUT beats json
 ) LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 BEGIN
     SET LOCAL synchronous_commit = off;
-    UPDATE wsqueue.consumer SET beat = clock_timestamp(), presence = new_presence, churn = churn + 2
+    UPDATE wsqueue.consumer
+    SET beat = clock_timestamp(), presence = new_presence, churn = churn + 2, call_age = longest_age, call_id = longest_id
     WHERE queue = of_queue AND generation >= (SELECT generation FROM wsqueue.queue WHERE name = of_queue) AND id = me;
     renewed := FOUND;
     beats := (SELECT json_object_agg(id, beat) FROM wsqueue.consumers(of_queue) WHERE id <> me);
@@ -53,6 +56,12 @@ LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN EXISTS (SELECT FROM wsqueue.consumers(of_queue) WHERE id = me AND turn = of_turn);
 END
+$$;
+
+-- The rows that living consumers have. Those of a consumer that looks dead are shown as ready, before it is evicted too.
+CREATE OR REPLACE FUNCTION wsqueue.running_ids(of_queue text) RETURNS bigint[]
+LANGUAGE sql STABLE AS $$
+    SELECT ARRAY(SELECT unnest(ids) FROM wsqueue.consumers(of_queue) WHERE NOT wsqueue.lapsed(beat, lease, presence))
 $$;
 
 -- See consumer/quarantine.py.
@@ -91,6 +100,9 @@ BEGIN
         'Crashed: its consumer died or froze %s times while it had this message, the last time with nothing else running',
         crashes
     ) WHERE id = c.isolated AND queue = c.queue AND id = ANY (c.ids) AND crashed AND crashes >= greatest(2, c.max_crashes);
+    IF FOUND THEN
+        PERFORM wsqueue.regroup(c.queue, c.isolated);
+    END IF;
     c.handled := c.handled + wsqueue.release(c.queue, c.ids, array_remove(c.keys, NULL) || keys_in_entries);
     PERFORM wsqueue.deregister(c);
 END

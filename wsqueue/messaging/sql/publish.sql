@@ -102,13 +102,14 @@ BEGIN
             -- A time that has passed still makes the message delayed, or it would pass an earlier one with that time.
             INSERT INTO wsqueue.message (
                 id, seq, queued_at, due, state, queue,
-                payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error, tenant
+                payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, error, tenant,
+                error_group, error_line
             )
             SELECT m.drawn, m.drawn, clock_timestamp(),
                    CASE WHEN m.error IS NOT NULL THEN clock_timestamp() WHEN due_at IS NOT NULL THEN greatest(due_at, clock_timestamp()) END,
                    CASE WHEN m.error IS NOT NULL THEN 'dead'::wsqueue.state WHEN due_at IS NULL THEN 'ready' ELSE 'delayed' END,
                    into_queue, m.payload, m.is_bytes, m.type, m.key, m.metadata, m.dedupe_id, m.priority, m.schema_version,
-                   m.error, m.tenant
+                   m.error, m.tenant, wsqueue.error_group(m.error), wsqueue.error_line(m.error)
             FROM (
                 SELECT nextval('wsqueue.message_seq') AS drawn, * FROM wsqueue.expand(b)
                 WHERE dedupe_id IS NULL OR dedupe_id IN (SELECT unnest(unseen))

@@ -19,11 +19,17 @@ $$;
 -- but not for taking a lease away.
 CREATE OR REPLACE FUNCTION wsqueue.lapsed(beat timestamptz, lease float8, presence bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
+DECLARE
+    verdict boolean;
 BEGIN
-    RETURN wsqueue.silent_too_long(least(
+    verdict := wsqueue.silent_too_long(least(
         abs(extract(epoch FROM clock_timestamp() - beat)),
         abs(extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))
     ), lease, presence);
+    -- Rolling this block back frees `presence` at once. While we had it, others would take its holder for alive.
+    RAISE SQLSTATE 'WQL01';
+EXCEPTION WHEN SQLSTATE 'WQL01' THEN
+    RETURN verdict;
 END
 $$;
 

@@ -1,124 +1,114 @@
-// Keeps the page current, and plots what it has seen. The history lives in the browser's tab, because behind several
-// workers no one server process sees every request.
+// Keeps the page current, says so when it is not, and sends its actions without leaving it.
 
-const INTERVAL = 2000;
-const SPAN = 15 * 60; // seconds of history
-const STORE = `wsqueue ${location.pathname}${location.search}`;
+import { updatePlots } from "./plots.js";
 
-const rendered = new Map(); // each live part's HTML, as the server last sent it
-let samples = JSON.parse(sessionStorage.getItem(STORE)) ?? [];
+// In milliseconds. An outage shows after at most PULSE + SILENT.
+const PULSE = 1000;
+const SILENT = 3000;
+const DOUBLE_CLICK = 600;
 
-function record() {
-  const { live, ...counts } = document.getElementById("totals").dataset;
-  const sample = Object.fromEntries(Object.entries(counts).map(([name, text]) => [name, Number(text)]));
-  samples = [...samples.filter(({ at }) => at > sample.at - SPAN && at < sample.at - 0.5), sample];
-  sessionStorage.setItem(STORE, JSON.stringify(samples));
+const byId = (id) => document.getElementById(id);
+const root = new URL(".", import.meta.url);
+let loading = null; // the AbortController of the refresh that is under way
+let refreshAt = performance.now() + PULSE;
+
+function markStale(reason) {
+  const updated = byId("updated")?.textContent;
+  byId("stale").hidden = !document.body.classList.toggle("stale", Boolean(reason));
+  const text = `${updated ? `Not current: this is from ${updated}.` : "Waiting for the database."} ${reason}`;
+  if (byId("stale").textContent !== text) byId("stale").textContent = text; // or a screen reader would repeat it
 }
 
-// The database counts only what was handled. Whatever else has changed the total has arrived.
-function rates() {
-  const total = (s) => s.ready + s.delayed + s.running + s.dead + s.handled;
-  return samples.slice(1).map((now, index) => {
-    const before = samples[index];
-    const perSecond = (change) => Math.max(0, change) / (now.at - before.at);
-    return { at: now.at, arrived: perSecond(total(now) - total(before)), handled: perSecond(now.handled - before.handled) };
-  });
-}
-
-function shape(name, attributes, text = "") {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", name);
-  for (const [attribute, value] of Object.entries(attributes)) element.setAttribute(attribute, value);
-  element.textContent = text;
-  return element;
-}
-
-function roundedUp(value) {
-  const power = 10 ** Math.floor(Math.log10(value));
-  return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
-}
-
-function plot(id, points, names) {
-  const svg = document.querySelector(`#${id} svg`);
-  const [left, right, top, bottom] = [44, svg.clientWidth - 2, 8, svg.clientHeight - 20];
-  const end = samples.at(-1).at;
-  const span = Math.max(30, end - (points[0]?.at ?? end));
-  const most = roundedUp(Math.max(2, ...points.flatMap((point) => names.map((name) => point[name]))));
-  const x = (at) => right - ((end - at) / span) * (right - left);
-  const y = (value) => bottom - (value / most) * (bottom - top);
-
-  svg.replaceChildren();
-  for (const value of [0, most / 2, most]) {
-    const label = value.toLocaleString("en", { notation: "compact" });
-    svg.append(shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }));
-    svg.append(shape("text", { x: left - 8, y: y(value) + 4, "text-anchor": "end" }, label));
-  }
-  for (const [at, anchor] of [[end - span, "start"], [end - span / 2, "middle"], [end, "end"]]) {
-    const label = new Date(at * 1000).toLocaleTimeString([], { hourCycle: "h23" });
-    svg.append(shape("text", { x: x(at), y: bottom + 16, "text-anchor": anchor }, label));
-  }
-  const legend = document.querySelector(`#${id} .legend`);
-  legend.replaceChildren();
-  for (const name of points.length ? names : []) {
-    const line = points.map((point) => `${x(point.at)},${y(point[name])}`).join(" ");
-    svg.append(shape("polygon", { class: name, points: `${x(points[0].at)},${bottom} ${line} ${right},${bottom}` }));
-    svg.append(shape("polyline", { class: name, points: line }));
-    const latest = points.at(-1)[name];
-    const textContent = `${name} ${latest.toLocaleString("en", { maximumFractionDigits: latest < 10 ? 1 : 0 })}`;
-    legend.append(Object.assign(document.createElement("span"), { className: name, textContent }));
-  }
-}
-
-function draw() {
-  plot("backlog", samples, ["ready", "delayed"]);
-  plot("rates", rates(), ["arrived", "handled"]);
-}
-
-// A part stays as it is while someone selects its text or presses its buttons.
-function inUse(part) {
+// A section stays as it is while its text is selected, and says so.
+function held(node, updated) {
   const selection = getSelection();
-  const selected = !selection.isCollapsed && selection.containsNode(part, true);
-  return part.id !== "totals" && (selected || part.querySelector("button:active, a:active, summary:active"));
+  if (!node.matches?.("section, #problems") || selection.isCollapsed || !selection.containsNode(node, true)) return false;
+  node.dataset.held ??= `Held while text is selected, since ${updated}`;
+  return true;
 }
 
-function replace(fresh) {
-  const old = document.getElementById(fresh.id);
-  if (rendered.get(fresh.id) === fresh.outerHTML || inUse(old)) return;
-  rendered.set(fresh.id, fresh.outerHTML);
-  const open = [...old.querySelectorAll("details[open]")].map((details) => details.dataset.key);
-  for (const details of fresh.querySelectorAll("details")) details.open = open.includes(details.dataset.key);
-  const focusable = (part) => [...part.querySelectorAll("a, button, summary")];
-  const focused = focusable(old).indexOf(document.activeElement);
-  const sameAsBefore = focusable(fresh)[focused]?.textContent === document.activeElement.textContent;
-  old.replaceWith(fresh);
-  if (sameAsBefore) focusable(fresh)[focused].focus({ preventScroll: true });
+function patch(page) {
+  const focused = document.activeElement;
+  const updated = byId("updated")?.textContent;
+  Idiomorph.morph(byId("content"), page.getElementById("content"), {
+    callbacks: {
+      beforeNodeMorphed: (old) => !old.hasAttribute?.("data-static") && !held(old, updated),
+      beforeNodeRemoved: (old) => !held(old, updated),
+      beforeAttributeUpdated: (name) => name !== "open",
+    },
+  });
+  if (document.activeElement !== focused) focused.focus({ preventScroll: true }); // it may have been moved
+  document.title = page.title;
+  updatePlots();
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(60000) });
-  const text = await response.text();
-  const parts = new DOMParser().parseFromString(text, "text/html").querySelectorAll("[data-live]");
-  if (response.status === 503) throw new Error(text.slice(0, 500));
-  if (!response.ok || !parts.length) throw new Error("the server refused; reload the page");
-  parts.forEach(replace);
-  record();
-  draw();
-}
-
-function showFailure(reason) {
-  const stale = document.getElementById("stale");
-  stale.hidden = !document.body.classList.toggle("stale", Boolean(reason));
-  stale.textContent = `These figures are from ${new Date(samples.at(-1).at * 1000).toLocaleTimeString()}: ${reason}`;
-}
-
-async function keepCurrent() {
+  loading?.abort();
+  const mine = (loading = new AbortController());
   const began = performance.now();
-  if (!document.hidden) await refresh().then(() => showFailure(""), (error) => showFailure(error.message));
-  // A large backlog is slow to count, and watching it should not add much to the database's load.
-  setTimeout(keepCurrent, Math.min(30000, Math.max(INTERVAL, 10 * (performance.now() - began))));
+  const slow = setTimeout(() => loading === mine && markStale("The database is slow to answer."), SILENT - 500);
+  try {
+    const response = await fetch(location.href, { signal: mine.signal });
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (!page.querySelector("#stale ~ #content")) throw new Error("The server refused; reload the page.");
+    if (response.status === 503) throw new Error(page.getElementById("refusal").textContent);
+    patch(page);
+    markStale("");
+    // A large backlog is slow to count, and watching it should not add much to the database's load.
+    refreshAt = performance.now() + Math.min(10 * PULSE, Math.max(PULSE, 8 * (performance.now() - began)));
+  } catch (error) {
+    if (!mine.signal.aborted) markStale(error.message);
+  } finally {
+    clearTimeout(slow);
+    if (loading === mine) loading = null;
+  }
 }
 
-for (const part of document.querySelectorAll("[data-live]")) rendered.set(part.id, part.outerHTML);
-record();
-draw();
-addEventListener("resize", draw);
-setTimeout(keepCurrent, INTERVAL / 2);
+// Asks every second whether the database answers, which is cheap, and refreshes when that is due.
+async function pulse() {
+  try {
+    if (document.hidden) throw new Error("The tab was in the background.");
+    const response = await fetch(new URL("ping", root), { signal: AbortSignal.timeout(SILENT) });
+    if (!response.ok) throw new Error(response.status === 503 ? await response.text() : "The server refused; reload the page.");
+    if (!loading && (performance.now() >= refreshAt || !byId("stale").hidden)) refresh();
+  } catch (error) {
+    loading?.abort();
+    markStale(error instanceof TypeError || error.name === "TimeoutError" ? "The server does not answer." : error.message);
+  }
+  setTimeout(pulse, PULSE);
+}
+
+function report(text, tone) {
+  Object.assign(byId("outcome"), { textContent: text, className: `notice ${tone}`, hidden: false });
+}
+
+// After an action another button may stand where this one stood, so none works until a double click would be over.
+async function act(form) {
+  if (document.body.classList.contains("busy")) return;
+  document.body.classList.add("busy");
+  report("Working…", "faint");
+  try {
+    const response = await fetch(root, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+    const ours = response.headers.get("Content-Type")?.startsWith("text/plain");
+    report(ours ? await response.text() : "The server refused; reload the page.", ours && response.ok ? "handled" : "bad");
+  } catch {
+    report("The server did not answer, so the action may or may not have been done.", "bad");
+  }
+  form.closest("details.confirm")?.removeAttribute("open");
+  getSelection().removeAllRanges(); // a double click may have selected text, which would hold the section
+  await refresh();
+  setTimeout(() => document.body.classList.remove("busy"), DOUBLE_CLICK);
+}
+
+addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  event.preventDefault();
+  act(event.target);
+});
+addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest("button, .confirm summary")) event.preventDefault();
+  if (event.target.id === "outcome") event.target.hidden = true;
+});
+
+updatePlots();
+setTimeout(pulse, PULSE);

@@ -1,0 +1,22 @@
+-- What operators need to see.
+
+-- The call of the handler that had run for longest at the consumer's latest beat: its seconds, and its first message.
+ALTER TABLE wsqueue.consumer ADD call_age float8, ADD call_id bigint;
+
+-- Of a dead letter: hashes of its error's origin and first line. messaging/sql/dead_letters.sql explains them.
+ALTER TABLE wsqueue.message ADD error_group bigint, ADD error_line bigint;
+
+-- These are wsqueue.error_group and wsqueue.error_line, which are installed only after the migrations.
+UPDATE wsqueue.message SET
+    error_group = 281474976710655 & hashtextextended(
+        split_part(split_part(error COLLATE "C", chr(10), 1), ':', 1) || CASE WHEN strpos(error COLLATE "C", '  File "') = 0 THEN ''
+        ELSE ' at ' || replace(replace(split_part(translate(
+            split_part(split_part(error COLLATE "C", '  File "', -1), chr(10), 1), chr(92), '/'
+        ), '/', -1), '", line ', ':'), ', in ', ' in ') END, 0
+    ),
+    error_line = hashtextextended(split_part(error COLLATE "C", chr(10), 1), 0)
+WHERE state = 'dead' AND due IS NOT NULL;
+
+-- Only a query that names a group can prove its condition, so no statistics can lead the others to it.
+CREATE INDEX message_dead ON wsqueue.message (queue, error_group, error_line, due)
+    WHERE state = 'dead' AND error_group IS NOT NULL;
