@@ -92,6 +92,14 @@ BENCHMARKS = [
         },
         [Row("Feed into PostgreSQL with position, transform and keys", against=("plain",), floor=0.5, goal=0.8)],
     ),
+    Benchmark(
+        "ingest-item-id",
+        {
+            "wsqueue": Trial(with_wsqueue, 300_000, {"item_id": True}, fed={}),
+            "plain": Trial(with_wsqueue, 300_000, fed={}),
+        },
+        [Row("Feed into PostgreSQL with item_id", against=("plain",), floor=0.5)],
+    ),
     _variant("TLS", 100_000, tls=True),
     _variant("16 KiB", 4000, 2**14, batch=100),
     _variant("1 MiB", 60, 2**20, batch=2),

@@ -65,10 +65,17 @@ def consume(dsn, handle, insert=False, fail_every=None, **options):
     Consumer(Broker(dsn), "default", handler, **options).start().wait()
 
 
-def make_ingest(broker, feed, callbacks=False):
+class _Numbered(msgspec.Struct):
+    seq: int
+
+
+def make_ingest(broker, feed, callbacks=False, item_id=False):
     """With ``callbacks``, each frame is decoded once, and gives a position, a message and one of 50 keys."""
     if not callbacks:
-        return Ingest(broker, WebSocketSource(feed.url, ssl_context=feed.ssl_context), "default", name="bench")
+        numbered = msgspec.json.Decoder(_Numbered).decode
+        options = {"item_id": lambda text: numbered(text).seq} if item_id else {}
+        source = WebSocketSource(feed.url, ssl_context=feed.ssl_context, **options)
+        return Ingest(broker, source, "default", name="bench")
     decode = msgspec.json.decode
     return Ingest(
         broker,

@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.support import eventually
+from tests.support.exchange import Exchange
 from tests.support.proxy import Proxy
 from wsqueue import Ingest, WebSocketSource
 from wsqueue.cli import main
@@ -54,6 +55,27 @@ def test_ingest_logs_in_subscribes_and_resumes_after_its_checkpoint(launch, brok
     messages = broker.peek("trades")
     assert [m.dedupe_id for m in messages] == [None, "10", "11", "12", None, "13", "14"]
     assert {(m.type, m.key) for m in messages} == {("Trade", None), ("Trade", "ACME")}
+
+
+def test_ingest_rotates_and_hands_over_to_a_connected_standby(launch, broker, schema):
+    def progress():
+        enough = broker.stats("default")["ready"] + 200
+        eventually(lambda: broker.stats("default")["ready"] > enough)
+
+    with Exchange(symbols=1) as exchange:
+        options = ["--schema", schema, "--name", "feed", "-s", '{"subscribe": 0}', "--standby", "connected"]
+        options += ["--id-field", "symbol", "--id-field", "id"]
+        old = launch("ingest", exchange.url, *options, "--rotate-after", 0.5)
+        eventually(lambda: len(exchange.clients) == 2)
+        new = launch("ingest", exchange.url + "/new", *options)
+        eventually(lambda: [client for client in exchange.clients if client.path == "/new" and client.sent > 400])
+        stop(old)
+        progress()
+        assert "gap" not in stop(new)
+    messages = broker.peek("default", 10**6)
+    assert (
+        not exchange.missing(m.payload for m in messages) and messages[0].dedupe_id == f"0:{messages[0].payload['id']}"
+    )
 
 
 def test_a_decimal_cursor_keeps_all_its_digits(launch, broker, schema):
@@ -163,6 +185,8 @@ def test_two_feeds_into_one_queue_are_both_stored(launch, broker, schema):
         (["http://127.0.0.1:1/?key=hunter2"], "ws://"),
         (["ws://127.0.0.1:1", "-H", "Authorization Bearer hunter2"], "Name: value"),
         (["ws://127.0.0.1:1", "-H", "Authorization Basic u:hunter2"], "Name: value"),
+        (["ws://127.0.0.1:1", "--rotate-after", "60"], "--id-field"),
+        (["ws://127.0.0.1:1", "--standby", "connected"], "--id-field"),
         (["ws://127.0.0.1:1/{checkpoint}"], "--position-field"),
         (["ws://127.0.0.1:1", "-s", "@/no/such/file"], "No such file"),
     ],

@@ -6,8 +6,10 @@ import signal
 import ssl
 from http import HTTPStatus
 
+from tests.support import eventually
 from tests.support.docs import EXAMPLES, blocks
 from tests.support.feeds import PATIENCE, authority, feed, sending, server_context, stay
+from wsqueue import Broker
 
 
 def snippet(number, url):
@@ -40,17 +42,28 @@ def test_the_processor(spawn):
         assert program.finish() == []
 
 
-def test_an_exchange_that_wants_a_subscription_and_a_heartbeat(spawn):
-    def exchange(connection):
-        assert json.loads(connection.recv())["op"] == "subscribe"
-        connection.send('{"event": "subscribed"}')
-        connection.send('{"trades": [{"price": 1}, {"price": 2}]}')
-        assert connection.recv() == "ping"
-        sending("pong", '{"trades": [{"price": 3}]}')(connection)
+def test_the_exchange_with_a_gap_that_is_repaired(spawn, cluster):
+    def trades(*ids):
+        return ", ".join(f'{{"symbol": "BTC-USD", "id": {n}, "price": 0.10, "time": 1767225600000}}' for n in ids)
 
-    with feed(exchange) as url:
-        program = spawn(EXAMPLES / "websocket_exchange.py", url)
-        assert [program.line() for _ in range(3)] == ["1", "2", "3"]
+    def rest(connection, request):
+        return connection.respond(HTTPStatus.OK, f"[{trades(1, 2, 3, 4, 5)}]") if "since=" in request.path else None
+
+    def exchange(connection):
+        assert json.loads(connection.recv())["op"] == "login"
+        connection.send("pong"), connection.send('{"event": "login", "ok": true}')
+        assert [json.loads(connection.recv())["symbol"] for _ in range(2)] == ["BTC-USD", "ETH-USD"]
+        connection.send(f'{{"trades": [{trades(*(ids := next(connections)))}]}}')
+        if 5 in ids:
+            stay(connection)
+
+    connections = iter([(1, 2), (5,)])
+    with feed(exchange, process_request=rest) as url, Broker(cluster.dsn) as broker:
+        env = {"WSQUEUE_DSN": cluster.dsn, "no_proxy": "*"}
+        spawn(EXAMPLES / "websocket_exchange.py", url, f"http{url[2:]}/trades", env=env)
+        eventually(lambda: broker.stats("repairs")["handled"], timeout=60)
+        stored = [(message.payload["id"], message.payload["price"]) for message in broker.peek("trades")]
+    assert stored == [(n, "0.10") for n in (1, 2, 5, 3, 4)]
 
 
 def test_a_token_that_expires(spawn):

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote
 
 import click
@@ -45,6 +45,17 @@ _FIELD_EXPECTED_WITHIN = 1000
 @click.option("--dedupe-field", metavar="PATH", help="The field by which a repeated frame is recognised.")
 @click.option("--position-field", metavar="PATH", help="The field that is the feed's cursor.")
 @click.option("--start", default="0", metavar="JSON", help="The checkpoint until there is one.")
+@click.option(
+    "--id-field",
+    "id_fields",
+    multiple=True,
+    metavar="PATH",
+    help="The field that names an event. Repeat it for several.",
+)
+@click.option("--rotate-after", type=float, metavar="SECONDS", help="Replace a connection of this age, without a gap.")
+@click.option(
+    "--standby", type=click.Choice(["idle", "connected"]), default="idle", help="Whether a standby reads the feed too."
+)
 @services.log_level
 def ingest(
     url: str,
@@ -58,6 +69,8 @@ def ingest(
     dedupe_field: str | None,
     position_field: str | None,
     start: str,
+    id_fields: tuple[str, ...],
+    standby: Literal["idle", "connected"],
     log_level: str,
     **options: Any,
 ) -> None:
@@ -69,6 +82,8 @@ def ingest(
     frames = [_text(each) for each in subscribe]
     if position_field is None and any(_MARK in each for each in (url, *frames)):
         raise click.UsageError(f"{_MARK} needs --position-field.")
+    if not id_fields and (options["rotate_after"] is not None or standby == "connected"):
+        raise click.UsageError("--rotate-after and --standby connected need --id-field.")
     address.parse_url(url)
     first = codec.parse(start, "the value of --start")
 
@@ -82,6 +97,7 @@ def ingest(
         for frame in frames:
             ws.send(filled(frame, _as_json))
 
+    options["item_id"] = _IdFields(id_fields) if id_fields else None
     source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
     plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
     broker = connect.broker()
@@ -95,6 +111,7 @@ def ingest(
         name=feed,
         transform=None if plain else lambda frame: _message(type, frame, key_field, dedupe_field),
         position=None if position_field is None else _PositionField(broker, feed, position_field),
+        standby=standby,
     )
     services.serve(service, level=log_level)
 
@@ -109,6 +126,29 @@ def _headers(arguments: tuple[str, ...]) -> list[tuple[str, str]]:
     if not all(colon and len(name.split()) == 1 for name, colon, _ in lines):
         raise click.UsageError("Write each header as 'Name: value'.")  # without quoting it, for it may be a secret
     return [(name.strip(), value.strip()) for name, _, value in lines]
+
+
+class _IdFields:
+    """Greetings and pongs lack the fields. But if no frame has them, every rotation would store its overlap twice."""
+
+    def __init__(self, paths: tuple[str, ...]):
+        self._paths = paths
+        self._found = False
+        self._frames = 0
+
+    def __call__(self, frame: str | bytes) -> list[Any] | None:
+        payload = _message(DEFAULT_TYPE, frame).payload
+        parts = [fields.pick(payload, path) for path in self._paths]
+        if None not in parts:
+            self._found = True
+            if float in map(type, parts):  # its text, because a float would round it
+                payload = json.loads(frame, parse_float=str)
+                return [fields.pick(payload, path) for path in self._paths]
+            return parts
+        self._frames += 1
+        if not self._found and self._frames == _FIELD_EXPECTED_WITHIN:
+            log.warning("none of the first %d frames has the --id-field %s", self._frames, " and ".join(self._paths))
+        return None
 
 
 class _PositionField:

@@ -68,7 +68,7 @@ class Batcher:
         keys: list[str] = []
         for chunk in chunks:
             arrival = Arrival(chunk.arrived, chunk.connection)
-            if tracker is None and (texts := self._converter.convert_texts(chunk.items, arrival)):
+            if tracker is None and (texts := self._converter.convert_texts(chunk.items, arrival, chunk.ids)):
                 if size >= CHUNK_BYTES:
                     yield batch
                     batch, size = IngestBatch(), 0
@@ -76,6 +76,7 @@ class Batcher:
                 batch.records += texts
                 size += sum(map(len, chunk.items)) + len(arrival.json) * len(texts)
                 continue
+            ids = chunk.ids
             for index, (item, origin) in enumerate(zip(chunk.items, chunk.origins or repeat(True), strict=False)):
                 failures = 0
                 while True:
@@ -85,7 +86,10 @@ class Batcher:
                             position, position_error = self._position_of(item)
                         try:
                             dead = type(item) is BadMessage
-                            records = [self._bad_message(item, arrival)] if dead else convert(item, arrival, keys)
+                            if ids and (id := ids[index]) is not None:
+                                records = self._converter.convert_named(item, arrival, keys, id)
+                            else:
+                                records = [self._bad_message(item, arrival)] if dead else convert(item, arrival, keys)
                         except Exception as error:
                             records, dead = [self._dead_letter(chunk, index, arrival, keys, error)], True
                         repeated = tracker.is_repeat(item, position, records) if tracker and tracker.repeats else False

@@ -10,7 +10,8 @@ from wsqueue.core import checks
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import Key, Message, check_key
 from wsqueue.messaging.publisher import Publisher
-from wsqueue.messaging.row import Record, make_record
+from wsqueue.messaging.row import DEDUPE_ID, PAYLOAD, Record, make_record
+from wsqueue.websocket.identity import DUPLICATE
 
 DEFAULT_TYPE = "websocket.message"
 
@@ -30,6 +31,8 @@ class Converter:
         self._encode, self._record = publisher.encode, publisher.record
         self._transform = checks.optional_function("transform", transform)
         self._key = checks.optional_function("key", key)
+        #: Whether :meth:`convert_named` has met a message with a ``dedupe_id`` of its own.
+        self.own_ids = False
         self._has_callbacks = transform is not None or key is not None
 
     def convert(self, item: object, arrival: Arrival, keys: list[str]) -> list[Record]:
@@ -60,13 +63,29 @@ class Converter:
             raise
         return records
 
-    def convert_texts(self, items: list[Any], arrival: Arrival) -> list[Record] | None:
+    def convert_named(self, item: object, arrival: Arrival, keys: list[str], id: str) -> list[Record]:
+        """As :meth:`convert`. The item's id is the default ``dedupe_id``, and ``id#2`` that of its second message."""
+        if id == DUPLICATE:
+            return []
+        records = self.convert(item, arrival, keys)
+        for index, record in enumerate(records):
+            if record[DEDUPE_ID]:
+                self.own_ids = True
+            else:
+                records[index] = (*record[:DEDUPE_ID], f"{id}#{index + 1}" if index else id, *record[DEDUPE_ID + 1 :])
+        return records
+
+    def convert_texts(self, items: list[Any], arrival: Arrival, ids: list[str | None] | None) -> list[Record] | None:
         """One record for each item, all at once, if no callback has a say and every item is JSON text."""
-        if self._has_callbacks or set(map(type, items)) != {str} or not codec.surely_json(items):
+        if self._has_callbacks or (ids and DUPLICATE in ids):
             return None
-        return list(
-            zip(items, *map(repeat, make_record("", False, DEFAULT_TYPE, None, arrival.json)[1:]), strict=False)
-        )
+        if set(map(type, items)) != {str} or not codec.surely_json(items):
+            return None
+        columns: list[Iterable[Any]] = [*map(repeat, make_record("", False, DEFAULT_TYPE, None, arrival.json))]
+        columns[PAYLOAD] = items
+        if ids:
+            columns[DEDUPE_ID] = ids
+        return list(zip(*columns, strict=False))
 
     def key_of(self, item: object) -> str | None:
         key = None if self._key is None else self._key(item)

@@ -12,6 +12,7 @@ from typing import Any
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.ingest.checkpoint import CheckpointUpdate
+from wsqueue.ingest.id_log import IdLogEntry
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.messaging.row import Record
 from wsqueue.postgres import heartbeat
@@ -24,11 +25,13 @@ _LEAD = """
 SELECT * FROM wsqueue.lead(%(feed)s, %(me)s, %(name)s, %(queue)s, %(lease)s, %(presence)s, %(suspects)s, %(term)s)
 """
 _RENEW = "SET LOCAL synchronous_commit = off; SELECT * FROM wsqueue.renew_lead(%(feed)s, %(me)s, %(presence)s)"
+_OFFER = "SELECT wsqueue.offer_lead(%(feed)s, %(me)s, %(offer)s, %(cut_ago)s)"
 _RESIGN = "SELECT wsqueue.resign(%(feed)s, %(me)s)"
 _BATCH = """
 SELECT * FROM wsqueue.ingest_batch(
     %(feed)s, %(me)s, %(number)s, %(resumes)s, %(replays)s, %(only_repeats)s,
-    %(moves)s, %(new_checkpoint)s, %(shared)s, %(tail)s::text[], %(to_stream)s, {}
+    %(moves)s, %(new_checkpoint)s, %(shared)s, %(tail)s::text[], %(to_stream)s, %(arrived)s,
+    %(item_ids)s, %(id_count)s, %(ids_kept)s, %(after_gap)s, %(own_ids)s, {}
 )
 """
 
@@ -129,11 +132,19 @@ class Election:
         if self._ending is not None:
             raise self._ending
 
+    def offer(self, offer: str | None, cut_ago: float = 0) -> None:
+        """Offer the lead to a connected standby, or with None withdraw that. Raises LeadershipLost if one has it."""
+        while not self._query(_OFFER, offer=offer, cut_ago=cut_ago)[0]:
+            if not self._regain():
+                raise LeadershipLost
+
     def _query(self, sql: str, **values: object) -> Any:
         values.update(self._identity, presence=self._database.listener.presence)
         return self._database.query(sql, values, via=self._database.services, timeout=heartbeat.BEAT_TIMEOUT)[0]
 
-    def prepare(self, records: list[Record], update: CheckpointUpdate, *, only_repeats: bool) -> Statement:
+    def prepare(
+        self, records: list[Record], update: CheckpointUpdate, entry: IdLogEntry, *, arrived: float, only_repeats: bool
+    ) -> Statement:
         """The next batch, ready for :meth:`stage`. The one before may still be under way."""
         settings = self._settings
         self._prepared += 1
@@ -143,6 +154,7 @@ class Election:
         )
         values.update(update._asdict(), tail=list(update.tail), number=self._prepared, only_repeats=only_repeats)
         values.update(self._identity, resumes=settings.resumes, replays=settings.replays, to_stream=to_stream)
+        values.update(entry._asdict(), arrived=arrived)
         sql = self._database.sql(_BATCH.format(arguments))
         # The next batch is likely to get the same connection.
         return Statement(sql, values) if self._under_way is None else self._under_way.bind(sql, values)

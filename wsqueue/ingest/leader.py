@@ -9,24 +9,32 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from itertools import groupby
+from contextlib import suppress
+from functools import partial
+from itertools import groupby, repeat
 from operator import attrgetter, countOf, itemgetter
 from typing import Any, TypeVar
 
 from wsqueue.core import checks
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseUnavailable, Fatal, SourceClosed
+from wsqueue.ingest.backlog import Backlog
 from wsqueue.ingest.batcher import Batcher, IngestBatch, Interruption
 from wsqueue.ingest.checkpoint import RECORDS, REPEAT, CheckpointTracker, CheckpointUpdate
+from wsqueue.ingest.continuity import Continuity
 from wsqueue.ingest.election import Election
+from wsqueue.ingest.event_time import EventClock
+from wsqueue.ingest.id_log import IdLog, IdLogEntry
 from wsqueue.ingest.redrive import Redriver
 from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
+from wsqueue.messaging import codec
 from wsqueue.messaging.row import DEDUPE_ID, ERROR
 from wsqueue.websocket.buffer import BufferReader
 from wsqueue.websocket.callbacks import retry_delay
 from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
+from wsqueue.websocket.identity import DUPLICATE
 
 log = logging.getLogger(__name__)
 
@@ -64,19 +72,49 @@ class Leader:
         self._connection: str | None = None  # the one that the tracker follows
         self._tracker: CheckpointTracker | None = None
         self._warn_at = Deadline(None)  # about the callback that is being retried
+        self._continuity = None if settings.resumes else Continuity(settings, election, reader, report)
+        self._id_log = IdLog(settings) if settings.logs_ids else None
+        self._ids: list[str | None] = []  # with an id log, those of the pending items that are in no batch yet
+        self._skipped = 0  # the duplicates among the staged batch's items, which gave no records
+        self._event_clock = None if settings.event_time is None else EventClock(settings.name, settings.event_time)
+        self._lag: float | None = None
+
+    @property
+    def lag(self) -> float | None:
+        """The seconds from the latest event to its commit, or for which the oldest pending item has waited if more."""
+        if self._event_clock is not None:
+            with suppress(IndexError):
+                waited = time.time() - self._taken[0].arrived
+                return waited if self._lag is None else max(self._lag, waited)
+        return self._lag
+
+    def take_over(self, backlog: Backlog) -> None:
+        """Begin with what this ingest has read as a standby."""
+        assert self._continuity is not None and self._id_log is not None
+        self._until_available(partial(self._continuity.take_over, backlog, self._until_available(self._id_log.load)))
 
     def run(self) -> None:
         """Store items until the source ends. Raises LeadershipLost, BatchesLost or a fatal error."""
+        continuity = self._continuity
         while True:
             self._election.check()
+            if continuity is not None:
+                continuity.report_gap()
             redriving = self._election.redriven and self._redrive()
             try:
                 chunks = self.reader.get(sys.maxsize, _TAKE_BYTES, 0 if self._sent or redriving else LONGEST_WAIT)
+            except queue.Empty:
+                self._commit()
+                self.reader.done()
+                if continuity is not None:
+                    with suppress(DatabaseUnavailable):
+                        continuity.idle()
+                continue
             except Exception as error:
                 self._commit()
                 self.reader.done()
-                if isinstance(error, queue.Empty):
-                    continue
+                if continuity is not None:
+                    continuity.report_gap(ending=True)
                 if isinstance(error, SourceClosed):
                     return
                 raise
@@ -91,7 +129,14 @@ class Leader:
         self.pending = 0
 
     def _store(self, chunks: list[Chunk]) -> None:
-        for connection, same in groupby(chunks, attrgetter("connection")):
+        for connection, group in groupby(chunks, attrgetter("connection")):
+            same = list(group)
+            continuity, coverage = self._continuity, same[0].coverage
+            if continuity is not None and coverage is not None and coverage is not continuity.coverage:
+                self._commit()
+                continuity.follow(coverage, same[0].arrived, self._until_available)
+            if self._id_log is not None:
+                same = self._mark_duplicates(same, self._id_log)
             if self._settings.resumes and connection != self._connection:
                 self._commit()
                 [saved] = self._query("SELECT * FROM wsqueue.resume_point(%s)", self._settings.name)
@@ -103,15 +148,43 @@ class Leader:
                 else:
                     self._send(step)
 
+    def _mark_duplicates(self, chunks: list[Chunk], id_log: IdLog) -> list[Chunk]:
+        if not id_log.loaded:
+            self._until_available(id_log.load)
+        chunks = list(map(id_log.mark_duplicates, chunks))
+        for chunk in chunks:
+            self._ids += chunk.ids or repeat(None, len(chunk.items))
+        return chunks
+
+    def _log_entry(self, count: int) -> tuple[IdLogEntry, int]:
+        """The entry for the next ``count`` items, and how many of them are duplicates."""
+        if self._id_log is None or self._continuity is None:
+            return IdLogEntry(), 0
+        ids, self._ids = self._ids[:count], self._ids[count:]
+        new = list(filter(None, ids))
+        after_gap = bool(new) and self._continuity.take_after_gap()
+        kept, own_ids = self._settings.source.hold_limits.ids, self._settings.converter.own_ids
+        skipped = ids.count(DUPLICATE) if len(new) < count else 0
+        return IdLogEntry(codec.dumps_plain(new), len(new), kept, after_gap, own_ids), skipped
+
+    def _arrival(self, count: int) -> float:
+        """When the last of the first ``count`` pending items arrived."""
+        for chunk in self._taken:
+            if (count := count - len(chunk.items)) <= 0:
+                break
+        return chunk.arrived
+
     def _send(self, batch: IngestBatch) -> None:
         update = CheckpointUpdate()
         if self._tracker is not None:
             update = self._tracker.advance(batch.marks, batch.next_position, self._known_ids)
-        only_repeats = not batch.records and any(mark[REPEAT] for mark in batch.marks)
-        statement = self._election.prepare(batch.records, update, only_repeats=only_repeats)
+        entry, skipped = self._log_entry(len(batch.items))
+        only_repeats = not batch.records and (skipped > 0 or any(mark[REPEAT] for mark in batch.marks))
+        arrived = self._arrival(len(batch.items) + (len(self._sent.items) if self._sent else 0))
+        statement = self._election.prepare(batch.records, update, entry, arrived=arrived, only_repeats=only_repeats)
         self._commit()
         self._election.stage(statement)
-        self._sent = batch
+        self._sent, self._skipped = batch, skipped
 
     def _known_ids(self, ids: list[str]) -> Collection[str]:
         """Those of the dedupe ids that the queue will have seen once the batch under way has committed."""
@@ -140,11 +213,16 @@ class Leader:
         dead = len(batch.records) - countOf(map(itemgetter(ERROR), batch.records), None)
         repeats = filter(itemgetter(REPEAT), batch.marks)
         duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in repeats)
+        duplicates += self._skipped
+        if self._continuity is not None:
+            self._continuity.last_arrival = arrived
         if stored or not duplicates:
             self._report.last_item_at = arrived
         self._report.stored(stored - dead, duplicates, dead)
         if self._settings.on_stored is not None:
             self._acknowledge(batch, self._settings.on_stored)
+        if stored and self._event_clock is not None and (moment := self._event_clock.latest(batch.items)) is not None:
+            self._lag = time.time() - moment
 
     def _release(self, count: int) -> float:
         """Forget the first ``count`` pending items. Returns when the last of them arrived."""

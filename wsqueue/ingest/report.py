@@ -8,6 +8,7 @@ from collections import Counter
 from wsqueue.core.outage import Outage
 from wsqueue.events import Events
 from wsqueue.ingest.settings import IngestSettings
+from wsqueue.websocket.report import gap_times
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +23,20 @@ class IngestReporter:
         self._events = events
 
     def standby(self) -> None:
-        log.warning("the ingest %r stands by, unconnected: another of that name writes", self._name)
+        how = "and reads the feed too" if self._settings.connected_standby else "unconnected"
+        log.warning("the ingest %r stands by, %s: another of that name writes", self._name, how)
         self._emit("standby")
+
+    def staying_away(self, seconds: float) -> None:
+        reason = "its feed seems to close one connection when a second opens"
+        log.warning("the ingest %r stands by unconnected for %.0f s: %s", self._name, seconds, reason)
+        self._emit("standby_unconnected", seconds=seconds)
+
+    def gap(self, since: float, until: float) -> None:
+        self._counts["gaps"] += 1
+        times = gap_times(since, until)
+        log.warning("the ingest %r has a gap: events from %s to %s may be missing", self._name, *times.values())
+        self._emit("gap", **times)
 
     def leader(self) -> None:
         log.info("the ingest %r leads", self._name)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
 from wsqueue.core import checks
 from wsqueue.core.service import Service
@@ -27,6 +28,9 @@ class Ingest(Service):
     :param key: gives an item's key, for the messages that have none of their own.
     :param position: gives an item's cursor in the feed, or None. Each batch saves the checkpoint.
     :param on_stored: is called with each item after its batch has committed.
+    :param standby: ``"connected"`` has a standby read the feed too, so that a takeover leaves no gap. The source needs
+        ``item_id``.
+    :param event_time: gives the moment or Unix time of an item's event, or None, for the ``lag`` in :meth:`stats`.
     """
 
     latest_run: Writer | None
@@ -42,6 +46,8 @@ class Ingest(Service):
         key: Callable[[Any], Key | None] | None = None,
         position: Callable[[Any], Any] | None = None,
         on_stored: Callable[[Any], object] | None = None,
+        standby: Literal["idle", "connected"] = "idle",
+        event_time: Callable[[Any], datetime | float | None] | None = None,
     ):
         super().__init__()
         self.broker = checks.instance("broker", broker, Broker)
@@ -53,11 +59,16 @@ class Ingest(Service):
         self.name = checks.name("name", name)
         if position is not None and source.overflow != "block":
             raise ValueError("with position, the source needs overflow='block', or the checkpoint would pass its drops")
+        if checks.choice("standby", standby, ("idle", "connected")) == "connected" and source.item_id is None:
+            raise ValueError("standby='connected' needs a source with item_id, to recognise what the leader has stored")
+        event_time = checks.optional_function("event_time", event_time)
         converter = Converter(broker.publisher, transform, key)
         position = checks.optional_function("position", position)
         on_stored = checks.optional_function("on_stored", on_stored)
-        self._settings = IngestSettings(broker, source, self.queue, name, converter, position, on_stored, self.stream)
-        self._counts = Counter(stored=0, duplicates=0, dead=0, batches=0)
+        self._settings = IngestSettings(
+            broker, source, self.queue, name, converter, position, on_stored, self.stream, standby, event_time
+        )
+        self._counts = Counter(stored=0, duplicates=0, dead=0, batches=0, gaps=0)
 
     def _new_run(self) -> Writer:
         if self.stream is not None:
@@ -71,6 +82,8 @@ class Ingest(Service):
         return {
             **self._counts,
             "pending": leader.pending if leader else 0,
+            "held": standby.backlog.count if run and (standby := run.standby) else 0,
+            "lag": leader.lag if leader else None,
             "leader": leader is not None,
             "connected": bool(run and not run.report.outage.active and not run.ended.is_set()),
             "last_item_age": time.time() - run.report.last_item_at if run and run.report.last_item_at else None,

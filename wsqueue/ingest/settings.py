@@ -22,6 +22,8 @@ class IngestSettings:
     position: Callable[[Any], Any] | None
     on_stored: Callable[[Any], object] | None
     stream: Stream | None = None  # then ``queue`` is its name, and that queue gets the dead letters
+    standby: str = "idle"
+    event_time: Callable[[Any], object] | None = None
 
     @property
     def resumes(self) -> bool:
@@ -32,3 +34,17 @@ class IngestSettings:
     def replays(self) -> bool:
         """Whether the feed may send stored items again, after a stop of any length."""
         return self.position is not None or self.on_stored is not None
+
+    @property
+    def logs_ids(self) -> bool:
+        """Whether each batch logs its item ids, so that a connected standby can take over."""
+        return self.source.item_id is not None and not self.resumes
+
+    @property
+    def connected_standby(self) -> bool:
+        """A feed that resumes has no gap to fill, and only a connection from the checkpoint keeps that exact."""
+        return self.standby == "connected" and not self.resumes
+
+    @property
+    def reports_gaps(self) -> bool:
+        return self.connected_standby or not self.replays

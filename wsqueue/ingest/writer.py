@@ -5,15 +5,13 @@ from __future__ import annotations
 import threading
 from contextlib import suppress
 
-from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.ingest.election import BatchesLost, Election, LeadershipLost
 from wsqueue.ingest.leader import Leader
 from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
-
-_SOURCE_STOP = 5.0  # the seconds to wait for the source once the leader has ended
+from wsqueue.ingest.standby import ConnectedStandby, stop_source
 
 
 class Writer(Run):
@@ -21,6 +19,7 @@ class Writer(Run):
         super().__init__(f"ingest-{settings.name}")
         self.report = report
         self.leader: Leader | None = None  # while it leads
+        self.standby: ConnectedStandby | None = None  # while it stands by, with standby="connected"
         self._settings = settings
         self._dropped_in_stop = 0
         self._wakeup = threading.Event()
@@ -59,6 +58,9 @@ class Writer(Run):
                         return
                 finally:
                     election.end()
+                    if standby := self.standby:
+                        standby.close()
+                        self.standby = None
         finally:
             self._unsubscribe()
             leave_maintenance()
@@ -66,6 +68,8 @@ class Writer(Run):
     def _stand_by(self, election: Election) -> bool:
         """Wait for the lead. Returns False if the stop came first."""
         announced = False
+        if self._settings.connected_standby:
+            self.standby = ConnectedStandby(self._settings, self.report, self._wakeup)
         while not self.stopping.is_set():
             with suppress(DatabaseUnavailable):
                 if election.try_lead():
@@ -73,14 +77,15 @@ class Writer(Run):
                 if not announced:
                     announced = True
                     self.report.standby()
-            self._wakeup.wait()
+            (self.standby or self._wakeup).wait()
             self._wakeup.clear()
         return False
 
     def _lead(self, election: Election) -> bool:
         """Run the source and store its items. Returns True at the source's end, and False if the lead has ended."""
         settings = self._settings
-        reader = settings.source.attach_reader(settle_before_connect=settings.resumes, for_ingest=True)
+        running = self.standby.promote() if self.standby else None
+        reader = running or settings.source.attach_reader(settle_before_connect=settings.resumes, for_ingest=True)
         leader = Leader(settings, election, reader, self.report, self._wakeup)
         try:
             settings.source.start()
@@ -88,6 +93,9 @@ class Writer(Run):
             self.report.leader()
             if self.stopping.is_set():
                 self.wake()
+            if running and self.standby:
+                leader.take_over(self.standby.backlog)
+            self.standby = None
             leader.run()
         except LeadershipLost:
             self.report.deposed(self._step_down(leader, discard=True))
@@ -108,9 +116,7 @@ class Writer(Run):
         """Stop the source, and leave the unstored items in its buffer or discard them. Returns the number discarded."""
         self.leader = None
         leader.put_back()
-        leader.reader.stop_source(Deadline(_SOURCE_STOP))  # first, or the detached source would connect again
-        leader.reader.close()
-        self._settings.source.stop(_SOURCE_STOP)
+        stop_source(self._settings, leader.reader)
         dropped = leader.reader.discard() if discard else 0
         if self.stopping.is_set():
             self._dropped_in_stop = dropped

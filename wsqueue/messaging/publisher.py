@@ -65,7 +65,8 @@ class Publisher:
     def __init__(self, database: Database, encoder: Encoder, events: Events, settings: BrokerSettings):
         self._database = database
         self._events = events
-        self._settings = {"notify": bool(settings.notify), "dedupe_window": float(settings.dedupe_window)}
+        self.dedupe_window = float(settings.dedupe_window)
+        self._settings = {"notify": bool(settings.notify), "dedupe_window": self.dedupe_window}
         self._connection = settings.connection
         self._require_transaction = settings.require_transaction
         self.orphans = Orphans(database)

@@ -311,6 +311,8 @@ class BufferReader:
     ):
         self.settle_before_connect = settle_before_connect
         self.for_ingest = for_ingest
+        #: While set, no failure to connect ends the source, and it leaves the feed time between its attempts.
+        self.standing_by = False
         self.on_frame_lock = threading.Lock()  # keeps the source's calls of on_frame apart from a redrive's
         self._on_frame = on_frame
         self.busy = False  # whether get() has returned anything since the last done()
@@ -341,6 +343,14 @@ class BufferReader:
     @property
     def attached(self) -> bool:
         return self._buffer.reader is self
+
+    @property
+    def coverage(self) -> Coverage | None:
+        return self._buffer.coverage
+
+    @property
+    def empty(self) -> bool:
+        return not self._buffer.fill()[0]
 
     @property
     def drained(self) -> bool:

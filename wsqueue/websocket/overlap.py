@@ -10,6 +10,7 @@ known here, so :func:`joins` judges it by the ids that both have seen.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from wsqueue.websocket.identity import RecentIds
 
 #: Without a common event, two connections must have been up together for this long, with the feed quiet.
 QUIET_OVERLAP = 1.0
+#: With common events, those must span this many seconds before the first that only the new connection has.
+LEAST_OVERLAP = 0.25
 #: After the overlap, the least time for which an old connection that lacks events of the new one is listened to.
 PATIENCE = 3.0
 
@@ -57,6 +60,7 @@ class Overlap:
         self._stale = 0  # how many of the held items the old connection has delivered since
         self._events = 0  # how many the new connection has had
         self._unknown: dict[str, int] = {}  # the place of each that the old connection has not delivered
+        self._first_arrival: float | None = None  # of the first of them all
         self._last_known: int | None = None
         self._caught_up_to = -1  # the last place that the old connection reached later than the new
         self._began: float | None = None
@@ -79,6 +83,8 @@ class Overlap:
                 elif id in self._recent:
                     self._last_known = self._events
                 self._events += 1
+        if self._events and self._first_arrival is None:
+            self._first_arrival = chunk.arrived
         if (chunk := chunk.select(wanted)).items:
             self._held.append(chunk)
             self._count += len(chunk.items)
@@ -116,7 +122,10 @@ class Overlap:
         """Whether nothing is missed if the old connection ends now."""
         if self._began is None:
             return False
-        return self._joined() or (not self._events and now - self._began >= QUIET_OVERLAP)
+        if self._first_arrival is None:
+            return now - self._began >= QUIET_OVERLAP
+        unknown = (chunk.arrived for chunk in self._held if any(id in self._unknown for id in chunk.ids or ()))
+        return self._joined() and next(unknown, math.inf) - self._first_arrival >= LEAST_OVERLAP
 
     def release(self) -> list[Chunk]:
         """What to deliver at the change."""

@@ -23,7 +23,7 @@ from wsqueue.websocket.identity import Identifier
 from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.protocol import ConnectionEnded
 from wsqueue.websocket.report import SourceReporter
-from wsqueue.websocket.rotation import TICK, Attempt, Role, Rotator
+from wsqueue.websocket.rotation import TICK, ConnectAttempt, Role, Rotator
 from wsqueue.websocket.settings import SourceSettings
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Receiver:
     def __init__(
         self,
         run: Run,
-        attempt: Attempt,
+        attempt: ConnectAttempt,
         rotator: Rotator,
         buffer: ItemBuffer,
         settings: SourceSettings,

@@ -28,7 +28,7 @@ from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.protocol import ConnectionEnded
 from wsqueue.websocket.receiver import Receiver
 from wsqueue.websocket.report import SourceReporter
-from wsqueue.websocket.rotation import TICK, Attempt, Role, Rotator
+from wsqueue.websocket.rotation import TICK, ConnectAttempt, Role, Rotator
 from wsqueue.websocket.settings import SourceSettings
 from wsqueue.websocket.transport import ConnectAborted, Transport
 
@@ -37,6 +37,9 @@ log = logging.getLogger(__name__)
 #: A connection that stayed up this long resets the backoff. A server that accepts and hangs up at once does not.
 STABLE_AFTER = 10.0
 _CLOSE_LIMIT = 10.0
+# A standby's least waits. They keep its attempts apart from the leader's, so that a feed which closes one connection
+# for the other is told from one that has cut both.
+_STANDBY_WAIT, _UNWELCOME_STANDBY_WAIT, _SHORT_LIVED = 1.0, 3.0, 2.0
 _RETIRE_LIMIT = 60.0  # how long a connection that was replaced stays open for its replies
 
 
@@ -51,6 +54,7 @@ class ReconnectLoop(Run):
         # The attempt of each of the run's threads, by its waker. Changed and copied in single operations.
         self._attempts = {self._rotator.current.waker: self._rotator.current}
         self._failed_attempts = 0  # attempts that have ended since a connection was last stable
+        self._began_as_standby = self._standing_by()  # then a refusal may mean that another process has connected
         buffer.begin(self)
 
     @property
@@ -95,15 +99,16 @@ class ReconnectLoop(Run):
     def work(self) -> None:
         self._serve(self._rotator.current)
 
-    def _start_candidate(self, attempt: Attempt) -> None:
+    def _start_candidate(self, attempt: ConnectAttempt) -> None:
         self._attempts[attempt.waker] = attempt
         self.spawn("rotation", partial(self._serve, attempt))
 
-    def _serve(self, attempt: Attempt) -> None:
+    def _serve(self, attempt: ConnectAttempt) -> None:
         waker = attempt.waker
         try:
             while attempt.role is Role.CANDIDATE or self._wait_until_may_connect(waker):
                 attempt.thread = threading.current_thread()
+                standing_by = self._standing_by()
                 with closing(Transport(waker, self.stopping)) as transport:
                     error = self._attempt(attempt, transport)
                 if attempt.role is not Role.CURRENT:
@@ -112,7 +117,10 @@ class ReconnectLoop(Run):
                     if cause := _callback_error(error):
                         log.warning("%s: %s", self.name, error, exc_info=cause)
                     break
-                self._back_off(error)
+                if standing_by and (self._standing_by() or attempt.coverage is None):
+                    self._back_off_as_standby(error, attempt.coverage)
+                else:
+                    self._back_off(error)
                 attempt = self._attempts[waker] = self._rotator.renew()
         except ConnectAborted:
             pass
@@ -137,18 +145,40 @@ class ReconnectLoop(Run):
 
     def _back_off(self, error: ConnectError) -> None:
         """Wait for the next attempt, or raise the fatal error if there is to be none."""
-        if not self._counters.connections and not isinstance(error, ConnectionEnded) and is_configuration_error(error):
+        first = not self._counters.connections and not self._began_as_standby
+        if first and not isinstance(error, ConnectionEnded) and is_configuration_error(error):
             raise error
         self._failed_attempts += 1
         retries = self._settings.max_retries
         if retries is not None and self._failed_attempts > retries:
             raise RetriesExhausted(f"{self.name} has used up max_retries ({retries}): {error}") from error
         wait = max(self._settings.backoff(self._failed_attempts), _requested_wait(error))
-        level = logging.INFO if _close_code(error) in (frames.NORMAL, frames.RECONNECTING) else logging.WARNING
-        log.log(level, "%s: %s; connecting again in %.1f s", self.name, error, wait, exc_info=_callback_error(error))
+        self._log_retry(error, wait)
         self.stopping.wait(wait)
 
-    def _attempt(self, attempt: Attempt, transport: Transport) -> ConnectError:
+    def _back_off_as_standby(self, error: ConnectError, coverage: Coverage | None) -> None:
+        """The feed may be objecting to a second connection, so no failure is fatal. Getting the lead ends the wait."""
+        self._failed_attempts += 1
+        lasted = 0 if coverage is None else time.time() - coverage.opened
+        requested = _requested_wait(error)
+        least = _STANDBY_WAIT if lasted > _SHORT_LIVED else _UNWELCOME_STANDBY_WAIT
+        wait = max(self._settings.backoff(self._failed_attempts), requested, least)
+        self._log_retry(error, wait)
+        due, allowed = Deadline(wait), Deadline(requested)
+        while self._standing_by() and not due.passed and not self.stopping.wait(due.left(TICK)):
+            pass
+        if not self._standing_by():
+            self._failed_attempts = 0
+        self.stopping.wait(allowed.left())
+
+    def _standing_by(self) -> bool:
+        return (reader := self._buffer.reader) is not None and reader.standing_by
+
+    def _log_retry(self, error: ConnectError, wait: float) -> None:
+        level = logging.INFO if _close_code(error) in (frames.NORMAL, frames.RECONNECTING) else logging.WARNING
+        log.log(level, "%s: %s; connecting again in %.1f s", self.name, error, wait, exc_info=_callback_error(error))
+
+    def _attempt(self, attempt: ConnectAttempt, transport: Transport) -> ConnectError:
         """Open and run one connection, and return how it ended."""
         try:
             target, headers, proxy = self._prepare()
@@ -183,7 +213,7 @@ class ReconnectLoop(Run):
         except (TypeError, ValueError) as error:
             raise ConnectError(f"{self.name} cannot connect: {error}") from error
 
-    def _receive(self, attempt: Attempt, ws: Connection, driver: ProtocolDriver) -> None:
+    def _receive(self, attempt: ConnectAttempt, ws: Connection, driver: ProtocolDriver) -> None:
         opened = time.time()
         if self._settings.on_connect is not None:
             call("on_connect", self._settings.on_connect, ws)
@@ -198,7 +228,7 @@ class ReconnectLoop(Run):
         try:
             Receiver(self, attempt, self._rotator, self._buffer, self._settings, self._report).run()
         finally:
-            if stable.passed and attempt.role is not Role.CANDIDATE:
+            if attempt.role is Role.RETIRED or (stable.passed and attempt.role is Role.CURRENT):
                 self._failed_attempts = 0
         if attempt.role is Role.RETIRED:
             self._await_replies(driver)
@@ -210,7 +240,7 @@ class ReconnectLoop(Run):
             while not driver.seal_if_idle() and not self.stopping.is_set() and not limit.passed:
                 driver.receive(sys.maxsize, READ_AHEAD, TICK)
 
-    def _conclude(self, attempt: Attempt, ending: BaseException) -> None:
+    def _conclude(self, attempt: ConnectAttempt, ending: BaseException) -> None:
         """Report the attempt's end, and close the connection if one was opened."""
         driver, code = attempt.driver, _close_code(ending)
         goes_on = isinstance(ending, ConnectError) and not self.stopping.is_set()

@@ -41,7 +41,7 @@ class Role(enum.Enum):
     RETIRED = enum.auto()
 
 
-class Attempt:
+class ConnectAttempt:
     """One attempt to connect, and the connection that it becomes."""
 
     def __init__(self, role: Role, waker: Waker):
@@ -71,10 +71,10 @@ class Rotator:
         settings: SourceSettings,
         buffer: ItemBuffer,
         report: SourceReporter,
-        start: Callable[[Attempt], object],
+        start: Callable[[ConnectAttempt], object],
     ):
-        self.current = Attempt(Role.CURRENT, Waker())
-        self.candidate: Attempt | None = None
+        self.current = ConnectAttempt(Role.CURRENT, Waker())
+        self.candidate: ConnectAttempt | None = None
         self.on_frame_lock = threading.Lock()  # keeps the connections' calls of on_frame apart
         self._run = run
         self._settings = settings
@@ -92,12 +92,12 @@ class Rotator:
 
     # The life of an attempt. Its own thread calls these.
 
-    def renew(self) -> Attempt:
+    def renew(self) -> ConnectAttempt:
         """Replace the current attempt, which has ended."""
-        self.current = Attempt(Role.CURRENT, self.current.waker)
+        self.current = ConnectAttempt(Role.CURRENT, self.current.waker)
         return self.current
 
-    def establish(self, attempt: Attempt, coverage: Coverage) -> None:
+    def establish(self, attempt: ConnectAttempt, coverage: Coverage) -> None:
         if self._settings.rotate_after is not None:
             attempt.rotate_at = time.monotonic() + self._settings.rotate_after - (time.time() - coverage.opened)
         with self._lock:
@@ -105,7 +105,7 @@ class Rotator:
             if attempt.role is Role.CURRENT:
                 self._buffer.coverage = coverage
 
-    def subscribed(self, attempt: Attempt) -> None:
+    def subscribed(self, attempt: ConnectAttempt) -> None:
         """The attempt has sent all of its subscriptions for the first time."""
         with self._lock:
             if attempt.coverage is not None and attempt.coverage.began is None:
@@ -116,7 +116,7 @@ class Rotator:
                 if (driver := self.current.driver) is not None:
                     driver.pause_subscribing()
 
-    def withdraw(self, attempt: Attempt, delay: float = 0) -> bool:
+    def withdraw(self, attempt: ConnectAttempt, delay: float = 0) -> bool:
         """Give up a candidate, and try no other for ``delay``. Returns False if the attempt is no candidate."""
         with self._lock:
             if attempt.role is not Role.CANDIDATE:
@@ -130,7 +130,7 @@ class Rotator:
             self._end_rotation()
         return True
 
-    def finish(self, attempt: Attempt, *, may_promote: bool) -> None:
+    def finish(self, attempt: ConnectAttempt, *, may_promote: bool) -> None:
         """The current attempt has ended. A candidate takes over as it is, even one that is still connecting."""
         with self._lock:
             if may_promote and self._overlap is not None:
@@ -140,7 +140,7 @@ class Rotator:
 
     # While an attempt is up, and only with item_id.
 
-    def add(self, attempt: Attempt, chunk: Chunk) -> None:
+    def add(self, attempt: ConnectAttempt, chunk: Chunk) -> None:
         with self._lock:
             if attempt.role is Role.CURRENT:
                 if self._overlap is not None:
@@ -154,7 +154,7 @@ class Rotator:
         with self._lock:
             return None if self._overlap is None else self._overlap.room()
 
-    def tick(self, attempt: Attempt) -> float:
+    def tick(self, attempt: ConnectAttempt) -> float:
         """Do what is due for this attempt. Returns the seconds until the next call."""
         if attempt.role is not Role.CURRENT:
             return TICK
@@ -172,20 +172,20 @@ class Rotator:
             return TICK
         return attempt.rotate_at - now
 
-    def announce(self, attempt: Attempt) -> None:
+    def announce(self, attempt: ConnectAttempt) -> None:
         if attempt.role is Role.CURRENT and attempt.coverage is not None and not attempt.announced:
             attempt.announced = True
             self._report.connected(attempt.url)
 
     def _begin_rotation(self) -> None:
-        candidate = Attempt(Role.CANDIDATE, Waker())
+        candidate = ConnectAttempt(Role.CANDIDATE, Waker())
         with self._lock:
             self._recent.set_indexed(True)
             self._overlap = Overlap(self._recent, self._settings.overlap, self._settings.hold_limits)
             self.candidate = candidate
         self._start(candidate)
 
-    def _change_if_ready(self, attempt: Attempt, now: float) -> bool:
+    def _change_if_ready(self, attempt: ConnectAttempt, now: float) -> bool:
         with self._lock:
             candidate, driver = self.candidate, attempt.driver
             if candidate is None or self._overlap is None or driver is None:
@@ -219,13 +219,13 @@ class Rotator:
         self.candidate = self._overlap = None
         self._recent.set_indexed(not self._for_ingest)
 
-    def _end_coverage(self, attempt: Attempt) -> None:
+    def _end_coverage(self, attempt: ConnectAttempt) -> None:
         if (coverage := attempt.coverage) is not None:
             coverage.ended = time.time()
             if self._gap_since is None and not self._for_ingest:
                 self._gap_since = self._last_arrival or coverage.established
 
-    def _deliver(self, chunk: Chunk, attempt: Attempt) -> None:
+    def _deliver(self, chunk: Chunk, attempt: ConnectAttempt) -> None:
         ids = chunk.ids or []
         if self._for_ingest:
             self._recent.add(ids, time.monotonic())

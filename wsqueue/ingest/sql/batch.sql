@@ -3,6 +3,9 @@
 -- A feed that sends items again must find their dedupe ids after a stop of any length. So those ids are stored with an
 -- expiry a century away, and the ingest deletes them itself, by a clock that runs only while it leads. If the feed is
 -- known to replay, the clock also all but stops while nothing new is stored.
+--
+-- With item_id, an ingest whose feed cannot resume drops duplicates itself, and logs each batch's ids as one row. Its
+-- messages then need no rows in the table of dedupe ids, unless that table has to decide.
 
 -- Deletes the dedupe ids of up to `most` batches that were stored before this reading of the ingest's clock.
 CREATE OR REPLACE FUNCTION wsqueue.expire_ingest_ids(feed text, before_clock float8, most integer) RETURNS void
@@ -45,6 +48,39 @@ BEGIN
 END
 $$;
 
+-- Those of a publisher's dedupe ids that no ingest has lately stored in this scope.
+CREATE OR REPLACE FUNCTION wsqueue.not_in_id_log(scope text, given text[]) RETURNS text[]
+LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    -- A single id that JSON spells as it is can be searched for, which spares parsing the other rows.
+    needle text := CASE WHEN cardinality(given) = 1 AND given[1] ~ '^[A-Za-z0-9:_.-]+$' THEN '"' || given[1] || '"' END;
+BEGIN
+    RETURN ARRAY(
+        SELECT unnest(given) EXCEPT
+        SELECT json_array_elements_text(l.ids::json) FROM wsqueue.ingest i JOIN wsqueue.ingest_id_log l USING (name)
+        WHERE i.id_scope = scope AND l.expires > i.dedupe_clock AND (needle IS NULL OR strpos(l.ids, needle) > 0)
+    );
+END
+$$;
+
+-- Whether another ingest stores item ids in this scope, or a publisher has given it one of these ids.
+CREATE OR REPLACE FUNCTION wsqueue.shares_ids(feed text, scope text, item_ids text, dedupe_window float8) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (
+        SELECT FROM wsqueue.ingest
+        WHERE id_scope = scope AND name <> feed AND beat > clock_timestamp() - make_interval(secs => dedupe_window)
+    ) THEN
+        RETURN true;
+    END IF;
+    PERFORM FROM wsqueue.dedupe WHERE queue = scope ORDER BY dedupe_id LIMIT 1;  -- the order makes it use the index
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    RETURN wsqueue.known_ids(scope, ARRAY(SELECT json_array_elements_text(item_ids::json))) <> '{}';
+END
+$$;
+
 -- Stores a batch and its checkpoint, if `me` still leads and has not stored it before. The arguments from `into_queue` on
 -- are those of the function that stores messages.
 --
@@ -53,7 +89,8 @@ $$;
 -- stored, also when it is repeated, or null if it is refused.
 CREATE OR REPLACE FUNCTION wsqueue.ingest_batch(
     feed text, me bigint, number bigint, resumes boolean, replays boolean, only_repeats boolean,
-    moves boolean, new_checkpoint text, shared boolean, tail text[], is_stream boolean,
+    moves boolean, new_checkpoint text, shared boolean, tail text[], is_stream boolean, arrived float8,
+    item_ids text, id_count integer, ids_kept bigint, after_gap boolean, own_ids boolean,
     into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
     OUT added bigint, OUT last_batch bigint
 ) LANGUAGE plpgsql SET lock_timeout = '2s' AS $$
@@ -62,6 +99,8 @@ DECLARE
     moment timestamptz;
     keeps_ids boolean := EXISTS (SELECT FROM unnest(batches) b WHERE b.dedupe_id IS NOT NULL);
     kept_for float8 := CASE WHEN keeps_ids THEN 100 * 365 * 86400::float8 ELSE dedupe_window END;
+    scope text := wsqueue.dedupe_scope(into_queue, is_stream);
+    needs_rows boolean := keeps_ids;
 BEGIN
     SELECT * INTO feed_row FROM wsqueue.ingest WHERE name = feed AND leader = me FOR NO KEY UPDATE;
     last_batch := feed_row.batch;
@@ -78,21 +117,35 @@ BEGIN
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 100);
     END IF;
+    IF keeps_ids THEN
+        IF item_ids IS NOT NULL AND NOT replays AND NOT own_ids THEN
+            needs_rows := wsqueue.shares_ids(feed, scope, item_ids, dedupe_window);
+        END IF;
+        IF item_ids IS NOT NULL THEN  -- for wsqueue.remember_ids
+            PERFORM set_config('wsqueue_transaction.ingest_ids', CASE WHEN needs_rows THEN 'rows' ELSE 'logged' END, true);
+        END IF;
+    END IF;
     IF is_stream THEN
         SELECT s.stored INTO added FROM wsqueue.append(into_queue, batches, kept_for, notify, brief) s;
     ELSE
         SELECT s.stored INTO added FROM wsqueue.store(into_queue, batches, kept_for, notify, brief) s;
     END IF;
-    IF keeps_ids AND added > 0 THEN
+    IF needs_rows AND added > 0 THEN
         -- An outage or a silence of the feed counts for at most a tenth of the window.
         feed_row.dedupe_clock := feed_row.dedupe_clock
             + least(greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0), dedupe_window / 10);
         feed_row.dedupe_clock_at := moment;
-        PERFORM wsqueue.track_ingest_ids(
-            feed, wsqueue.dedupe_scope(into_queue, is_stream), feed_row.dedupe_clock,
-            moment + make_interval(secs => kept_for - 0.001)
-        );
+        PERFORM wsqueue.track_ingest_ids(feed, scope, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001));
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 10);
+    END IF;
+
+    IF id_count > 0 THEN
+        feed_row.logged_ids := feed_row.logged_ids + id_count;
+        INSERT INTO wsqueue.ingest_id_log
+        VALUES (feed, feed_row.logged_ids, feed_row.dedupe_clock + dedupe_window, after_gap, item_ids);
+        IF feed_row.logged_ids % 4096 < id_count THEN  -- not for each of a quiet feed's small batches
+            DELETE FROM wsqueue.ingest_id_log WHERE name = feed AND through < feed_row.logged_ids - ids_kept;
+        END IF;
     END IF;
 
     IF moves THEN
@@ -106,6 +159,7 @@ BEGIN
     SET batch = number, batch_stored = added, stored = stored + added, beat = clock_timestamp(), to_stream = is_stream,
         checkpoint = feed_row.checkpoint, shares_positions = shares_positions OR shared,
         dedupe_clock = feed_row.dedupe_clock, dedupe_clock_at = feed_row.dedupe_clock_at,
+        last_arrival = arrived, logged_ids = feed_row.logged_ids, id_scope = CASE WHEN item_ids IS NOT NULL THEN scope END,
         last_item_at = CASE WHEN added = 0 AND (cardinality(batches) > 0 OR only_repeats) THEN last_item_at
                             ELSE clock_timestamp() END
     WHERE name = feed;

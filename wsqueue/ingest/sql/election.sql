@@ -11,7 +11,9 @@ BEGIN
     UPDATE wsqueue.ingest
     SET leader = me, leader_name = my_name, queue = into_queue, lease = my_lease, presence = my_presence,
         beat = clock_timestamp(), dedupe_clock_at = NULL, batch = CASE WHEN leader = me THEN batch ELSE 0 END,
-        term = CASE WHEN leader = me THEN term ELSE coalesce(my_term, term + 1) END
+        term = CASE WHEN leader = me THEN term ELSE coalesce(my_term, term + 1) END,
+        covered_until = CASE WHEN leader = me THEN covered_until WHEN offer IS NULL THEN beat ELSE cut_at END,
+        led_at = clock_timestamp(), offer = NULL
     WHERE name = feed AND CASE
         WHEN leader = me THEN true
         WHEN my_term IS NOT NULL THEN term < my_term
@@ -80,6 +82,7 @@ BEGIN
         RETURN false;
     END IF;
     DELETE FROM wsqueue.ingest_tail WHERE name = feed;
+    DELETE FROM wsqueue.ingest_id_log WHERE name = feed;
     DELETE FROM wsqueue.ingest_redrive WHERE name = feed;
     PERFORM wsqueue.expire_ingest_ids(feed, 'infinity', NULL);
     RETURN true;

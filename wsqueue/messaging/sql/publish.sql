@@ -23,13 +23,18 @@ BEGIN
 END
 $$;
 
--- Remembers the dedupe ids of these batches, and returns those that the queue had not seen lately.
+-- Remembers the dedupe ids of these batches, and returns those that the queue had not seen lately. Null stands for
+-- all, from an ingest that has checked its ids and logs them itself (ingest/sql/batch.sql).
 CREATE OR REPLACE FUNCTION wsqueue.remember_ids(into_queue text, batches wsqueue.batch[], dedupe_window float8)
 RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
     unseen text[];
+    ingest_ids text := coalesce(current_setting('wsqueue_transaction.ingest_ids', true), '');
 BEGIN
+    IF ingest_ids = 'logged' THEN
+        RETURN NULL;
+    END IF;
     -- In sorted order, so that two publishers cannot wait for each other.
     WITH remembered AS (
         INSERT INTO wsqueue.dedupe AS d
@@ -40,6 +45,9 @@ BEGIN
         RETURNING d.dedupe_id
     )
     SELECT coalesce(array_agg(r.dedupe_id), '{}') INTO unseen FROM remembered r;
+    IF ingest_ids = '' AND EXISTS (SELECT FROM wsqueue.ingest WHERE id_scope = into_queue) THEN
+        unseen := wsqueue.not_in_id_log(into_queue, unseen);
+    END IF;
     RETURN unseen;
 END
 $$;
@@ -50,7 +58,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     fresh int4multirange := int4multirange(int4range(1, b.count + 1));
 BEGIN
-    IF b.dedupe_id IS NOT NULL THEN
+    IF b.dedupe_id IS NOT NULL AND unseen IS NOT NULL THEN
         SELECT range_agg(int4range(n::integer, n::integer + 1)) INTO fresh
         FROM json_array_elements_text(b.dedupe_id) WITH ORDINALITY m (given, n)
         WHERE given IS NULL OR given IN (SELECT unnest(unseen));
@@ -112,7 +120,7 @@ BEGIN
                    m.error, m.tenant, wsqueue.error_group(m.error), wsqueue.error_line(m.error)
             FROM (
                 SELECT nextval('wsqueue.message_seq') AS drawn, * FROM wsqueue.expand(b)
-                WHERE dedupe_id IS NULL OR dedupe_id IN (SELECT unnest(unseen))
+                WHERE dedupe_id IS NULL OR unseen IS NULL OR dedupe_id IN (SELECT unnest(unseen))
             ) m;
             GET DIAGNOSTICS added = ROW_COUNT;
         END IF;

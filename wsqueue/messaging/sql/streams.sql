@@ -168,7 +168,7 @@ BEGIN
                 dedupe_window, notify, brief
             )).stored;
         END IF;
-        IF has_errors OR b.dedupe_id IS NOT NULL THEN
+        IF has_errors OR (b.dedupe_id IS NOT NULL AND unseen IS NOT NULL) THEN
             b := wsqueue.without_rejects(b, has_errors, unseen);
             CONTINUE WHEN b.count = 0;
         END IF;
@@ -199,7 +199,7 @@ BEGIN
     END IF;
     rest := wsqueue.pack(ARRAY(
         SELECT m FROM wsqueue.expand(b) m
-        WHERE m.error IS NULL AND (m.dedupe_id IS NULL OR m.dedupe_id IN (SELECT unnest(unseen)))
+        WHERE m.error IS NULL AND (m.dedupe_id IS NULL OR unseen IS NULL OR m.dedupe_id IN (SELECT unnest(unseen)))
     ));
     rest.pack := b.pack AND rest.count > 1;
     RETURN rest;

@@ -28,3 +28,27 @@ CREATE TABLE wsqueue.ingest_redrive (
     id bigint PRIMARY KEY,
     name text COLLATE "C" NOT NULL
 );
+
+-- What it takes to leave no gap in a feed that cannot resume. ingest/sql/standby.sql explains the handover.
+ALTER TABLE wsqueue.ingest
+    ADD last_arrival float8,                    -- the Unix time at which the last stored item was received
+    ADD covered_until timestamptz,              -- when the leader before this one was last known to read the feed
+    ADD led_at timestamptz,
+    ADD id_scope text COLLATE "C",              -- the dedupe scope of the latest batch, if it logged its ids
+    ADD logged_ids bigint NOT NULL DEFAULT 0,
+    ADD offer text,                             -- while the lead is on offer: 'cut', or 'reconnected'
+    ADD cut_at timestamptz,                     -- when the connection ended that led to the latest offer
+    ADD cut_blamed boolean NOT NULL DEFAULT false,
+    ADD blamed_cuts integer NOT NULL DEFAULT 0, -- how many cuts in a row came just as a standby connected
+    ADD alone_until timestamptz;                -- no standby connects before then
+
+-- The item ids of the latest batches: one row for each batch, where the table of dedupe ids has one for each message.
+CREATE TABLE wsqueue.ingest_id_log (
+    name text COLLATE "C" NOT NULL,
+    through bigint NOT NULL,     -- the ingest's logged_ids after this batch
+    expires float8 NOT NULL,     -- by its dedupe_clock
+    after_gap boolean NOT NULL,  -- the leader may have missed events just before these
+    ids text NOT NULL,           -- a JSON array
+    PRIMARY KEY (name, through)
+);
+ALTER TABLE wsqueue.ingest_id_log ALTER ids SET STORAGE EXTERNAL;  -- compressing would take longer than writing

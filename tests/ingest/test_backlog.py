@@ -1,0 +1,91 @@
+"""A takeover by a connected standby, on a simulated clock."""
+
+import random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wsqueue.ingest.backlog import Backlog, LoggedIds
+from wsqueue.websocket.chunk import Chunk, Coverage
+from wsqueue.websocket.overlap import HoldLimits
+
+SYMBOLS = 5
+ROOMY = HoldLimits(10**6, 10**9)
+
+
+def arrivals(chance, start, delay, skew):
+    """When a connection that subscribes at ``start`` gets each event. Event n happens at n hundredths of a second."""
+    delays = [delay + chance.uniform(0, skew) for _ in range(SYMBOLS)]
+    return sorted((n / 100 + delays[n % SYMBOLS], n) for n in range(int(start * 100), 3000))
+
+
+def coverage_from(began):
+    coverage = Coverage(began)
+    coverage.began = began
+    return coverage
+
+
+def take_over(leader, standby, began, limits=ROOMY):
+    """The leader dies at 20 s, and the standby leads at 23 s. Returns all that is stored, and if it was seamless."""
+    stored = [n for at, n in leader if at < 20]
+    log = [LoggedIds([str(n)], not index) for index, n in enumerate(stored)]
+    backlog, coverage = Backlog(limits, 5), coverage_from(began)
+    backlog.add(Chunk([n], "standby", at, 10, None, coverage, [str(n)]) for at, n in standby if at < 23)
+    assert backlog.count <= limits.items
+    chunks, continued = backlog.take_over(log, 20, coverage, 23)
+    live = [n for at, n in standby if at >= 23 and n not in set(stored[-500:])]
+    return stored + [n for chunk in chunks for n in chunk.items] + live, continued is coverage
+
+
+def complete(events):
+    """Checks that each symbol is in order and has no duplicate, and returns whether none has a hole."""
+    symbols = [[n for n in events if n % SYMBOLS == symbol] for symbol in range(SYMBOLS)]
+    assert all(own == sorted(set(own)) for own in symbols)
+    return all(own == list(range(own[0], 3000, SYMBOLS)) for own in symbols)
+
+
+@given(st.integers(), st.floats(0, 2), st.floats(0, 2), st.floats(1, 15))
+def test_each_event_is_stored_once_and_in_order_whoever_is_ahead_or_began_first(seed, leader_delay, delay, began):
+    chance = random.Random(seed)
+    events, seamless = take_over(arrivals(chance, 8, leader_delay, 0.5), arrivals(chance, began, delay, 0.5), began)
+    assert complete(events) and seamless
+
+
+@given(st.integers(), st.floats(0, 1), st.floats(17, 22), st.integers(200, 600))
+def test_a_standby_that_came_late_or_had_no_room_never_hides_a_gap(seed, leader_delay, began, room):
+    chance = random.Random(seed)
+    leader, standby = arrivals(chance, 1, leader_delay, 0.5), arrivals(chance, began, 0, 0)
+    events, seamless = take_over(leader, standby, began, HoldLimits(room, 10**9))
+    assert complete(events) or not seamless
+
+
+def backlog_of(coverage, *items):
+    backlog = Backlog(ROOMY, 5)
+    backlog.add(Chunk([item], "standby", at, 10, None, coverage, [id]) for at, item, id in items)
+    return backlog
+
+
+def items_of(takeover):
+    return [item for chunk in takeover.chunks for item in chunk.items]
+
+
+def test_a_quiet_feed_has_no_gap_if_the_standby_was_there_in_time():
+    for began, seamless in ((10, True), (20.5, False)):
+        coverage = coverage_from(began)
+        backlog = backlog_of(coverage, (began, "welcome", None), (22, "trade", "2"), (22, "pong", None))
+        takeover = backlog.take_over([LoggedIds(["1"], True)], 20, coverage, 23)
+        assert (takeover.continued is coverage) == seamless
+        assert items_of(takeover) == ["welcome"] * (not seamless) + ["trade", "pong"]
+
+
+def test_after_a_leader_without_item_id_nothing_is_doubled_and_the_gap_is_told():
+    coverage = coverage_from(10)
+    takeover = backlog_of(coverage, (19, "stored", "1"), (26, "later", "2")).take_over(None, 20, coverage, 27)
+    assert (items_of(takeover), takeover.continued) == (["later"], None)
+
+
+def test_its_bytes_are_bounded_too():
+    backlog = Backlog(HoldLimits(10**6, 10_000), 5)
+    for n in range(1000):
+        backlog.add([Chunk([n], "standby", n, 700, ids=[str(n)])])
+    assert (backlog.count, backlog.size) == (10, 10_000)

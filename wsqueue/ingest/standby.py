@@ -1,0 +1,110 @@
+"""A connected standby: it reads the feed into a backlog, and watches for an offer of the lead (sql/standby.sql)."""
+
+from __future__ import annotations
+
+import queue
+import sys
+import threading
+import time
+from contextlib import suppress
+
+from wsqueue.core.deadline import Deadline
+from wsqueue.errors import DatabaseUnavailable, SourceClosed
+from wsqueue.ingest.backlog import Backlog
+from wsqueue.ingest.report import IngestReporter
+from wsqueue.ingest.settings import IngestSettings
+from wsqueue.postgres import heartbeat
+from wsqueue.websocket.buffer import BufferReader
+
+#: The seconds to wait for the source once it is no longer read.
+SOURCE_STOP = 5.0
+_POLL_INTERVAL = 0.25
+_READ_WAIT = 0.02  # how soon a wake-up is noticed on a quiet feed
+_HEAD_START = 0.25  # what a standby that has just connected gives those that hold more, when the leader resigns
+_POLL = "SET LOCAL synchronous_commit = off; SELECT * FROM wsqueue.stand_by(%s, %s, %s, %s)"
+
+
+class ConnectedStandby:
+    """The ingest's thread makes all calls."""
+
+    def __init__(self, settings: IngestSettings, report: IngestReporter, wakeup: threading.Event):
+        self.backlog = Backlog(settings.source.hold_limits, settings.source.overlap)
+        self._settings = settings
+        self._report = report
+        self._wakeup = wakeup
+        self._reader: BufferReader | None = None  # while it runs the source
+        self._staying_away = False
+        self._young = Deadline(0)  # until it has read for as long as the source's overlap
+
+    def wait(self) -> None:
+        """Read the feed until there is reason to ask for the lead, or to stop."""
+        while not self._wakeup.is_set():
+            with suppress(DatabaseUnavailable):
+                if self._poll():
+                    return
+            next_poll = Deadline(_POLL_INTERVAL)
+            while not next_poll.passed and not self._wakeup.is_set():
+                if not self._read():
+                    self._wakeup.wait(next_poll.left())
+        if not self._young.passed:
+            time.sleep(_HEAD_START)
+
+    def _read(self) -> bool:
+        """Returns False if there is no source to wait for."""
+        if self._reader is None:
+            return False
+        try:
+            self.backlog.add(self._reader.get(sys.maxsize, sys.maxsize, _READ_WAIT))
+            self._reader.done()
+        except queue.Empty:
+            pass
+        except SourceClosed:
+            return False
+        return True
+
+    def _poll(self) -> bool:
+        """Returns whether it has accepted the lead."""
+        coverage, now = self._reader and self._reader.coverage, time.time()
+        ages: list[float | None] = [None, None, None]
+        if coverage:
+            since = None if coverage.ended else self.backlog.complete_since(coverage)
+            ages = [now - coverage.opened, now - coverage.established, None if since is None else now - since]
+        database = self._settings.broker.database
+        values = [self._settings.name, *ages]
+        [(accepted, may_connect, alone_for)] = database.query(
+            _POLL, values, via=database.services, timeout=heartbeat.BEAT_TIMEOUT
+        )
+        if accepted:
+            return True
+        if alone_for and not self._staying_away:
+            self.close()
+            self._report.staying_away(alone_for)
+        self._staying_away = bool(alone_for)
+        if may_connect and not alone_for and self._reader is None:
+            self._reader = self._settings.source.attach_reader(settle_before_connect=False, for_ingest=True)
+            self._reader.standing_by = True
+            self._settings.source.start()
+            self._young = Deadline(self._settings.source.overlap)
+        return False
+
+    def promote(self) -> BufferReader | None:
+        """Give up the running source, if there is one, to the leader."""
+        self._read()
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.standing_by = False
+        return reader
+
+    def close(self) -> None:
+        """Stop the source, and drop what was read."""
+        reader, self._reader = self._reader, None
+        self.backlog = Backlog(self._settings.source.hold_limits, self._settings.source.overlap)
+        if reader is not None:
+            stop_source(self._settings, reader)
+            reader.discard()
+
+
+def stop_source(settings: IngestSettings, reader: BufferReader) -> None:
+    reader.stop_source(Deadline(SOURCE_STOP))  # first, or the detached source would connect again
+    reader.close()
+    settings.source.stop(SOURCE_STOP)
