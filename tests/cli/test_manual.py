@@ -183,6 +183,8 @@ def test_the_manual_names_every_command_and_no_option_that_is_not_there():
         *main.commands.values(),
         *(c for name in ("limits", "stream") for c in main.commands[name].commands.values()),
     ]
-    options = {name for command in commands for param in command.params for name in param.opts}
+    options = {
+        name for command in commands for param in command.params for name in (*param.opts, *param.secondary_opts)
+    }
     assert set(re.findall(r"--[a-z-]*[a-z]", text)) <= options | {"--help"}
     assert {name for name in main.commands if not re.search(rf"(``|wsqueue ){name}\b", text)} <= {"demo", "dashboard"}

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
 import click
 
 from wsqueue import Broker, Connection, Fatal, Ingest, Message, SerializationError, WebSocketSource
-from wsqueue.cli import connect, fields, services
+from wsqueue.cli import connect, fields, files, services, source_options
 from wsqueue.cli.ingest_name import default_name
 from wsqueue.core import checks
 from wsqueue.ingest.converter import DEFAULT_TYPE
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import check_key
-from wsqueue.websocket import address
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +36,10 @@ _FIELD_EXPECTED_WITHIN = 1000
     "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="Or @FILE, with one on each line."
 )
 @click.option("-s", "--subscribe", multiple=True, metavar="TEXT", help="A frame to send after connecting, or @FILE.")
-@click.option("--heartbeat", metavar="TEXT", help="A frame to send at every --heartbeat-interval.")
+@click.option("--heartbeat", metavar="TEXT", help="A frame to send at every --heartbeat-interval, or @FILE.")
 @click.option("--heartbeat-interval", default=20.0, metavar="SECONDS")
 @click.option("--idle-timeout", type=float, metavar="SECONDS", help="Reconnect after so long without a message.")
+@source_options.declare
 @click.option("--type", default=DEFAULT_TYPE, metavar="TYPE", help="The messages' type.")
 @click.option("--key-field", metavar="PATH", help="The field of a frame that is its key, as in data.symbol.")
 @click.option("--dedupe-field", metavar="PATH", help="The field by which a repeated frame is recognised.")
@@ -77,14 +77,17 @@ def ingest(
     """Store a WebSocket feed in a queue or a stream until SIGINT or SIGTERM.
 
     With --position-field, {checkpoint} in URL and in the frames of --subscribe stands for the last position stored.
+    URL may be @FILE.
     """
     connect.refuse_queue_with(stream)
-    frames = [_text(each) for each in subscribe]
+    url, binary, options = files.url(url), options["binary"], source_options.arguments(**options)
+    frames = [
+        files.content(each).decode(errors="surrogateescape") if binary else files.text(each) for each in subscribe
+    ]
     if position_field is None and any(_MARK in each for each in (url, *frames)):
         raise click.UsageError(f"{_MARK} needs --position-field.")
     if not id_fields and (options["rotate_after"] is not None or standby == "connected"):
         raise click.UsageError("--rotate-after and --standby connected need --id-field.")
-    address.parse_url(url)
     first = codec.parse(start, "the value of --start")
 
     def filled(template: str, spell: Callable[[Any], str]) -> str:
@@ -95,37 +98,38 @@ def ingest(
 
     def on_connect(ws: Connection) -> None:
         for frame in frames:
-            ws.send(filled(frame, _as_json))
+            text = filled(frame, _as_json)
+            ws.send(text.encode(errors="surrogateescape") if binary else text)
 
-    options["item_id"] = _IdFields(id_fields) if id_fields else None
-    source = WebSocketSource(lambda: filled(url, _in_url), headers=_headers(headers), on_connect=on_connect, **options)
+    options["item_id"] = item_id = _IdFields(id_fields) if id_fields else None
+    source = WebSocketSource(
+        lambda: filled(url, _in_url), headers=files.headers(headers), on_connect=on_connect, **options
+    )
     plain = checks.name("--type", type) == DEFAULT_TYPE and key_field is None and dedupe_field is None
     broker = connect.broker()
     target = queue if stream is None else connect.stream(broker, stream)
     prefix = queue if stream is None else f"stream:{stream}"
-    feed = name or default_name(broker, prefix, url, frames, resumes=position_field is not None)
+    # White space around a file's text, and its kind of line end, are no part of the feed's name.
+    named = [
+        re.sub(r"\r\n?", "\n", frame).strip() if given.startswith("@") else frame
+        for given, frame in zip(subscribe, frames, strict=True)
+    ]
+    feed = name or default_name(broker, prefix, url, named, resumes=position_field is not None)
+    transform = _Transform(type, key_field, dedupe_field)
+    position = None if position_field is None else _PositionField(broker, feed, position_field)
     service = Ingest(
         broker,
         source,
         target,
         name=feed,
-        transform=None if plain else lambda frame: _message(type, frame, key_field, dedupe_field),
-        position=None if position_field is None else _PositionField(broker, feed, position_field),
+        transform=None if plain else transform,
+        position=position,
         standby=standby,
     )
     services.serve(service, level=log_level)
-
-
-def _text(argument: str) -> str:
-    """The argument, or the text of the file that it names. Other users can read a process's arguments."""
-    return Path(argument[1:]).read_text(encoding="utf-8-sig").strip() if argument.startswith("@") else argument
-
-
-def _headers(arguments: tuple[str, ...]) -> list[tuple[str, str]]:
-    lines = [line.partition(":") for argument in arguments for line in _text(argument).splitlines() if line.strip()]
-    if not all(colon and len(name.split()) == 1 for name, colon, _ in lines):
-        raise click.UsageError("Write each header as 'Name: value'.")  # without quoting it, for it may be a secret
-    return [(name.strip(), value.strip()) for name, _, value in lines]
+    for watched in (transform, position, item_id):
+        if watched is not None:
+            watched.report()
 
 
 class _IdFields:
@@ -133,22 +137,27 @@ class _IdFields:
 
     def __init__(self, paths: tuple[str, ...]):
         self._paths = paths
-        self._found = False
+        self._settled = False  # they were found or reported
         self._frames = 0
 
     def __call__(self, frame: str | bytes) -> list[Any] | None:
-        payload = _message(DEFAULT_TYPE, frame).payload
+        payload = _payload(frame)
         parts = [fields.pick(payload, path) for path in self._paths]
         if None not in parts:
-            self._found = True
+            self._settled = True
             if float in map(type, parts):  # its text, because a float would round it
                 payload = json.loads(frame, parse_float=str)
                 return [fields.pick(payload, path) for path in self._paths]
             return parts
         self._frames += 1
-        if not self._found and self._frames == _FIELD_EXPECTED_WITHIN:
-            log.warning("none of the first %d frames has the --id-field %s", self._frames, " and ".join(self._paths))
+        if self._frames == _FIELD_EXPECTED_WITHIN:
+            self.report()
         return None
+
+    def report(self) -> None:
+        if self._frames and not self._settled:
+            self._settled = True
+            log.warning("none of the first %d frames has the --id-field %s", self._frames, " and ".join(self._paths))
 
 
 class _PositionField:
@@ -174,10 +183,14 @@ class _PositionField:
             )  # the field has worked, and the feed may be idle
         return position
 
+    def report(self) -> None:
+        if not self._found and 0 < self._frames < _FIELD_EXPECTED_WITHIN:
+            log.warning("none of the first %d frames has the --position-field %r", self._frames, self._field)
+
 
 def _position(frame: str | bytes, field: str) -> Any:
     """A number with a fraction is kept as its text, because a float would round it."""
-    position = fields.pick(_message(DEFAULT_TYPE, frame).payload, field)
+    position = fields.pick(_payload(frame), field)
     if isinstance(position, float):
         return {_DECIMAL: fields.pick(json.loads(frame, parse_float=str), field)}
     return position
@@ -191,14 +204,57 @@ def _in_url(position: Any) -> str:
     return quote(position if isinstance(position, str) else _as_json(position), safe="")
 
 
-def _message(type: str, frame: str | bytes, key_field: str | None = None, dedupe_field: str | None = None) -> Message:
-    """Feeds also send confirmations and pongs, so a frame without the fields is stored without them."""
+def _payload(frame: str | bytes) -> Any:
+    """The JSON value in a text or binary frame, or None."""
     try:
-        message = Message.from_json(type, frame) if isinstance(frame, str) else Message(type, frame)
-    except SerializationError:
-        return Message(type, frame)
-    if (key := fields.pick(message.payload, key_field)) is not None:
-        message.key = check_key("--key-field", key)
-    if (dedupe_id := fields.pick(message.payload, dedupe_field)) is not None:
-        message.dedupe_id = check_key("--dedupe-field", dedupe_id)
-    return message
+        return Message.from_json(DEFAULT_TYPE, frame if isinstance(frame, str) else frame.decode()).payload
+    except (SerializationError, UnicodeDecodeError):
+        return None
+
+
+class _Transform:
+    """Feeds also send confirmations and pongs, so a frame without the fields is stored without them."""
+
+    def __init__(self, type: str, key_field: str | None, dedupe_field: str | None):
+        self._type = type
+        self._key = _Field("--key-field", key_field)
+        self._dedupe_id = _Field("--dedupe-field", dedupe_field)
+        self._has_fields = key_field is not None or dedupe_field is not None
+
+    def __call__(self, frame: str | bytes) -> Message:
+        try:
+            message = Message.from_json(self._type, frame) if isinstance(frame, str) else Message(self._type, frame)
+        except SerializationError:
+            message = Message(self._type, frame)
+        if self._has_fields:
+            payload = message.payload if isinstance(frame, str) else _payload(frame)
+            message.key, message.dedupe_id = self._key.pick(payload), self._dedupe_id.pick(payload)
+        return message
+
+    def report(self) -> None:
+        self._key.report()
+        self._dedupe_id.report()
+
+
+class _Field:
+    """An option that names a field, which warns once if no frame has that."""
+
+    def __init__(self, option: str, path: str | None):
+        self._option = option
+        self._path = path
+        self._settled = path is None  # it was found or reported
+        self._misses = 0
+
+    def pick(self, payload: Any) -> str | None:
+        if (value := fields.pick(payload, self._path)) is not None:
+            self._settled = True
+            return check_key(self._option, value)
+        self._misses += 1
+        if self._misses == _FIELD_EXPECTED_WITHIN:
+            self.report()
+        return None
+
+    def report(self) -> None:
+        if self._misses and not self._settled:
+            self._settled = True
+            log.warning("none of the first %d frames has the %s %r", self._misses, self._option, self._path)
