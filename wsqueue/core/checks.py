@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import AsyncGenerator, Collection, Coroutine, Generator
 from datetime import datetime, timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 T = TypeVar("T")
 Duration = float | timedelta
@@ -64,10 +64,15 @@ def optional_integer(argument: str, value: object, *, least: int = 1, most: int 
     return None if value is None else integer(argument, value, least=least, most=most)
 
 
+#: The value of a subclass of ``str``, such as an enum's member, whose ``str()`` and ``format()`` may be something else.
+plain = str.__str__
+
+
 def name(argument: str, value: object) -> str:
-    """Accept a short text that is safe to store and to log."""
+    """Accept a short text that is safe to store and to log. Use the result: the value may be an enum's member."""
     if not isinstance(value, str):
         raise TypeError(f"{argument} must be a str, not {type(value).__name__}")
+    value = plain(value)
     if not 0 < len(value) <= MAX_NAME:
         raise ValueError(f"{argument} must have 1 to {MAX_NAME} characters, not {len(value)}")
     if _UNPRINTABLE.search(value):
@@ -101,7 +106,7 @@ def optional_function(argument: str, value: T) -> T:
 def choice(argument: str, value: T, valid: Collection[T]) -> T:
     if value not in valid:
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, valid))}, not {value!r}")
-    return value
+    return cast(T, plain(value)) if isinstance(value, str) else value
 
 
 def instance(argument: str, value: object, kind: type[T]) -> T:

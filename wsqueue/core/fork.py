@@ -16,8 +16,9 @@ _Reset = Callable[[Any], object]
 
 _resets: weakref.WeakKeyDictionary[object, _Reset] = weakref.WeakKeyDictionary()
 _pid = os.getpid()  # of the last process that has reset its objects
+_lock_kind = threading.Lock  # which gevent and eventlet replace
 # The resets that a child has yet to call. By pid, so that no child inherits a lock that is held.
-_pending: dict[int, tuple[threading.RLock, list[tuple[object, _Reset]]]] = {}
+_pending: dict[object, tuple[threading.RLock, list[tuple[object, _Reset]]]] = {}
 
 
 def register(method: Callable[[], object]) -> None:
@@ -31,12 +32,20 @@ def register(method: Callable[[], object]) -> None:
 
 
 def notice() -> None:
-    """Reset now after a fork that ran no hooks, as uWSGI's. Call this before using state that a fork invalidates."""
-    global _pid
-    if _pid == (pid := os.getpid()):
+    """Reset now after a fork that ran no hooks, as uWSGI's. Call this before using state that a fork invalidates.
+
+    It also resets after gevent or eventlet has patched the process. A greenlet that waits for a lock from before that
+    stops all the others, the lock's holder too.
+    """
+    global _pid, _lock_kind
+    if _pid == (pid := os.getpid()) and _lock_kind is threading.Lock:
+        return
+    if _pid == pid and any(_is_working(thread) for thread in threading.enumerate()):
+        _lock_kind = threading.Lock
+        log.warning("the process was monkey-patched while wsqueue's threads ran, and may hang; patch it first")
         return
     # Other threads wait until all resets are done. A reset that calls notice() itself continues with the same list.
-    lock, resets = _pending.setdefault(pid, (threading.RLock(), list(_resets.items())))
+    lock, resets = _pending.setdefault((pid, threading.Lock), (threading.RLock(), list(_resets.items())))
     with lock:
         while resets:
             target, reset = resets.pop()
@@ -44,7 +53,11 @@ def notice() -> None:
                 reset(target)
             except Exception:
                 log.exception("could not reset an object after a fork")
-        _pid = pid
+        _pid, _lock_kind = pid, threading.Lock
+
+
+def _is_working(thread: threading.Thread) -> bool:
+    return thread.name.startswith("wsqueue-") and thread.name != "wsqueue-resolver"
 
 
 def disown(descriptor: int) -> None:

@@ -66,7 +66,7 @@ class Ingest(Service):
         position = checks.optional_function("position", position)
         on_stored = checks.optional_function("on_stored", on_stored)
         self._settings = IngestSettings(
-            broker, source, self.queue, name, converter, position, on_stored, self.stream, standby, event_time
+            broker, source, self.queue, self.name, converter, position, on_stored, self.stream, standby, event_time
         )
         self._counts = Counter(stored=0, duplicates=0, dead=0, batches=0, gaps=0)
 

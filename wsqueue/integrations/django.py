@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -176,18 +177,20 @@ def _dsn(connection: Any) -> Dsn:
 
 def _reuse_caches() -> None:
     """Django keeps its cache clients in a ContextVar, so each delivery would make its own, and connect again."""
-    if getattr(_thread, "cache_settings", None) is not caches.settings:  # tests override them
-        _thread.caches, _thread.cache_settings = {alias: caches[alias] for alias in caches}, caches.settings
-    for alias, cache in _thread.caches.items():
+    thread = _local(threading.local)
+    if getattr(thread, "cache_settings", None) is not caches.settings:  # tests override them
+        thread.caches, thread.cache_settings = {alias: caches[alias] for alias in caches}, caches.settings
+    for alias, cache in thread.caches.items():
         caches[alias] = cache
 
 
 def _retire_connections() -> None:
     """Close this thread's connections that are broken or past ``CONN_MAX_AGE``, and the others when it ends."""
-    if not hasattr(_thread, "opened"):
-        _thread.opened = _ThreadConnections()
+    thread = _local(threading.local)
+    if not hasattr(thread, "opened"):
+        thread.opened = _ThreadConnections()
     for connection in connections.all(initialized_only=True):
-        _thread.opened.connections.add(connection)
+        thread.opened.connections.add(connection)
         if not connection.in_atomic_block:
             connection.close_if_unusable_or_obsolete()
 
@@ -207,4 +210,7 @@ def _close(opened: set[Any]) -> None:
             connection.close()
 
 
-_thread = threading.local()
+@functools.cache
+def _local(kind: type[threading.local]) -> threading.local:
+    """One for each class, because gevent may replace that after this import, and only its own tells greenlets apart."""
+    return kind()

@@ -137,7 +137,7 @@ class FrameworkIntegration(ABC):
 
         The result may be kept from import on. It publishes in the framework's transaction.
         """
-        earlier = self.stream_declarations.get(checks.name("name", name), StreamDeclaration())
+        earlier = self.stream_declarations.get(name := checks.name("name", name), StreamDeclaration())
         retain = checks.optional_seconds("retain", retain, zero=True)
         checks.optional_integer("max_bytes", None if max_bytes == math.inf else max_bytes)
         self._declare(

@@ -40,7 +40,7 @@ def _encoded(key: Key) -> bytes:
     if isinstance(key, str):
         return key.encode("utf-8", "surrogatepass")
     if isinstance(key, (int, UUID)):
-        return str(key).encode()
+        return str(int(key) if isinstance(key, int) else key).encode()  # an enum's member is its value
     if isinstance(key, bytes):
         return key
     raise TypeError(f"key must be a str, bytes, int or UUID, not {type(key).__name__}")

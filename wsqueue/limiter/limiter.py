@@ -197,13 +197,13 @@ class RateLimiter(frontend.Displayable):
         """Start no call for that long: of one key, or else of the whole pool. Never shortens a pause."""
         backend, seconds = self._backend(pool), checks.seconds("seconds", seconds, zero=True)
         backend.pause(backend.key_id(key), nanoseconds(seconds))
-        self.events.emit("limiter.pool.paused", pool=pool, seconds=seconds, keyed=key is not None)
+        self.events.emit("limiter.pool.paused", pool=backend.name, seconds=seconds, keyed=key is not None)
 
     def resume(self, pool: str, key: Key = None) -> None:
         """End the pause that :meth:`pause` began with the same ``pool`` and ``key``, and lift :meth:`observe`."""
         backend = self._backend(pool)
         backend.pause(backend.key_id(key), None)
-        self.events.emit("limiter.pool.resumed", pool=pool, keyed=key is not None)
+        self.events.emit("limiter.pool.resumed", pool=backend.name, keyed=key is not None)
 
     def observe(
         self, pool: str, remaining: int, reset_in: Duration, *, key: Key = None, unit: str | None = None
@@ -224,13 +224,13 @@ class RateLimiter(frontend.Displayable):
         backend = self._backend(pool)
         check_replacement(pool, backend.units, limits, keyed=key is not None)
         backend.set_limits(backend.key_id(key), limits)
-        self.events.emit("limiter.limits.set", pool=pool, limits=[*map(repr, limits)], keyed=key is not None)
+        self.events.emit("limiter.limits.set", pool=backend.name, limits=[*map(repr, limits)], keyed=key is not None)
 
     def reset_limits(self, pool: str, key: Key = None) -> None:
         """Undo the :meth:`set_limits` that had the same ``pool`` and ``key``."""
         backend = self._backend(pool)
         backend.set_limits(backend.key_id(key), None)
-        self.events.emit("limiter.limits.reset", pool=pool, keyed=key is not None)
+        self.events.emit("limiter.limits.reset", pool=backend.name, keyed=key is not None)
 
     def stats(self) -> dict[str, Any]:
         """This process's figures, as a flat dict: the totals, ``pools.<name>.*`` and ``queues.<name>.*``."""
@@ -281,4 +281,4 @@ def _named(argument: str, given: Mapping[str, T], kind: type[T]) -> Mapping[str,
         raise ValueError(f"{argument} must have at least one {kind.__name__}")
     for name, value in given.items():
         checks.instance(f"{argument}[{checks.name(f'each name in {argument}', name)!r}]", value, kind)
-    return MappingProxyType(dict(given))
+    return MappingProxyType({checks.plain(name): value for name, value in given.items()})

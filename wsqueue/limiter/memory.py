@@ -39,6 +39,8 @@ class MemoryBackend(Backend[Mark]):
 
     def _after_fork(self) -> None:
         """The child keeps the history and the pauses. The waiting and running calls are the parent's."""
+        if self._pid == getpid():  # only patched by gevent. Calls may be under way, and none yields with the lock.
+            return
         super()._after_fork()
         self._permits = {}
         self._pool.waiting = {}

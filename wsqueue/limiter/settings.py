@@ -81,7 +81,7 @@ def check_unit(pool: str, unit: object, units: Collection[str]) -> str:
     if not isinstance(unit, str) or unit not in units:
         known = f"its units are {', '.join(map(repr, units))}" if units else "none of its limits has a unit"
         raise ValueError(f"the pool {pool!r} does not count {unit!r}: {known}")
-    return unit
+    return checks.plain(unit)
 
 
 def check_replacement(pool: str, units: Collection[str], limits: Collection[Limit], *, keyed: bool) -> None:
@@ -132,7 +132,7 @@ class CallQueue:
     max_waiting: int | None = None
 
     def __post_init__(self) -> None:
-        checks.name("pool", self.pool)
+        object.__setattr__(self, "pool", checks.name("pool", self.pool))
         checks.integer("order", self.order, least=-(2**31), most=2**31 - 1)
         checks.store_seconds(self, "timeout", zero=True, optional=True)
         checks.store_seconds(self, "total_timeout", optional=True)

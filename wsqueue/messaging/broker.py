@@ -195,7 +195,7 @@ class Broker(frontend.Displayable):
 
         :param isolation: ``"read committed"``, ``"repeatable read"`` or ``"serializable"``, if not the default.
         """
-        checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
+        isolation = checks.choice("isolation", isolation, (None, "read committed", "repeatable read", "serializable"))
         return block(self.database, self.publisher.orphans, isolation)
 
     # Streams

@@ -59,7 +59,7 @@ def check_key(argument: str, value: object) -> str:
         return str(value)
     if isinstance(value, bool) or not isinstance(value, (str, int, UUID)):
         raise TypeError(f"{argument} must be a str, an int or a UUID, not {type(value).__name__}")
-    text = value if isinstance(value, str) else str(value)
+    text = checks.plain(value) if isinstance(value, str) else str(int(value) if isinstance(value, int) else value)
     if not 0 < len(text) <= MAX_KEY:
         raise ValueError(f"{argument} must have 1 to {MAX_KEY} characters, not {len(text)}")
     if "\0" in text or codec.size(text) is None:

@@ -97,7 +97,7 @@ class Publisher:
         With ``declared_in``, which is what ``wsqueue.declare_stream`` returned, ``queue`` names a stream. ``name`` is
         that of a single message.
         """
-        checks.name("queue", queue)
+        queue = checks.name("queue", queue)
         due, due_values = _due(delay)
         messages = self._middleware.outgoing(messages, queue)
         chunks, several = _look_ahead(_chunks(self._encoder, messages))

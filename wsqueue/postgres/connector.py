@@ -14,7 +14,7 @@ from psycopg2 import extensions
 from wsqueue.core import fork, selector
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseUnavailable
-from wsqueue.postgres import addresses
+from wsqueue.postgres import addresses, green
 from wsqueue.postgres.addresses import CHECK_INTERVAL, Target
 from wsqueue.postgres.dsn import Dsn
 
@@ -99,13 +99,15 @@ class Connector:
 
     def blocking(self, factory: Any) -> Any:
         """An ordinary connection of this class. The addresses are tried in turn, each for its share of the time."""
+        green.cooperate()
         targets, deadline = self._targets(Deadline(None))
         while targets:
             self._check()
             seconds = math.ceil(max(deadline.left(1e9) / len(targets), _HEAD_START))
             target = targets.popleft()
             try:
-                raw = psycopg2.connect(target.conninfo(connect_timeout=seconds), connection_factory=factory)
+                with green.connect_timeout(seconds):
+                    raw = psycopg2.connect(target.conninfo(connect_timeout=seconds), connection_factory=factory)
             except psycopg2.Error as error:
                 self._failures.append(str(error))
             else:

@@ -39,7 +39,7 @@ Via = InternalConnection | Pool[InternalConnection] | None
 
 
 def check_schema(schema: str) -> str:
-    if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", checks.name("schema", schema)):
+    if not re.fullmatch(r"(?!pg_)[a-z_][a-z0-9_]{0,62}", schema := checks.name("schema", schema)):
         raise ValueError(
             "schema must be at most 63 lower-case letters, digits and underscores,"
             f" and begin with neither a digit nor 'pg_', not {schema!r}"
@@ -66,7 +66,7 @@ class Database:
         self.services = group.add(Pool(internal, None, pace=_SERVICES_PACE, essential=True, group=group))
         self.transactions = self.transaction_pool(pool_size)
         self._statements = self.pool(pool_size)
-        self.listener = Listener(listen_dsn or dsn, schema)
+        self.listener = Listener(listen_dsn or dsn, self.schema)
         self.heartbeat = Heartbeat(weakref.proxy(self))  # no cycle, so that a dropped broker's connections close
         self._may_migrate = migrate
         self._prepared = False

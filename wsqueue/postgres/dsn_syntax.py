@@ -11,6 +11,8 @@ from urllib.parse import parse_qsl, unquote
 import psycopg2
 from psycopg2.extensions import make_dsn, parse_dsn
 
+from wsqueue.core import checks
+
 Options = dict[str, str]
 _Pairs = list[tuple[str, str]]
 
@@ -40,7 +42,7 @@ def read(dsn: Any, argument: str) -> tuple[str, Options]:
         options = _merged({**parts, "dbname": dsn.database}, query)
         _check_names(options, argument)
     elif isinstance(dsn, str):
-        text = str.__str__(dsn)
+        text = checks.plain(dsn)
         options = _read_text(text, argument)
     else:
         raise TypeError(

@@ -28,6 +28,7 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.core.outage import Outage
 from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
+from wsqueue.postgres import green
 from wsqueue.postgres.shared_loop import SharedLoop
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ class Renewal:
             database.renewals.release(database.renewals.acquire(Deadline(BEAT_TIMEOUT)))
 
     def start(self) -> None:
+        green.cooperate()
         self._leave = self._database.heartbeat.join(self)
 
     def stop(self) -> None:

@@ -162,7 +162,7 @@ def deliver(
     :param conn: what ``message.conn`` is.
     """
     check_handler(handler)
-    checks.name("queue", queue)
+    queue = checks.name("queue", queue)
     failed = checks.integer("attempt", attempt) - 1
     if not messages:
         raise TypeError("deliver() needs at least one Message")

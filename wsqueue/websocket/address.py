@@ -11,6 +11,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
+from wsqueue.core import checks
+
 Headers = Mapping[str, str] | Iterable[tuple[str, str]]
 
 TOKEN = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
@@ -118,13 +120,13 @@ def parse_headers(headers: object) -> list[tuple[str, str]]:
             raise ValueError(f"the header {name} must not contain CR, LF or other control characters")
         if name.lower() in _OWN_HEADERS or name.lower().startswith("sec-websocket-"):
             raise ValueError(f"the header {name} belongs to the handshake: see subprotocols= and compression=")
-        pairs.append((name, value))
+        pairs.append((checks.plain(name), checks.plain(value)))
     return pairs
 
 
 def parse_proxy(url: object, argument: str = "proxy") -> Address:
     if isinstance(url, str) and "://" not in url:
-        url = f"http://{url}"
+        url = "http://" + url
     return parse_url(url, argument, ("http",))
 
 

@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
+from wsqueue.websocket import sharing
 from wsqueue.websocket.callbacks import wrong_result
 from wsqueue.websocket.chunk import Chunk, Coverage
 from wsqueue.websocket.lag import READ_AHEAD
@@ -132,7 +133,7 @@ class ItemBuffer:
             if run is self._discarded:
                 return
             self.added += len(chunk.items)
-            self._chunks.append(_BufferedChunk(chunk, iter(chunk.items), self.added, self._added_bytes))
+            self._chunks.append(_BufferedChunk(chunk, sharing.over(chunk.items), self.added, self._added_bytes))
             self._added_bytes += chunk.size
             if self.drop_oldest:
                 self._drop()
@@ -215,7 +216,9 @@ class ItemBuffer:
             for chunk in reversed(list(chunks)):
                 count, size = self._fill()
                 bytes_before = self._added_bytes - size - chunk.size
-                self._chunks.appendleft(_BufferedChunk(chunk, iter(chunk.items), self.added - count, bytes_before))
+                self._chunks.appendleft(
+                    _BufferedChunk(chunk, sharing.over(chunk.items), self.added - count, bytes_before)
+                )
             self._changed.notify_all()
 
     def discard(self) -> int:

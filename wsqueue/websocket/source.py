@@ -6,7 +6,6 @@ import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from itertools import chain
 from typing import Any, Literal, TypeVar
 
 from wsqueue.backoff import Backoff, BackoffArgument, retry_delay
@@ -15,7 +14,7 @@ from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import Service
 from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
-from wsqueue.websocket import address, frames
+from wsqueue.websocket import address, frames, sharing
 from wsqueue.websocket.address import Headers
 from wsqueue.websocket.buffer import BufferReader, ItemBuffer
 from wsqueue.websocket.connection import REQUEST_TIMEOUT, SEND_TIMEOUT, Connection
@@ -100,7 +99,7 @@ class WebSocketSource(Service):
         self.overflow = checks.choice("overflow", overflow, ("block", "drop_oldest"))
         self._limits = checks.integer("buffer_size", buffer_size), checks.integer("buffer_bytes", buffer_bytes)
         self._settings = SourceSettings(
-            name=name,
+            name=self.name,
             url=checks.function("url", url) if callable(url) else address.parse_url(url),
             headers=checks.function("headers", headers) if callable(headers) else address.parse_headers(headers),
             on_connect=checks.optional_function("on_connect", on_connect),
@@ -150,7 +149,7 @@ class WebSocketSource(Service):
 
     def __iter__(self) -> Iterator[Any]:
         """The items as they come, until the source ends. Leaving the loop early loses none."""
-        return chain.from_iterable(iter(self._next_items, None))
+        return sharing.chained(self._next_items)
 
     def _next_items(self) -> Iterator[Any] | None:
         fork.notice()

@@ -77,7 +77,7 @@ class ConsumerSettings:
     tenant_concurrency: int | None = None
 
     def __post_init__(self) -> None:
-        checks.name("queue", self.queue)
+        object.__setattr__(self, "queue", checks.name("queue", self.queue))
         check_handler(self.handler)
         checks.integer("concurrency", self.concurrency, most=10_000)
         checks.optional_integer("batch_size", self.batch_size, most=100_000)

@@ -14,10 +14,12 @@ from typing import Any, NoReturn
 from wsqueue.errors import DatabaseUnavailable, Reject, TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.statements import Traits, examine
+from wsqueue.postgres import green
 from wsqueue.postgres.connections import READ_ONLY, Params, Row, literal
 
 _ONLY_READ = "SELECT current_setting('transaction_read_only')::bool, pg_current_xact_id_if_assigned() IS NULL"
 _INVALID_TERMINATION = "2D000"
+_COPY = ("copy_expert", "copy_from", "copy_to")  # psycopg2's
 
 _guards: dict[int, Guard] = {}  # by the id of the driver's connection; changed in single dict operations
 
@@ -199,6 +201,9 @@ def watched(kind: Any) -> Any:
     names = ("execute", "executemany", "copy_expert", "copy", "stream")
     methods = {name: watching(getattr(kind, name)) for name in names if hasattr(kind, name)}
     methods |= {name: _unseen(getattr(kind, name)) for name in ("callproc", "copy_from") if hasattr(kind, name)}
+    methods |= {
+        name: green.blocking()(methods.get(name) or getattr(kind, name)) for name in _COPY if hasattr(kind, name)
+    }
     return type(kind.__name__, (kind,), {**methods, "wsqueue_watched": True})
 
 
