@@ -157,5 +157,7 @@ def test_a_wrong_event_time_is_logged_once_and_costs_no_item(broker, caplog, mom
 def test_a_connected_standby_needs_item_id(broker):
     with pytest.raises(ValueError, match="needs a source with item_id"):
         ingest_of(broker, "ws://localhost", standby="connected")
+    with pytest.raises(ValueError, match="overflow='block'"):
+        ingest_of(broker, "ws://localhost", {"item_id": str, "overflow": "drop_oldest"}, standby="connected")
     with pytest.raises(ValueError, match="standby must be one of"):
         ingest_of(broker, "ws://localhost", standby=True)

@@ -86,6 +86,15 @@ def test_if_the_new_connection_fails_the_old_stays_and_gets_what_was_subscribed_
         assert source.kinds() == ["success", "status", "rotation_failed"] and len(exchange.clients) == 2
 
 
+def test_a_new_connection_that_gets_no_events_does_not_replace_one_that_does(monkeypatch):
+    monkeypatch.setattr("wsqueue.websocket.overlap.PATIENCE", 0.5)
+    with Exchange(delay=lambda number: 3600 * (number - 1)) as exchange, source_of(exchange) as source:
+        trades = read_on(source, exchange)
+        source.rotate()
+        assert "no events" in source.event("rotation_failed")["reason"]
+        assert not exchange.missing(trades + read_on(source, exchange)) and not source.stats()["rotations"]
+
+
 def test_if_the_old_connection_ends_during_the_overlap_the_new_one_fills_in():
     with Exchange(delay=lambda number: 0.15 * (number % 2)) as exchange, source_of(exchange, overlap=3600) as source:
         source.event("success")

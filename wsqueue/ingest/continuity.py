@@ -72,6 +72,7 @@ class Continuity:
             if (since := since or self._covered_until) is not None and self._settings.reports_gaps:
                 self._gap = since, first_arrival
         self.coverage, coverage.followed = coverage, True
+        self.report_gap()  # now, because once a later item is stored, a successor could not find this gap
 
     def _offer_again(self, retrying: Callable[[Callable[[], Any]], Any]) -> None:
         cut_at = (self.coverage and self.coverage.ended) or self._offered_at or time.time()

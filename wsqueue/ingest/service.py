@@ -61,6 +61,10 @@ class Ingest(Service):
             raise ValueError("with position, the source needs overflow='block', or the checkpoint would pass its drops")
         if checks.choice("standby", standby, ("idle", "connected")) == "connected" and source.item_id is None:
             raise ValueError("standby='connected' needs a source with item_id, to recognise what the leader has stored")
+        if standby == "connected" and source.overflow != "block":
+            raise ValueError(
+                "with standby='connected', the source needs overflow='block', or it would drop the backlog"
+            )
         event_time = checks.optional_function("event_time", event_time)
         converter = Converter(broker.publisher, transform, key)
         position = checks.optional_function("position", position)

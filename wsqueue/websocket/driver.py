@@ -47,6 +47,7 @@ class ProtocolDriver:
         self.io_thread: threading.Thread | None = threading.current_thread()  # None once closed
         self.established = False  # whether on_connect has finished
         self.reconnect_requested = False
+        self._reconnect_reason = ""
         self.idle_time = 0.0  # the seconds spent waiting for the server with nothing left to read
         self._transport = transport
         self._settings = settings
@@ -75,7 +76,8 @@ class ProtocolDriver:
         self.abort()
         self.io_thread = None
 
-    def request_reconnect(self) -> None:
+    def request_reconnect(self, reason: str = "a reconnect was asked for") -> None:
+        self._reconnect_reason = reason
         self.reconnect_requested = True
         self._transport.waker.wake()
 
@@ -84,7 +86,7 @@ class ProtocolDriver:
         if self._transport.stopping.is_set():
             return ConnectionEnded("the source was stopped", frames.NORMAL)
         if self.reconnect_requested:
-            return ConnectionEnded("a reconnect was asked for", frames.RECONNECTING)
+            return ConnectionEnded(self._reconnect_reason, frames.RECONNECTING)
         return None
 
     def locked_by_this_thread(self) -> bool:

@@ -64,6 +64,8 @@ class Overlap:
         self._last_known: int | None = None
         self._caught_up_to = -1  # the last place that the old connection reached later than the new
         self._began: float | None = None
+        self._old_is_busy = False  # whether the old connection has had an event since half of the overlap had passed
+        self._half_over = False
         self._end: tuple[int, float] | None = None  # at the end of the overlap: _events, and the old one's idle time
 
     def room(self) -> tuple[int, int] | None:
@@ -93,6 +95,8 @@ class Overlap:
     def delivered(self, ids: Iterable[str | None]) -> None:
         """Report events of the old connection."""
         for id in ids:
+            if id and self._half_over:
+                self._old_is_busy = True
             if id and (place := self._unknown.pop(id, None)) is not None:
                 self._stale += 1
                 self._caught_up_to = max(self._caught_up_to, place)
@@ -108,7 +112,10 @@ class Overlap:
         ``idle`` is for how long the old connection has waited for its server, in all. While that stands still, it has
         unread messages.
         """
-        if self._began is None or now < self._began + self._seconds:
+        if self._began is None:
+            return None
+        self._half_over = now >= self._began + self._seconds / 2
+        if now < self._began + self._seconds or self._is_silent():
             return None
         self._end = events, idle_before = self._end or (self._events, idle)
         reached_end = not self._unknown or (self._joined() and (self._last_known or 0) >= events - 1)
@@ -118,12 +125,20 @@ class Overlap:
             return self._last_known is not None
         return None
 
+    def has_failed(self, now: float) -> bool:
+        """Whether the new connection has stayed without events for too long, as when its subscriptions were refused."""
+        limit = self._seconds + max(self._seconds, PATIENCE)
+        return self._began is not None and now >= self._began + limit and self._is_silent()
+
+    def _is_silent(self) -> bool:
+        return self._old_is_busy and not self._events
+
     def seamless_if_cut(self, now: float) -> bool:
         """Whether nothing is missed if the old connection ends now."""
         if self._began is None:
             return False
         if self._first_arrival is None:
-            return now - self._began >= QUIET_OVERLAP
+            return now - self._began >= QUIET_OVERLAP and not self._is_silent()
         unknown = (chunk.arrived for chunk in self._held if any(id in self._unknown for id in chunk.ids or ()))
         return self._joined() and next(unknown, math.inf) - self._first_arrival >= LEAST_OVERLAP
 

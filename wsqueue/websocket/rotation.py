@@ -190,6 +190,9 @@ class Rotator:
             candidate, driver = self.candidate, attempt.driver
             if candidate is None or self._overlap is None or driver is None:
                 return False
+            if self._overlap.has_failed(now) and (silent := candidate.driver) is not None:
+                silent.request_reconnect("it got no events, while the old one did")
+                return False
             if (seamless := self._overlap.verdict(now, driver.idle_time)) is None:
                 return False
             candidate.announced = True
