@@ -108,7 +108,8 @@ def test_300_subscriptions_keep_the_limit_while_data_flows(soak, monkeypatch):
     interval, writes, write = 0.2 if soak else 0.005, [], Transport.write
 
     def timed(transport, data):
-        writes.append(time.monotonic())
+        if data[0] == 0x81:  # text, and not the answer to a ping
+            writes.append(time.monotonic())
         return write(transport, data)
 
     with Exchange(symbols=300, rate=3000) as exchange:
