@@ -91,9 +91,10 @@ def test_it_shows_every_part(broker, dsn, monkeypatch):
         idler.cursor().execute("SELECT txid_current()")
         limiter.run(lambda: None, "q", cost=30)
         eventually(lambda: broker.stats("trades")["handled"] == 2)
+        eventually(lambda: broker.admin.ingests()[0].connected)
         html = client(broker).get("/").text
         assert f"by process {idler.get_backend_pid()} " in html
-    assert f"exchange → trades {holder_name()} 2 " in section(html, "ingests")
+    assert f"exchange → trades {holder_name()} connected 2 " in section(html, "ingests")
     assert f"{holder_name()} trades 3 0 " in section(html, "consumers")
     assert section(html, "quotas").endswith("crm 100 per 1 h 70")
     assert "ada default 1 1 dead {&#34;n&#34;:7}" in section(html, "blocked")

@@ -49,10 +49,11 @@ def test_a_scrape_has_the_figures_and_the_manual_lists_them(broker):
             RateLimiter({"crm": RatePool(Limit(100, per=3600))}, {"q": CallQueue("crm")}, broker=broker)
         ) as limiter,
         Feed(["1", "2"]) as feed,
-        Ingest(broker, WebSocketSource(feed.url, proxy=None), QUEUE, name="feed") as ingest,
+        Ingest(broker, WebSocketSource(feed.url, proxy=None), QUEUE, name="feed", event_time=float) as ingest,
     ):
         limiter.run(lambda: None, "q", cost=30)
         eventually(lambda: ingest.stats()["stored"] == 2)
+        eventually(lambda: broker.admin.ingests()[0].lag)
         found = scrape(broker)
     expected = {
         ("wsqueue_up",): 1,

@@ -58,6 +58,14 @@ def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -
     metavar="SECONDS",
     help="Of a schedule's tick.",
 )
+@click.option(
+    "--max-outage",
+    type=float,
+    callback=_seconds,
+    default=Thresholds.outage,
+    metavar="SECONDS",
+    help="Of a feed that is unreachable, or reconnects and gives nothing new.",
+)
 def status(
     queues: tuple[str, ...],
     as_json: bool,
@@ -69,11 +77,15 @@ def status(
     max_silence: float | None,
     max_run: float,
     max_overdue: float,
+    max_outage: float,
 ) -> None:
     """Show the queues, streams, ingests, schedules and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
-    broker, thresholds = connect.existing(*queues), Thresholds(max_age, max_dead, max_silence, max_run, max_overdue)
+    broker, thresholds = (
+        connect.existing(*queues),
+        Thresholds(max_age, max_dead, max_silence, max_run, max_overdue, max_outage),
+    )
     now = snapshot.read(broker, queues)
     if watch:
         with suppress(KeyboardInterrupt):
@@ -135,10 +147,14 @@ def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> G
         parts += "", output.table("busiest tenants, queue, >ready, >running, >resting", busiest)
     if now.ingests:
         rows = [
-            (i.name, i.queue + " (stream)" * i.to_stream, i.leader, i.stored, duration(i.last_item_age))
+            (
+                *(i.name, i.queue + " (stream)" * i.to_stream, i.leader, health.feed_state(i), i.stored),
+                *(duration(i.last_item_age), duration(i.lag), i.reconnects, i.gaps, health.standbys(i)),
+            )
             for i in now.ingests
         ]
-        parts += "", output.table("ingest, queue, leader, >stored, >last item", rows)
+        headings = "ingest, queue, leader, feed, >stored, >last item, >lag, >reconnects, >gaps, >standbys"
+        parts += "", output.table(headings, rows)
     if now.schedules:
         ticks = [(s.name, s.recurrence, s.queue, moment(s.last_tick), moment(s.next_tick)) for s in now.schedules]
         parts += "", output.table("schedule, when, queue, last tick, next tick", ticks)

@@ -14,6 +14,7 @@ from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.ingest.checkpoint import CheckpointUpdate
 from wsqueue.ingest.id_log import IdLogEntry
 from wsqueue.ingest.settings import IngestSettings
+from wsqueue.ingest.status import StatusReports
 from wsqueue.messaging.row import Record
 from wsqueue.postgres import heartbeat
 from wsqueue.postgres.connections import TIMEOUT, InternalConnection, SqlError, Statement
@@ -54,12 +55,13 @@ class Election:
     ``on_change`` is called, from any thread, when it has got the lead, or when :meth:`check` has something to raise.
     """
 
-    def __init__(self, settings: IngestSettings, on_change: Callable[[], object]):
+    def __init__(self, settings: IngestSettings, on_change: Callable[[], object], status: StatusReports):
         #: Set by the heartbeat while redriven dead letters wait for this ingest.
         self.redriven = False
         self._settings = settings
         self._database = settings.broker.database
         self._on_change = on_change
+        self._status = status
         self._identity = {"feed": settings.name, "me": secrets.randbits(63)}
         # Guards _term. It also means that no first request is under way once we lead.
         self._asking = threading.Lock()
@@ -98,7 +100,7 @@ class Election:
 
     def _request(self) -> heartbeat.RenewalRequest:
         leads = self._term is not None
-        arguments = {**self._identity, "leads": leads}
+        arguments = {**self._identity, "leads": leads, "status": self._status.next(leads)}
         # The count is read first: a batch may be confirmed while the renewal's answer is on its way.
         accept = partial(self._renewed, self._confirmed) if leads else self._watched
         return heartbeat.RenewalRequest("renew_leads", arguments, lambda answer: accept(**answer))

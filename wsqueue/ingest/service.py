@@ -77,7 +77,7 @@ class Ingest(Service):
     def _new_run(self) -> Writer:
         if self.stream is not None:
             self.stream.declare()
-        return Writer(self._settings, IngestReporter(self._settings, self._counts, self.events))
+        return Writer(self._settings, IngestReporter(self._settings, self._counts, self.events), self.stats)
 
     def stats(self) -> dict[str, Any]:
         """What this ingest has done, and what it is doing."""

@@ -12,15 +12,17 @@ from wsqueue.ingest.leader import Leader
 from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.ingest.standby import ConnectedStandby, stop_source
+from wsqueue.ingest.status import Stats, StatusReports
 
 
 class Writer(Run):
-    def __init__(self, settings: IngestSettings, report: IngestReporter):
+    def __init__(self, settings: IngestSettings, report: IngestReporter, stats: Stats):
         super().__init__(f"ingest-{settings.name}")
         self.report = report
         self.leader: Leader | None = None  # while it leads
         self.standby: ConnectedStandby | None = None  # while it stands by, with standby="connected"
         self._settings = settings
+        self._stats = stats
         self._dropped_in_stop = 0
         self._wakeup = threading.Event()
         database = settings.broker.database
@@ -52,7 +54,7 @@ class Writer(Run):
         leave_maintenance = self._settings.broker.maintenance.join()
         try:
             while not self.stopping.is_set():
-                election = Election(self._settings, self._wakeup.set)
+                election = Election(self._settings, self._wakeup.set, StatusReports(self._settings.source, self._stats))
                 try:
                     if self._stand_by(election) and self._lead(election):
                         return

@@ -13,6 +13,7 @@ from prometheus_client.core import Metric
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseError
 from wsqueue.messaging import Broker
+from wsqueue.messaging.admin import IngestSnapshot
 from wsqueue.monitoring import health, snapshot
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,12 @@ _OF_STREAMS = (
 )
 _OF_SUBSCRIBERS = (("stream_lag_seconds", "lag", "How long the subscriber's oldest ready message has waited."),)
 _OF_INGESTS = (
-    ("ingest_up", "up", "Whether the ingest has a living leader."),
+    ("ingest_up", "up", "Whether the ingest has a living leader, and its feed has not been failing for a minute."),
+    ("ingest_connected", "connected", "Whether the leader is connected to the feed."),
+    ("ingest_reconnects_total", "reconnects", "Connections to the feed that a leader has lost."),
+    ("ingest_gaps_total", "gaps", "Times at which events of the feed may have been missed."),
+    ("ingest_lag_seconds", "lag", "How long after its event the latest item was stored."),
+    ("ingest_standbys", "standbys", "Processes that stand by to take over."),
     ("ingest_stored_total", "stored", "Messages that the ingest has stored."),
     ("ingest_last_item_age_seconds", "last_item_age", "How long ago the ingest last stored an item."),
 )
@@ -107,13 +113,15 @@ def _metrics(found: snapshot.Snapshot | None) -> Iterator[Metric]:
     yield from _families(
         _OF_STREAMS, [({"stream": s.name}, vars(s) | {"subscribers": len(s.subscribers)}) for s in streams]
     )
-    yield from _families(
-        _OF_INGESTS, [({"ingest": i.name, "queue": i.queue}, vars(i) | {"up": i.leader is not None}) for i in ingests]
-    )
+    yield from _families(_OF_INGESTS, [({"ingest": i.name, "queue": i.queue}, _ingest_values(i)) for i in ingests])
     overdue = {s.name: max(0, found.at - s.next_tick) for s in found.schedules} if found else {}
     yield from _families(_OF_SCHEDULES, [({"schedule": name}, {"overdue": late}) for name, late in overdue.items()])
     yield from _families(_OF_QUOTAS, [(_quota_labels(q), vars(q)) for q in quotas])
     yield from _families(_OF_DATABASE, [({}, old)] if found else [])
+
+
+def _ingest_values(ingest: IngestSnapshot) -> dict[str, Any]:
+    return vars(ingest) | {"up": not health.ingest_fault(ingest, health.Thresholds()), "standbys": len(ingest.standbys)}
 
 
 def _quota_labels(quota: snapshot.QuotaSnapshot) -> dict[str, str]:

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 from wsqueue.messaging.admin import IngestSnapshot, OldTransaction, StreamSnapshot
 from wsqueue.monitoring.snapshot import QueueSnapshot, Snapshot
 
+#: Fewer reconnects than this with nothing new stored may be bad luck on a quiet feed.
+FUTILE_RECONNECTS = 3
+
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
@@ -23,6 +26,7 @@ class Thresholds:
     silence: float | None = None  # only a feed's owner knows how long it may be quiet
     run_time: float = 600  # of one call of a handler
     overdue: float = 60  # of a schedule's tick
+    outage: float = 60  # of a feed that is unreachable, or that reconnects in vain
     transaction_age: float = 600
     upkeep_age: float = 60  # a running service records its upkeep of a stream at least every 15 s
 
@@ -49,7 +53,7 @@ def diagnose(snapshot: Snapshot, thresholds: Thresholds) -> Iterator[Problem]:
         if text := neglect(stream, thresholds):
             yield Problem("stream", stream.name, text)
     for ingest in snapshot.ingests:
-        if fault := _of_ingest(ingest, thresholds):
+        if fault := ingest_fault(ingest, thresholds):
             yield Problem("ingest", ingest.name, f"The ingest {ingest.name} {fault}.")
     for schedule in snapshot.schedules:
         if (overdue := snapshot.at - schedule.next_tick) > thresholds.overdue:
@@ -60,9 +64,14 @@ def diagnose(snapshot: Snapshot, thresholds: Thresholds) -> Iterator[Problem]:
         yield Problem("database", "", holdback(old))
 
 
-def _of_ingest(ingest: IngestSnapshot, thresholds: Thresholds) -> str | None:
+def ingest_fault(ingest: IngestSnapshot, thresholds: Thresholds) -> str | None:
     if ingest.leader is None:
         return "is not running"
+    if (ingest.down_for or 0) > thresholds.outage:
+        return f"has been unable to reach its feed for {duration(ingest.down_for)}"
+    if ingest.futile_reconnects >= FUTILE_RECONNECTS and (ingest.futile_for or 0) > thresholds.outage:
+        times = f"{ingest.futile_reconnects:,} times in {duration(ingest.futile_for)}"
+        return f"has reconnected {times}, and stored nothing new"
     if thresholds.silence is not None and ingest.last_item_age is None:
         return "has had no item yet"
     if thresholds.silence is not None and (ingest.last_item_age or 0) > thresholds.silence:
@@ -82,6 +91,20 @@ def _of_queue(queue: QueueSnapshot, thresholds: Thresholds) -> Iterator[str]:
             else f", and {counted(queue.blocked, 'blocked key')}" * bool(queue.blocked)
         )
         yield f"has a message that has waited for {duration(queue.oldest_age)}{why}"
+
+
+def feed_state(ingest: IngestSnapshot) -> str:
+    if ingest.leader is None:
+        return "not running"
+    if ingest.futile_reconnects >= FUTILE_RECONNECTS and (ingest.down_for or 0) <= Thresholds.outage:
+        return "reconnecting in vain"
+    if ingest.connected:
+        return "connected"
+    return "connecting" if ingest.down_for is None else f"down for {duration(ingest.down_for)}"
+
+
+def standbys(ingest: IngestSnapshot) -> str:
+    return f"{len(ingest.standbys)}" + f" ({ingest.connected_standbys} connected)" * bool(ingest.connected_standbys)
 
 
 def neglect(stream: StreamSnapshot, thresholds: Thresholds) -> str | None:

@@ -46,7 +46,8 @@ DECLARE
     answer json;
     answers json[] := '{}';
 BEGIN
-    FOR r IN SELECT * FROM json_to_recordset(requests) listed (feed text, me bigint, leads boolean) LOOP
+    FOR r IN SELECT * FROM json_to_recordset(requests) listed (feed text, me bigint, leads boolean, status jsonb) LOOP
+        PERFORM wsqueue.record_status(r.feed, r.me, r.status);
         IF r.leads THEN
             answer := NULL;
             PERFORM FROM wsqueue.ingest WHERE name = r.feed AND leader = r.me FOR NO KEY UPDATE SKIP LOCKED;
@@ -69,6 +70,7 @@ CREATE OR REPLACE FUNCTION wsqueue.resign(feed text, me bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE wsqueue.ingest SET leader = NULL, leader_name = NULL WHERE name = feed AND leader = me;
+    DELETE FROM wsqueue.ingest_standby WHERE name = feed AND id = me;
     PERFORM wsqueue.notify('ingest:' || feed);
 END
 $$;

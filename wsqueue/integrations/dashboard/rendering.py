@@ -51,6 +51,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(duration=health.duration, counted=health.counted, moment=health.moment)
     environment.filters.update(size=health.size, retention=health.retention, number="{:,}".format, indented=_indented)
     environment.filters.update(limit=lambda quota: health.limit_text(vars(quota)), json=_json)
+    environment.filters.update(feed_state=health.feed_state, standbys=health.standbys)
     environment.globals.update(dom_id=_dom_id, states=(*STATES, KEPT))
     return environment
 

@@ -26,7 +26,16 @@ class IngestSnapshot:
     leader: str | None
     stored: int
     last_item_age: float | None
-    to_stream: bool = False  # whether ``queue`` names a stream
+    to_stream: bool  # whether ``queue`` names a stream
+    connected: bool  # to the feed
+    down_for: float | None  # for how long a running ingest has had no connection
+    reconnects: int
+    futile_reconnects: int  # the latest ones, since which nothing new has been stored
+    futile_for: float | None  # the time since the first of those
+    lag: float | None
+    gaps: int
+    standbys: list[str]
+    connected_standbys: int
 
 
 @dataclass(frozen=True)
@@ -45,9 +54,23 @@ FROM wsqueue.consumer WHERE NOT wsqueue.lapsed(beat, lease, presence) ORDER BY q
 """
 
 _INGESTS = """
-SELECT name, queue, CASE WHEN leader IS NOT NULL AND NOT wsqueue.lapsed(beat, lease, presence) THEN leader_name END,
-       stored, extract(epoch FROM clock_timestamp() - last_item_at)::float8, to_stream
-FROM wsqueue.ingest WHERE queue IS NOT NULL ORDER BY name
+SELECT name, queue, CASE WHEN led THEN leader_name END, stored, extract(epoch FROM moment - last_item_at)::float8,
+       to_stream, (reported AND f.down_since IS NULL) IS TRUE,
+       CASE WHEN led THEN extract(epoch FROM moment - f.down_since)::float8 END,
+       coalesce(f.reconnects, 0), CASE WHEN futile THEN f.futile_reconnects ELSE 0 END,
+       CASE WHEN futile THEN extract(epoch FROM moment - f.futile_since)::float8 END,
+       CASE WHEN reported THEN (f.report->>'lag')::float8 END, coalesce(f.gaps, 0),
+       coalesce(s.processes, '{}'), s.connected
+FROM (
+    SELECT *, leader IS NOT NULL AND NOT wsqueue.lapsed(beat, lease, presence) AS led, clock_timestamp() AS moment
+    FROM wsqueue.ingest WHERE queue IS NOT NULL
+) i LEFT JOIN wsqueue.ingest_feed f USING (name), LATERAL (
+    SELECT led AND f.leader = i.leader, wsqueue.reconnects_in_vain(f, last_item_at)
+) known (reported, futile), LATERAL (
+    SELECT array_agg(process ORDER BY process), count(*) FILTER (WHERE connected) FROM wsqueue.ingest_standby
+    WHERE name = i.name AND id IS DISTINCT FROM i.leader AND beat > moment - interval '5 s'
+) s (processes, connected)
+ORDER BY name
 """
 
 # The text of a backend's statement is left out, because it may hold secrets. Autovacuum (which has no usesysid) holds

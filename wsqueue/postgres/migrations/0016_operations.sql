@@ -20,3 +20,40 @@ WHERE state = 'dead' AND due IS NOT NULL;
 -- Only a query that names a group can prove its condition, so no statistics can lead the others to it.
 CREATE INDEX message_dead ON wsqueue.message (queue, error_group, error_line, due)
     WHERE state = 'dead' AND error_group IS NOT NULL;
+
+-- How each ingest's feed is doing, over all its leaders. ingest/sql/status.sql explains it.
+CREATE TABLE wsqueue.ingest_feed (
+    name text COLLATE "C" PRIMARY KEY REFERENCES wsqueue.ingest ON DELETE CASCADE,
+    leader bigint,
+    report jsonb,                                  -- that leader's latest
+    reconnects bigint NOT NULL DEFAULT 0,
+    gaps bigint NOT NULL DEFAULT 0,
+    down_since timestamptz,                        -- null while it is connected
+    reconnected_at timestamptz,
+    futile_reconnects integer NOT NULL DEFAULT 0,  -- in a row, with nothing new stored in between
+    futile_since timestamptz                       -- the first of those
+);
+
+CREATE TABLE wsqueue.ingest_standby (
+    name text COLLATE "C" REFERENCES wsqueue.ingest ON DELETE CASCADE,
+    id bigint,
+    process text NOT NULL,
+    connected boolean NOT NULL,
+    beat timestamptz NOT NULL,
+    PRIMARY KEY (name, id)
+);
+
+-- A role gets for these tables what it has for that of the ingests.
+DO $$
+DECLARE
+    granted record;
+BEGIN
+    FOR granted IN
+        SELECT string_agg(privilege_type, ', ') AS privileges,
+               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.ingest'::regclass AND grantee <> relowner GROUP BY grantee
+    LOOP
+        EXECUTE format('GRANT %s ON wsqueue.ingest_feed, wsqueue.ingest_standby TO %s', granted.privileges, granted.role);
+    END LOOP;
+END
+$$;
