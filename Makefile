@@ -10,7 +10,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 NEED := .ci/install $(VENV)
 
-.PHONY: demo test lint soak conformance fuzz upgrade-trial bench docs
+.PHONY: demo test test-windows lint soak conformance fuzz upgrade-trial bench docs
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-core
@@ -20,6 +20,10 @@ demo: $(VENV)/.has-core
 test: $(VENV)/.has-test
 	@$(NEED) postgresql pgbouncer chromium
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
+
+test-windows: $(VENV)/.has-test
+	@$(NEED) postgresql wine
+	$(BIN)/python -m tests.windows $(ARGS)
 
 lint: $(VENV)/.has-test
 	$(BIN)/ruff check

@@ -79,6 +79,7 @@ setup(
     license_files=["LICENSE"],
     classifiers=[
         "Operating System :: MacOS",
+        "Operating System :: Microsoft :: Windows",
         "Operating System :: POSIX",
         "Programming Language :: Python :: 3",
         "Typing :: Typed",
@@ -94,6 +95,7 @@ setup(
         "cronsim>=2.7",
         "click>=8.1",
         "rich>=13",
+        "tzdata; sys_platform == 'win32'",
     ],
     extras_require={**hosts, "docs": docs, "test": test, "bench": bench, "fuzz": ["atheris"]},
     entry_points={

@@ -1,6 +1,8 @@
 """Fixtures that every part's tests share."""
 
+import os
 import secrets
+import sys
 import threading
 import time
 
@@ -9,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import wsqueue
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, RunningCluster
 from tests.support.processes import Child
 
 settings.register_profile(
@@ -23,6 +25,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    if sys.platform == "win32":  # these fixtures need process groups and signals
+        posix = [item for item in items if {"spawn", "cluster"} & set(item.fixturenames)]
+        config.hook.pytest_deselected(items=posix)
+        items[:] = [item for item in items if item not in posix]
     if config.getoption("--soak"):
         config.hook.pytest_deselected(items=[item for item in items if "soak" not in item.fixturenames])
         items[:] = [item for item in items if "soak" in item.fixturenames]
@@ -50,7 +56,7 @@ def no_thread_outlives_a_test():
 @pytest.fixture(scope="session")
 def server():
     """The PostgreSQL that the tests of this process share, and must leave running."""
-    with Cluster() as shared:
+    with RunningCluster(os.environ["WSQUEUE_TEST_PORT"]) if sys.platform == "win32" else Cluster() as shared:
         yield shared
 
 

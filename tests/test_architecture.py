@@ -4,6 +4,7 @@ import ast
 import graphlib
 from collections import Counter
 
+from tests.support.feeds import feed, sending
 from tests.support.processes import ROOT
 
 # Each part may import those of later rows. The files directly in the package come last, with core.
@@ -106,3 +107,17 @@ def test_importing_starts_nothing_and_loads_no_optional_package(spawn):
         "pytest",
         "pydantic",
     }
+
+
+def test_a_program_with_only_a_source_and_a_limiter_loads_no_database_driver(spawn):
+    with feed(sending("hi")) as url:
+        code = """
+            import sys, wsqueue.integrations.requests
+            from wsqueue import CallQueue, Limit, Processor, RateLimiter, RatePool, WebSocketSource
+            limiter = RateLimiter({"p": RatePool(Limit(1))}, {"q": CallQueue("p")})
+            with WebSocketSource(sys.argv[1]) as source:
+                print(limiter.run(source.get, "q"), "psycopg2" in sys.modules, set(wsqueue.__all__) <= {*dir(wsqueue)})
+            from wsqueue import *
+            print("psycopg2" in sys.modules, hasattr(wsqueue, "Missing"))
+        """
+        assert spawn(code, url).finish() == ["hi False True", "True False"]

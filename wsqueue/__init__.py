@@ -1,6 +1,9 @@
 """WebSocket feeds, a durable PostgreSQL queue and rate limits for synchronous Python."""
 
+from typing import TYPE_CHECKING
+
 from wsqueue.backoff import Backoff
+from wsqueue.core import lazy as _lazy
 from wsqueue.core.service import run
 from wsqueue.errors import (
     CallTimeout,
@@ -25,23 +28,8 @@ from wsqueue.errors import (
     WSQueueError,
 )
 from wsqueue.events import Event
-from wsqueue.ingest import Ingest
 from wsqueue.integrations.notebook import frontend as _notebook
 from wsqueue.limiter import CallQueue, Grant, Limit, RateLimiter, RatePool
-from wsqueue.messaging import (
-    BlockedLine,
-    Broker,
-    Consumer,
-    Delivery,
-    Message,
-    Middleware,
-    OutgoingMessage,
-    Router,
-    Schedule,
-    Scheduler,
-    StoredMessage,
-    Stream,
-)
 from wsqueue.websocket import Connection, Processor, WebSocketSource
 
 __all__ = [
@@ -90,5 +78,28 @@ __all__ = [
     "WebSocketSource",
     "run",
 ]
+
+# What needs PostgreSQL loads on first use, so that a program with only a source or a limiter loads no driver.
+if TYPE_CHECKING:
+    from wsqueue.ingest import Ingest
+    from wsqueue.messaging import (
+        BlockedLine,
+        Broker,
+        Consumer,
+        Delivery,
+        Message,
+        Middleware,
+        OutgoingMessage,
+        Router,
+        Schedule,
+        Scheduler,
+        StoredMessage,
+        Stream,
+    )
+else:
+    __getattr__, __dir__ = _lazy.attributes(
+        globals(),
+        {**dict.fromkeys(set(__all__) - set(globals()), "wsqueue.messaging"), "Ingest": "wsqueue.ingest"},
+    )
 
 _notebook.install()

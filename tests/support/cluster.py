@@ -141,3 +141,16 @@ class Cluster:
     def __exit__(self, *_):
         self.crash()
         shutil.rmtree(self.folder)
+
+
+class RunningCluster(Cluster):
+    """One that another process has started, and will delete."""
+
+    def __init__(self, port):
+        self.port = int(port)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass

@@ -27,6 +27,10 @@ class CommandError(click.ClickException):
 
 
 class Group(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # On Windows click would expand * and %NAME% even in quotes, and so change patterns and payloads.
+        return super().main(*arguments, **{**options, "windows_expand_args": False})
+
     def make_context(self, *arguments: Any, **options: Any) -> click.Context:
         with _one_line():
             return super().make_context(*arguments, **options)

@@ -71,4 +71,5 @@ def disown(descriptor: int) -> None:
     os.close(null)
 
 
-os.register_at_fork(after_in_child=notice)
+if hasattr(os, "register_at_fork"):  # Windows does not fork
+    os.register_at_fork(after_in_child=notice)

@@ -27,6 +27,8 @@ log = logging.getLogger("wsqueue.service")
 
 STOP_TIMEOUT = 30.0
 EXIT_TIMEOUT = 5.0
+# The last is Ctrl-Break, by which one process asks another to stop on Windows.
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 S = TypeVar("S", bound="Service")
 
@@ -223,7 +225,7 @@ def run(*services: Service) -> None:
     try:
         with suppress(KeyboardInterrupt), ExitStack() as handlers:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in _STOP_SIGNALS:
                     previous = signal.signal(number, signal.default_int_handler)
                     handlers.callback(signal.signal, number, previous or signal.SIG_DFL)
             for service in services:

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from wsqueue.core import checks, frontend
 from wsqueue.core.checks import Duration
@@ -19,11 +19,11 @@ from wsqueue.limiter.clock import SECOND, Clock, nanoseconds
 from wsqueue.limiter.grant import Block, BlockWithSlot, Grant, checked_report
 from wsqueue.limiter.keys import NO_KEY, Key
 from wsqueue.limiter.memory import MemoryBackend
-from wsqueue.limiter.postgres.backend import PostgresBackend
-from wsqueue.limiter.postgres.store import LimiterStore
 from wsqueue.limiter.rules import Units
 from wsqueue.limiter.settings import MAX_COUNT, CallQueue, Limit, RatePool, check_replacement
-from wsqueue.postgres.database import Database
+
+if TYPE_CHECKING:
+    from wsqueue.postgres.database import Database
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -78,6 +78,11 @@ class RateLimiter(frontend.Displayable):
                 name: MemoryBackend(name, pool, shares[name], clock, self.events) for name, pool in self.pools.items()
             }
         else:
+            # Imported here, so that a limiter without a broker loads no database driver.
+            from wsqueue.limiter.postgres.backend import PostgresBackend
+            from wsqueue.limiter.postgres.store import LimiterStore
+            from wsqueue.postgres.database import Database
+
             if not isinstance(getattr(broker, "database", None), Database):
                 raise TypeError(f"broker must be a Broker, not {type(broker).__name__}")
             if clock is not None:

@@ -7,7 +7,6 @@ connection in ``transaction_connection``.
 
 from __future__ import annotations
 
-import os
 import re
 import socket
 import threading
@@ -130,7 +129,7 @@ class BaseConnection(ABC):
             connector.interrupt()
         raw = self.raw
         if raw is not None:
-            with suppress(psycopg2.Error, OSError), socket.socket(fileno=os.dup(raw.fileno())) as twin:
+            with suppress(psycopg2.Error, OSError), socket.socket(fileno=socket.dup(raw.fileno())) as twin:
                 raw.fileno()  # raises if it was closed meanwhile, when the number may be another socket's
                 twin.shutdown(socket.SHUT_RDWR)
 

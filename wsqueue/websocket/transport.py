@@ -6,6 +6,7 @@ import errno
 import os
 import socket
 import ssl
+import sys
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
@@ -19,6 +20,16 @@ from wsqueue.core.service import start_thread
 READ_SIZE = 256 * 1024
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+if sys.platform == "win32":
+    from ctypes import WinError as _socket_error
+
+    _CONNECTING = errno.WSAEWOULDBLOCK
+else:
+    _CONNECTING = errno.EINPROGRESS
+
+    def _socket_error(number: int) -> OSError:
+        return OSError(number, os.strerror(number))
 
 
 class ConnectAborted(Exception):
@@ -52,13 +63,13 @@ class Transport:
                 self._sock.setblocking(False)
                 self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 status = self._sock.connect_ex(address)
-                if status == errno.EINPROGRESS:
+                if status == _CONNECTING:
                     share = Deadline(deadline.left() / left)
                     while not self._await(WRITE, share):
                         pass
                     status = self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
                 if status:
-                    raise OSError(status, os.strerror(status))
+                    raise _socket_error(status)
                 return
             except OSError:
                 self.close()

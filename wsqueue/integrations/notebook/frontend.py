@@ -5,16 +5,19 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING
 
 from wsqueue.core import checks, frontend
 from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import STOP_TIMEOUT, Run, Service, stop_runs
-from wsqueue.integrations.notebook import cells, display
+from wsqueue.integrations.notebook import cells
 from wsqueue.integrations.notebook.progress import progress
 from wsqueue.limiter import RateLimiter
-from wsqueue.messaging import Broker, Stream
-from wsqueue.postgres.database import Database
+
+if TYPE_CHECKING:
+    from wsqueue.messaging import Broker
+    from wsqueue.postgres.database import Database
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,9 @@ class NotebookFrontend(frontend.Frontend):
         return progress(count, total)
 
     def html(self, shown: object) -> str | None:
+        from wsqueue.integrations.notebook import display  # which loads the database driver
+        from wsqueue.messaging import Broker, Stream
+
         match shown:
             case Service():
                 return display.service(shown)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from wsqueue.errors import DatabaseError
+
+if sys.platform != "win32":
+    import pwd
 
 # The only environment variables that the programs get. PGDATA, PGPORT and the like describe some other server, and the
 # rest may hold root's secrets, which any process of the unprivileged user could read in /proc.

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,11 @@ class Folder:
     """A server's files, in one subfolder that only its owner can enter. That alone controls access to the socket."""
 
     def __init__(self, folder: str | os.PathLike[str]):
+        if sys.platform == "win32":
+            raise DatabaseError(
+                "wsqueue cannot run a private PostgreSQL on Windows; install PostgreSQL or run it in Docker, and give"
+                " its DSN to Broker(dsn), to --dsn, or for pytest in WSQUEUE_TEST_DSN"
+            )
         if not os.fspath(folder):
             raise ValueError("folder must not be empty")
         self.path = Path(os.path.realpath(os.path.expanduser(folder)), "wsqueue-server")

@@ -10,7 +10,6 @@ Three file locks coordinate them. The kernel frees each when its holder dies, so
 
 from __future__ import annotations
 
-import fcntl
 import json
 import logging
 import os
@@ -27,6 +26,9 @@ from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.local.folder import Folder
+
+if sys.platform != "win32":  # where Folder refuses
+    import fcntl
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The tests that run on Windows, and the program that runs them under Wine."""
