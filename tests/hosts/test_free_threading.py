@@ -8,6 +8,8 @@ from wsqueue import WebSocketSource
 from wsqueue.testing import Feed
 from wsqueue.websocket import sharing
 
+FRAMES = 20 if sharing.HAS_GIL else 200  # the race is rare
+
 
 @pytest.mark.parametrize("one_iterator", [False, True])
 @pytest.mark.parametrize("has_gil", sorted({False, sharing.HAS_GIL}))
@@ -24,10 +26,10 @@ def test_each_item_comes_once(monkeypatch, has_gil, one_iterator):
         return [None] * 4 if text == "end" else list(range(int(text) * 5000, int(text) * 5000 + 5000))
 
     monkeypatch.setattr(sharing, "HAS_GIL", has_gil)
-    with Feed([*range(20), "end"]) as feed, ThreadPoolExecutor(4) as threads:
+    with Feed([*range(FRAMES), "end"]) as feed, ThreadPoolExecutor(4) as threads:
         source = WebSocketSource(feed.url, on_frame=on_frame)
         with source:
             shared = iter(source)
             parts = list(threads.map(read, range(4), timeout=30))
     assert all(part == sorted(part) for part in parts)
-    assert sorted(item for part in parts for item in part) == list(range(100_000))
+    assert sorted(item for part in parts for item in part) == list(range(FRAMES * 5000))
