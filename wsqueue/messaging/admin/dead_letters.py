@@ -66,12 +66,12 @@ def parse_group(code: str) -> int:
     return int(code, 16)
 
 
-# Counting reads only the index message_dead.
-_PLAN = "SET LOCAL jit = off; SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;"
+# Counting reads only the index message_dead. Until vacuum has been by, it has to visit the rows too, and the planner
+# must then be free to read them in the table's order.
 _DEAD = f"wsqueue.message WHERE queue = %(queue)s AND {IS_DEAD}"
 
 _GROUPS = f"""
-{_PLAN}
+SET LOCAL jit = off;
 SELECT error_group, n, died, wsqueue.error_origin(error), id, error, among FROM (
     SELECT error_group, count(*) AS n, max(due) AS died, count(*) OVER () AS among
     FROM {_DEAD} AND error_group IS NOT NULL AND (%(group)s IS NULL OR error_group = %(group)s)
@@ -83,7 +83,7 @@ ORDER BY n DESC, error_group
 """
 
 _TEXTS = f"""
-{_PLAN} SET LOCAL enable_hashagg = off;
+SET LOCAL jit = off;
 SELECT error_line, n, due, split_part(error, chr(10), 1), id FROM (
     SELECT error_line, count(*) AS n FROM {_DEAD} AND error_group = %(group)s
     GROUP BY error_line ORDER BY n DESC, error_line LIMIT %(limit)s

@@ -18,7 +18,7 @@ UPDATE wsqueue.message SET
 WHERE state = 'dead' AND due IS NOT NULL;
 
 -- Only a query that names a group can prove its condition, so no statistics can lead the others to it.
-CREATE INDEX message_dead ON wsqueue.message (queue, error_group, error_line, due)
+CREATE INDEX message_dead ON wsqueue.message (queue, error_group, error_line, due) INCLUDE (id)
     WHERE state = 'dead' AND error_group IS NOT NULL;
 
 -- How each ingest's feed is doing, over all its leaders. ingest/sql/status.sql explains it.
