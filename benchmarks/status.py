@@ -1,6 +1,6 @@
 """How long ``stats``, ``wsqueue status`` and the dashboard take with a million messages waiting.
 
-The messages were published in bulk. As after a burst, the tables have not been vacuumed.
+The messages were published in bulk. As after a burst, the tables have not been vacuumed. Dead letters have been.
 """
 
 import json
@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 from werkzeug.test import Client
 
@@ -20,6 +21,18 @@ from wsqueue.integrations.dashboard import Dashboard
 
 COUNT = 1_000_000
 KEYS = 10_000
+
+_MULTIPLY = """
+CREATE TEMP TABLE letter AS SELECT *, wsqueue.error_group(error) AS grouped FROM wsqueue.message WHERE state = 'dead';
+TRUNCATE wsqueue.message;
+INSERT INTO wsqueue.message (
+    id, seq, queued_at, due, state, priority, schema_version, is_bytes, queue, key, type, payload, attempts, error,
+    error_group, error_line
+)
+SELECT n, n, queued_at, clock_timestamp(), state, 0, 1, false, queue, 'customer-' || n, type, payload, 1, own, grouped,
+       wsqueue.error_line(own)
+FROM letter, generate_series(1, %(count)s) n, replace(error, 'someone', n::text) own
+"""
 
 
 def _fill(trial, keys=None):
@@ -88,6 +101,38 @@ def answer(trial):
         return backlog | _timings(broker, "every key blocked", trial.count - keys)
 
 
+def _slowest_page(broker, expected):
+    browser = Client(Dashboard(broker, authorize=lambda environ: True, actions=True))
+
+    def load(path):
+        response = browser.get(path)
+        if response.status_code != 200 or (
+            "search" not in path and "id=" not in path and expected not in response.text
+        ):
+            raise Failed(f"the dashboard does not show {path}")
+
+    paths = ["/", "/?queue=default", "/message?id=100", "/search"]
+    paths += [f"/search?{query}" for query in ("state=dead", "error=none", "type=none", "key=none")]
+    paths += [f"/search?place=queue:default&group={group.code}" for group in broker.admin.dead_groups("default", 1)]
+    return max(_seconds(partial(load, path), 3) for path in paths)
+
+
+def pages(trial):
+    """The median seconds of the slowest page. The dead letters are copies of one, each with its own key and text."""
+
+    def fail(message):
+        raise Reject("cannot mail someone@example.com")
+
+    _fill(trial, max(1, min(KEYS, trial.count // 100)))
+    logging.disable(logging.ERROR)
+    with Broker(trial.dsn) as broker, connected(trial.dsn) as sql:
+        waiting = _slowest_page(broker, f"{trial.count:,}")
+        broker.process("default", fail)
+        sql(_MULTIPLY, {"count": trial.count})
+        sql("VACUUM ANALYZE wsqueue.message")
+        return {"waiting": waiting, "dead": _slowest_page(broker, f"{trial.count:,}")}
+
+
 def count(trial):
     _fill(trial)
     with Broker(trial.dsn) as broker:
@@ -95,6 +140,15 @@ def count(trial):
 
 
 BENCHMARKS = [
+    Benchmark(
+        "pages",
+        {"wsqueue": Trial(pages, COUNT)},
+        [
+            Row(f"The dashboard's slowest page, a million {state}", figure=state, unit=MILLISECONDS, floor=1)
+            for state in ("waiting", "dead")
+        ],
+        rounds=1,
+    ),
     Benchmark(
         "stats",
         {"wsqueue": Trial(count, COUNT)},
