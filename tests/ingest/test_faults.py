@@ -17,6 +17,7 @@ WRITER = """
     import logging, sys, time, wsqueue
     logging.disable()
     dsn, url, kind, lease = sys.argv[1:]
+    import wsqueue.ingest
     wsqueue.ingest.election.LEASE = float(lease)
     broker = wsqueue.Broker(dsn)
     source = wsqueue.WebSocketSource(lambda: f"{url}/?cursor={broker.checkpoint('feed') or 0}", backoff=0.05)

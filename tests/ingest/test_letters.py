@@ -132,13 +132,13 @@ def test_a_letter_holds_its_key_and_a_redrive_puts_its_messages_in_its_place(bro
     ):
         eventually(lambda: ingest.stats()["stored"] == 5)
         assert [letter.key for letter in broker.dead_letters("default")] == ["a", "a"]
-        assert payloads(drain(broker)) == ["b1", "b2"]
+        assert payloads(drain(broker)) == ["a1", "b1", "b2"]
         transform.repair()
         assert broker.redrive("default") == 2
         reaches(broker, dead=0)
     made = {text: [f"{text}.{n}" for n in range(count)] for text in ("a2", "a4")}
     handled = drain(broker)
-    assert payloads(handled) == ["a1", *made["a2"], "a3", *made["a4"], "a5"]
+    assert payloads(handled) == [*made["a2"], "a3", *made["a4"], "a5"]
     assert len({(message.key, message.metadata["connection"], len(message.metadata)) for message in handled}) == 1
 
 

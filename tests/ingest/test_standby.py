@@ -194,6 +194,7 @@ MEMBER = """
     import json, logging, sys, time, wsqueue
     logging.disable()
     dsn, url, lease, rotate_after = sys.argv[1:]
+    import wsqueue.ingest
     wsqueue.ingest.election.LEASE = float(lease)
     source = wsqueue.WebSocketSource(
         url, item_id=lambda text: json.loads(text)["id"], rotate_after=float(rotate_after), overlap=1.5, backoff=0.05

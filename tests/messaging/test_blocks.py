@@ -133,7 +133,7 @@ def test_only_what_fails_becomes_rows(broker, rows, server, schema):
 
 
 DIES_HALFWAY = """
-    import os, sys, wsqueue
+    import os, sys, wsqueue.messaging
     dsn, schema = sys.argv[1:]
     def handler(messages):
         if messages[0].payload >= 2000:

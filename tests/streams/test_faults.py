@@ -13,7 +13,7 @@ from wsqueue import Broker, Consumer
 
 # Each process does everything. Publishers take turns at a counter, which commits with what they publish.
 PROCESS = """
-    import itertools, logging, random, sys, time, psycopg2, wsqueue
+    import itertools, logging, random, sys, time, psycopg2, wsqueue.messaging
     logging.disable()
     wsqueue.messaging.maintenance.INTERVAL = 0.05
     broker = wsqueue.Broker(sys.argv[1])

@@ -95,15 +95,16 @@ def test_an_open_rewind_holds_up_no_publisher_and_no_other_queue(broker, stream,
 
 
 def test_it_needs_a_pause_and_waits_for_running_handlers(broker, stream):
-    release, got = threading.Event(), []
+    started, release, got = threading.Event(), threading.Event(), []
 
     def handler(message):
+        started.set()
         release.wait(60)
         got.append(message.payload)
 
     stream.publish("t", 1)
     with Consumer(broker, "q", handler), ThreadPoolExecutor() as pool:
-        reaches(broker, "q", running=1)
+        assert started.wait(20)
         with pytest.raises(StreamError, match="running consumers; pause"):
             stream.rewind("q", "earliest")
         broker.pause("q")

@@ -179,6 +179,10 @@ class Pool(Generic[C]):
                 time.sleep(deadline.left(_EXIT_TIME / 5))
                 if deadline.passed or loan.interrupted:
                     raise
+            except DatabaseUnavailable:
+                if deadline.passed and self._refusal is not None:  # the time ran out while it asked once more
+                    raise self._timeout() from None
+                raise
             else:
                 with self._lock:
                     if self._refusal is not None:
