@@ -75,10 +75,11 @@ def test_a_result_that_cannot_be_kept_does_not_fail_the_handler(broker, caplog, 
 
 
 def test_find_sees_every_state_and_selects(broker, storage):
-    release = threading.Event()
+    started, release = threading.Event(), threading.Event()
 
     def handler(message):
         if message.payload == "running":
+            started.set()
             release.wait(60)
         elif message.payload == "dead":
             raise Reject
@@ -89,6 +90,7 @@ def test_find_sees_every_state_and_selects(broker, storage):
     ids = {name: broker.publish("one", name, key=name, delay=600 * (name == "delayed")) for name in states[:5]}
     with Consumer(broker, "default", handler, keep=600, max_attempts=2, backoff=600):
         reaches(broker, handled=1, dead=1, delayed=2, running=1)
+        assert started.wait(20)
         broker.pause("default")
         ids["ready"] = broker.publish("one", "ready", key="ready")
         moment = now(broker)
