@@ -347,3 +347,29 @@ def test_it_shows_the_busiest_tenants(broker):
     broker.publish_many(Message("T", n, tenant=f"t{t}") for t in range(1, 8) for n in range(t))
     shown = section(client(broker).get("/").text, "tenants")
     assert "t7 default 7 0 t6" in shown and shown.endswith("These are 5 of the 7 in default.")
+
+
+def test_a_queue_is_shown_with_the_ingests_of_the_streams_that_feed_it(broker):
+    stream = broker.stream("trades", retain=600)
+    stream.subscribe("candles")
+    with Feed(["1"]) as feed, Ingest(broker, WebSocketSource(feed.url, proxy=None), stream, name="exchange"):
+        eventually(lambda: broker.stats("candles")["ready"])
+    assert "The ingest exchange is not running." in client(broker).get("/?queue=candles").text
+    assert snapshot.read(broker, ["trades"]).ingests == []  # a queue that only has the stream's name
+
+
+@pytest.mark.parametrize("gone", [["a"], ["a", "b"]])
+def test_a_message_that_goes_while_its_page_is_read_is_not_shown_cut_short(gone, broker, monkeypatch):
+    def copies_then_discard(self, id):
+        found = copies(self, id)
+        for queue in gone:
+            broker.discard(queue, [id])
+        return found
+
+    stream, copies = broker.stream("s", retain=600), pages.Pages._copies
+    for queue in ("a", "b"):
+        stream.subscribe(queue)
+    stream.publish("T", "x" * 500)
+    [id] = [message.id for message in stream.read()]
+    monkeypatch.setattr(pages.Pages, "_copies", copies_then_discard)
+    assert "x" * 500 in client(broker).get(f"/message?id={id}").text

@@ -98,6 +98,7 @@ def read(broker: Broker, queues: Collection[str] = (), tenants: int = BUSIEST_TE
     at, names = admin.now(), queues or admin.queues()
     found = {name: QueueSnapshot(name, **broker.stats(name), blocked=admin.blocked_count(name)) for name in names}
     streams = [each for each in admin.stream_snapshots() if not queues or set(each.subscribers) & set(queues)]
+    feeding = {stream.name for stream in streams}
     return Snapshot(
         at=at,
         old_transaction=admin.old_transaction(OLD_SECONDS, OLD_TRANSACTIONS),
@@ -110,7 +111,7 @@ def read(broker: Broker, queues: Collection[str] = (), tenants: int = BUSIEST_TE
         ],
         tenants=[each for name in names if tenants for each in admin.busiest_tenants(name, tenants)],
         consumers=[each for each in admin.consumers() if not queues or each.queue in queues],
-        ingests=[each for each in admin.ingests() if not queues or each.queue in queues],
+        ingests=[i for i in admin.ingests() if not queues or i.queue in (feeding if i.to_stream else queues)],
         schedules=[each for each in admin.schedules() if not queues or each.queue in queues],
         quotas=[QuotaSnapshot(**each) for each in quotas(broker.database)],
     )

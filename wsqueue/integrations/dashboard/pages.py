@@ -119,9 +119,9 @@ class Pages:
         """One message has one id in its stream and in every queue, so this shows all of them."""
         id = required(self._args, "id")
         copies = self._copies(id)
-        if not copies:
+        message = next((each for copy in copies for each in self._fetch(copy, 2 * WHOLE)), None)
+        if message is None:
             return self._render("refusal", NotFound.code, text=_gone(id))
-        [message] = self._fetch(copies[0], 2 * WHOLE) or copies[:1]
         in_queues = {copy.queue for copy in copies if copy.state != KEPT}
         elsewhere = [
             (queue, takes_type, had_subscribed)
