@@ -128,3 +128,12 @@ def test_what_is_held_is_bounded_and_makes_room_as_the_old_connection_catches_up
     assert overlap.room() is None
     overlap.delivered("a")
     assert overlap.room()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_old_connection_that_falls_silent_early_never_hides_a_gap(seed):
+    for silent_at in (5 + tenths / 10 for tenths in range(30)):
+        chance = random.Random(seed)
+        old = [(at, n) for at, n in arrivals(chance, 0, 0, 0.5) if at < silent_at]
+        events, seamless = rotate(old, arrivals(chance, 5, 0, 0), 5, 10**6)
+        assert in_order(events) and (len(events) == 2500 or not seamless) and (seamless or silent_at < 6.5)

@@ -122,7 +122,8 @@ class Overlap:
         if reached_end and (idle > idle_before or self._caught_up_to >= max(events - 1, 0)):
             return True
         if idle - idle_before >= max(self._seconds, PATIENCE):  # the unknown events will never come on the old one
-            return self._last_known is not None
+            # If it fell silent early, that was a cut, although its socket is still open.
+            return self._last_known is not None and (self._old_is_busy or self.seamless_if_cut(now))
         return None
 
     def has_failed(self, now: float) -> bool:
