@@ -9,7 +9,8 @@ import pytest
 from tests.ingest.support import events_of, ingest_of, resuming, stored
 from tests.support import eventually
 from tests.support.exchange import Exchange, trade_id
-from wsqueue import Broker, Ingest, Message, WebSocketSource
+from tests.support.feeds import PATIENCE
+from wsqueue import Broker, Fatal, Ingest, Message, WebSocketSource
 from wsqueue.testing import Feed
 from wsqueue.websocket.overlap import HoldLimits
 
@@ -161,3 +162,19 @@ def test_a_connected_standby_needs_item_id(broker):
         ingest_of(broker, "ws://localhost", {"item_id": str, "overflow": "drop_oldest"}, standby="connected")
     with pytest.raises(ValueError, match="standby must be one of"):
         ingest_of(broker, "ws://localhost", standby=True)
+
+
+def test_a_gap_is_told_when_the_lead_ends_before_the_last_subscription_has_gone(broker):
+    def transform(text):
+        if trade_id(text) == 3:
+            raise Fatal("enough")
+        return Message("trade", text)
+
+    store(broker, trades(1))
+    with Feed(trades(2, 3)) as feed:
+        ingest = ingest_of(broker, feed.url, {"item_id": trade_id, "send_interval": 3600}, transform=transform)
+        for name in "ab":
+            ingest.source.subscribe(name, name)
+        with pytest.raises(Fatal):
+            ingest.start().wait(PATIENCE)
+    assert (ingest.stats()["stored"], ingest.stats()["gaps"]) == (1, 1)

@@ -95,6 +95,13 @@ class Leader:
 
     def run(self) -> None:
         """Store items until the source ends. Raises LeadershipLost, BatchesLost or a fatal error."""
+        try:
+            self._store_until_end()
+        finally:
+            if self._continuity is not None:  # a successor sees the items after a gap, so it cannot find that gap
+                self._continuity.report_gap(ending=True)
+
+    def _store_until_end(self) -> None:
         continuity = self._continuity
         while True:
             self._election.check()
@@ -113,8 +120,6 @@ class Leader:
             except Exception as error:
                 self._commit()
                 self.reader.done()
-                if continuity is not None:
-                    continuity.report_gap(ending=True)
                 if isinstance(error, SourceClosed):
                     return
                 raise
