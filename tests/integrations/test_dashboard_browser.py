@@ -153,6 +153,18 @@ def test_the_buttons_work_and_the_same_form_on_another_site_does_not(broker, bro
     assert broker.stats()["paused"]
 
 
+def test_an_open_confirmation_spares_what_dies_afterwards(broker, browser, serve):
+    bury(broker, [Message("T", n) for n in range(3)], "boom", "a")
+    browser.get(serve(DashboardServer(broker, 0, actions=True)).url)
+    browser.execute_script("document.querySelector('#dead details.confirm').open = true")
+    before = text(browser, "#dead")
+    bury(broker, [Message("T", "late")], "boom", "a")
+    eventually(lambda: text(browser, "#dead") != before)
+    browser.execute_script("document.querySelector('#dead details.confirm[open] button').click()")
+    eventually(lambda: broker.stats("a")["dead"] < 4)
+    assert [letter.payload for letter in broker.dead_letters("a")] == ["late"]
+
+
 def test_a_refresh_keeps_the_operators_place(broker, browser, serve):
     for name in ("b", "c"):
         bury(broker, [Message("T", n, key=n) for n in range(10)], "first", name)

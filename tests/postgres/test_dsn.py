@@ -167,3 +167,10 @@ def test_a_function_that_fails_is_an_outage(function, cause):
     with Broker(function) as broker, pytest.raises(DatabaseUnavailable, match=cause) as caught:
         broker.publish("t", 1)
     assert SECRET not in told(caught.value)
+
+
+def test_a_password_that_reads_as_a_port_is_not_shown():
+    without_host = "postgresql://user:hunter2/database"
+    with pytest.raises(ValueError, match="port in dsn must be a number") as caught:
+        Broker(without_host)
+    assert "hunter2" not in told(caught.value)

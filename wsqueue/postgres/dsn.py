@@ -89,6 +89,8 @@ class Dsn:
 def _login(dsn: object, argument: str) -> Login:
     text, given = dsn_syntax.read(dsn, argument)
     options = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
+    if options.get("port", "").strip("0123456789, "):  # in a URL without its @host, this is the password
+        raise ValueError(f"the port in {argument} must be a number")
     if "," in options.get("host", ""):
         options.setdefault("target_session_attrs", "read-write")
     try:

@@ -32,7 +32,8 @@ function patch(page) {
   const updated = byId("updated")?.textContent;
   Idiomorph.morph(byId("content"), page.getElementById("content"), {
     callbacks: {
-      beforeNodeMorphed: (old) => !old.hasAttribute?.("data-static") && !held(old, updated),
+      // An open confirmation goes on meaning the dead letters that it was opened for.
+      beforeNodeMorphed: (old) => !old.matches?.("[data-static], details.confirm[open]") && !held(old, updated),
       beforeNodeRemoved: (old) => !held(old, updated),
       beforeAttributeUpdated: (name) => name !== "open",
     },
