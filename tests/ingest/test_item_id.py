@@ -58,7 +58,7 @@ def test_publishers_and_other_ingests_share_the_ids(broker):
     broker.publish("late", 0, dedupe_id=4), broker.publish("late", 0, dedupe_id='a"b')
     broker.publish_many([Message("late", 0, dedupe_id=n) for n in (5, 6)])
     broker.publish("elsewhere", 0, dedupe_id=4, queue="other")
-    store(broker, trades(7, 8), name="second")
+    store(broker, trades(3, 5, 7, 8), name="second")
     store(broker, trades(8, 9))
     assert [m.dedupe_id for m in stored(broker)] == ["2", "1", "3", "4", 'a"b', "5", "6", "7", "8", "9"]
     assert broker.stats("other")["ready"] == 1

@@ -58,21 +58,16 @@ BEGIN
     RETURN ARRAY(
         SELECT unnest(given) EXCEPT
         SELECT json_array_elements_text(l.ids::json) FROM wsqueue.ingest i JOIN wsqueue.ingest_id_log l USING (name)
-        WHERE i.id_scope = scope AND l.expires > i.dedupe_clock AND (needle IS NULL OR strpos(l.ids, needle) > 0)
+        WHERE i.id_scope = scope AND l.expires > i.dedupe_clock AND NOT l.has_rows
+          AND (needle IS NULL OR strpos(l.ids, needle) > 0)
     );
 END
 $$;
 
--- Whether another ingest stores item ids in this scope, or a publisher has given it one of these ids.
-CREATE OR REPLACE FUNCTION wsqueue.shares_ids(feed text, scope text, item_ids text, dedupe_window float8) RETURNS boolean
+-- Whether a publisher has given this scope one of these ids.
+CREATE OR REPLACE FUNCTION wsqueue.shares_ids(scope text, item_ids text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN
-    IF EXISTS (
-        SELECT FROM wsqueue.ingest
-        WHERE id_scope = scope AND name <> feed AND beat > clock_timestamp() - make_interval(secs => dedupe_window)
-    ) THEN
-        RETURN true;
-    END IF;
     PERFORM FROM wsqueue.dedupe WHERE queue = scope ORDER BY dedupe_id LIMIT 1;  -- the order makes it use the index
     IF NOT FOUND THEN
         RETURN false;
@@ -101,6 +96,7 @@ DECLARE
     kept_for float8 := CASE WHEN keeps_ids THEN 100 * 365 * 86400::float8 ELSE dedupe_window END;
     scope text := wsqueue.dedupe_scope(into_queue, is_stream);
     needs_rows boolean := keeps_ids;
+    beside_another boolean;
 BEGIN
     SELECT * INTO feed_row FROM wsqueue.ingest WHERE name = feed AND leader = me FOR NO KEY UPDATE;
     last_batch := feed_row.batch;
@@ -117,13 +113,16 @@ BEGIN
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 100);
     END IF;
-    IF keeps_ids THEN
-        IF item_ids IS NOT NULL AND NOT replays AND NOT own_ids THEN
-            needs_rows := wsqueue.shares_ids(feed, scope, item_ids, dedupe_window);
+    -- Beside another ingest with item ids, it stores as a publisher does: with rows, and checked against the logs.
+    beside_another := keeps_ids AND item_ids IS NOT NULL AND EXISTS (
+        SELECT FROM wsqueue.ingest WHERE id_scope = scope AND name <> feed AND beat > moment - make_interval(secs => dedupe_window)
+    );
+    IF keeps_ids AND item_ids IS NOT NULL AND NOT beside_another THEN
+        IF NOT replays AND NOT own_ids THEN
+            needs_rows := wsqueue.shares_ids(scope, item_ids);
         END IF;
-        IF item_ids IS NOT NULL THEN  -- for wsqueue.remember_ids
-            PERFORM set_config('wsqueue_transaction.ingest_ids', CASE WHEN needs_rows THEN 'rows' ELSE 'logged' END, true);
-        END IF;
+        -- For wsqueue.remember_ids.
+        PERFORM set_config('wsqueue_transaction.ingest_ids', CASE WHEN needs_rows THEN 'rows' ELSE 'logged' END, true);
     END IF;
     IF is_stream THEN
         SELECT s.stored INTO added FROM wsqueue.append(into_queue, batches, kept_for, notify, brief) s;
@@ -137,12 +136,14 @@ BEGIN
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.track_ingest_ids(feed, scope, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001));
         PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 10);
+    ELSIF beside_another THEN  -- an id that was found in a log has got a row all the same
+        PERFORM wsqueue.track_ingest_ids(feed, scope, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001));
     END IF;
 
     IF id_count > 0 THEN
         feed_row.logged_ids := feed_row.logged_ids + id_count;
         INSERT INTO wsqueue.ingest_id_log
-        VALUES (feed, feed_row.logged_ids, feed_row.dedupe_clock + dedupe_window, after_gap, item_ids);
+        VALUES (beside_another, feed, feed_row.logged_ids, feed_row.dedupe_clock + dedupe_window, after_gap, item_ids);
         IF feed_row.logged_ids % 4096 < id_count THEN  -- not for each of a quiet feed's small batches
             DELETE FROM wsqueue.ingest_id_log WHERE name = feed AND through < feed_row.logged_ids - ids_kept;
         END IF;

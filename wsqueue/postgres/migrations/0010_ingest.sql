@@ -44,6 +44,7 @@ ALTER TABLE wsqueue.ingest
 
 -- The item ids of the latest batches: one row for each batch, where the table of dedupe ids has one for each message.
 CREATE TABLE wsqueue.ingest_id_log (
+    has_rows boolean NOT NULL,  -- its ids are in the table of dedupe ids too
     name text COLLATE "C" NOT NULL,
     through bigint NOT NULL,     -- the ingest's logged_ids after this batch
     expires float8 NOT NULL,     -- by its dedupe_clock
