@@ -171,8 +171,10 @@ class Election:
         connection = self._database.services.acquire(deadline)
         try:
             connection.send(self._staged, deadline)
-        except BaseException:
+        except BaseException as error:
             self._database.services.release(connection)
+            if isinstance(error, SqlError):  # a quick refusal arrives before the sending has ended
+                self._database.raise_if_too_old(error.code)
             raise
         return connection
 
