@@ -142,14 +142,19 @@ def test_a_position_that_fails_now_and_then_ends_nothing(broker):
         reaches(broker, ready=len(frames))
 
 
-@pytest.mark.parametrize("items_per_frame", [1, 2])
-def test_fatal_stores_what_came_before_and_the_checkpoint_stays_before_its_position(broker, items_per_frame):
+@pytest.mark.parametrize(("items_per_frame", "apart"), [(1, False), (1, True), (2, False)])
+def test_fatal_stores_what_came_before_and_the_checkpoint_stays_before_its_position(broker, items_per_frame, apart):
     events = [{"seq": place, "n": n} for n, place in enumerate([1, 1, 2, 2, 3, 3][2 - items_per_frame :])]
     broken = [events[-3]]
 
     def script(ws):
         coming = [event for event in events if event["seq"] > int(ws.query["after"])]
-        ws.send(*(coming[n : n + items_per_frame] for n in range(0, len(coming), items_per_frame)))
+        frames = [coming[n : n + items_per_frame] for n in range(0, len(coming), items_per_frame)]
+        if apart and broken:  # the frame that fails is then the first of its batch
+            ws.send(*frames[:2])
+            reaches(broker, ready=2)
+            del frames[:2]
+        ws.send(*frames)
 
     def transform(event):
         if event in broken:

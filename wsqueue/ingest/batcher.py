@@ -102,7 +102,8 @@ class Batcher:
                     # With a checkpoint, the items of one frame commit together.
                     rest = batch.split_off_frame() if tracker is not None and origin is None else IngestBatch()
                     batch.next_position = rest.marks[0][POSITION] if rest.marks else position
-                    if batch.items:
+                    # Even with no item, the checkpoint must hear of a frame that shares its position.
+                    if batch.items or (failures == 1 and batch.next_position is not None):
                         yield batch
                     batch, size = rest, 0
                     yield interruption
