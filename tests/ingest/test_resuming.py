@@ -204,7 +204,7 @@ def test_after_a_failover_that_lost_batches_the_feed_is_read_again_from_the_chec
         reaches(broker, ready=10)
         lag()
         feed.connections[0].send(*range(11, 21))
-        reaches(broker, ready=20)
+        eventually(lambda: ingest.stats()["stored"] == 20)  # an unconfirmed batch would just be sent again
         fail_over()
         with suppress(Disconnected):  # the heartbeat may have noticed already
             feed.connections[0].send(*range(21, last + 1))
