@@ -156,6 +156,22 @@ def test_a_subscriber_that_joins_during_a_publish_misses_nothing(broker, stream,
     assert payloads(drain(broker, "sleeps")) == payloads(drain(broker, "old")) == list(range(101))
 
 
+def test_a_queue_that_catches_up_holds_no_lock_that_another_needs(broker, stream, dsn, storage):
+    stream.subscribe("first")
+    with closing(psycopg2.connect(dsn)) as conn:
+        stream.publish_many(numbered(0, 70), conn=conn)
+        for queue in ("slow", "other"):
+            stream.subscribe(queue)
+        conn.commit()
+        broker.discard("slow", [], conn=conn)  # which catches up, and stays open
+        stream.subscribe("new", since="earliest")
+        assert payloads(drain(broker, "other")) == payloads(drain(broker, "new")) == list(range(70))
+        upkeep(broker)
+        conn.commit()
+    upkeep(broker)
+    assert payloads(drain(broker, "slow")) == list(range(70)) and count(broker, "block WHERE version IS NOT NULL") == 0
+
+
 def test_a_transaction_that_is_older_than_the_stream_can_publish(broker, dsn):
     broker.migrate()
     with closing(psycopg2.connect(dsn)) as conn:

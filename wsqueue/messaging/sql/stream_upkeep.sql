@@ -13,9 +13,11 @@ LANGUAGE sql STABLE AS $$
 $$;
 
 -- Whether an unsealed block has reached every one of these subscribers.
-CREATE OR REPLACE FUNCTION wsqueue.is_delivered(version bigint, sent_to text[], subs wsqueue.subscription[]) RETURNS boolean
-LANGUAGE sql IMMUTABLE AS $$
-    SELECT NOT EXISTS (SELECT FROM unnest(subs) s WHERE is_delivered.version < s.version AND s.queue <> ALL (sent_to))
+CREATE OR REPLACE FUNCTION wsqueue.is_delivered(id bigint, version bigint, sent_to text[], subs wsqueue.subscription[])
+RETURNS boolean LANGUAGE sql IMMUTABLE AS $$
+    SELECT NOT EXISTS (
+        SELECT FROM unnest(subs) s WHERE is_delivered.version < s.version AND s.queue <> ALL (sent_to) AND NOT s.caught_up @> id
+    )
 $$;
 
 -- Seals these blocks, and returns the stream's row with them counted. This and the next four need the stream's lock.
@@ -73,7 +75,7 @@ DECLARE
     merged_size bigint := 0;
 BEGIN
     SELECT id INTO first_id FROM wsqueue.block
-    WHERE stream = s.name AND version IS NOT NULL AND wsqueue.is_delivered(version, sent_to, subs)
+    WHERE stream = s.name AND version IS NOT NULL AND wsqueue.is_delivered(id, version, sent_to, subs)
     ORDER BY stream, version, id LIMIT 1;
     more := false;
     IF NOT FOUND THEN
@@ -88,7 +90,7 @@ BEGIN
         examined := examined + 1;
         mergeable := k.version IS NULL OR k.version >= s.version;
         IF NOT mergeable THEN
-            mergeable := wsqueue.is_delivered(k.version, k.sent_to, subs);
+            mergeable := wsqueue.is_delivered(k.id, k.version, k.sent_to, subs);
         END IF;
         IF mergeable AND k.version IS NOT NULL THEN
             delivered := array_append(delivered, k.id);

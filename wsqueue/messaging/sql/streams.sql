@@ -6,9 +6,9 @@
 --
 -- A publisher takes no lock that anybody waits for, so a queue can subscribe that it does not see. Each new subscription
 -- therefore raises the stream's *version*, and a block records the version that its publisher saw. A block with an
--- earlier version than a subscription is *owed* to that queue, unless `sent_to` lists it. Every claim first catches up
--- on what is owed (subscriptions.sql). Upkeep *seals* a block that is owed to nobody, after which it may merge or expire
--- it (stream_upkeep.sql).
+-- earlier version than a subscription is *owed* to that queue, unless its `sent_to` lists the queue or the
+-- subscription's `caught_up` lists the block. Every claim first catches up on what is owed (subscriptions.sql). Upkeep
+-- *seals* a block that is owed to nobody, after which it may merge or expire it (stream_upkeep.sql).
 --
 -- Subscribing, rewinding and upkeep take turns under the stream's lock. It is taken before a queue's.
 

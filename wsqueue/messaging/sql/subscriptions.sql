@@ -5,7 +5,8 @@ CREATE OR REPLACE FUNCTION wsqueue.owed(of_queue text) RETURNS TABLE (k wsqueue.
 LANGUAGE sql STABLE AS $$
     SELECT b.k, s.regex FROM wsqueue.subscription s, LATERAL (
         SELECT k FROM wsqueue.block k
-        WHERE k.stream = s.stream AND k.version < s.version AND of_queue <> ALL (k.sent_to) OFFSET 0
+        WHERE k.stream = s.stream AND k.version < s.version AND of_queue <> ALL (k.sent_to) AND NOT s.caught_up @> k.id
+        OFFSET 0
     ) b
     WHERE s.queue = of_queue
 $$;
@@ -27,22 +28,27 @@ BEGIN
 END
 $$;
 
--- Gives the queue what it is owed, in the places that those messages would have had. Needs the queue's lock.
+-- Gives the queue what it is owed, in the places that those messages would have had. Needs the queue's lock. It
+-- writes no row that another queue shares, so it cannot deadlock with that one's claim or with the stream's upkeep.
 CREATE OR REPLACE FUNCTION wsqueue.catch_up(of_queue text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     debt record;
-    lowest bigint;
+    streams text[];
+    ids bigint[];
     keyed boolean := false;
 BEGIN
     FOR debt IN SELECT * FROM wsqueue.owed(of_queue) o ORDER BY (o.k).id LOOP
-        UPDATE wsqueue.block SET sent_to = sent_to || of_queue WHERE id = (debt.k).id;
         PERFORM wsqueue.fan_out(debt.k, ARRAY[of_queue], ARRAY[debt.regex]);
-        lowest := least(lowest, (debt.k).id);
+        streams := array_append(streams, (debt.k).stream::text);
+        ids := array_append(ids, (debt.k).id);
         keyed := keyed OR ((debt.k).packable AND (debt.k).key IS NOT NULL);
     END LOOP;
-    IF lowest IS NOT NULL THEN
-        PERFORM wsqueue.make_way(of_queue, lowest, keyed);
+    IF ids IS NOT NULL THEN
+        UPDATE wsqueue.subscription s SET caught_up = caught_up + (
+            SELECT range_agg(int8range(id, id + 1)) FROM unnest(streams, ids) got (stream, id) WHERE got.stream = s.stream
+        ) WHERE queue = of_queue AND stream = ANY (streams);
+        PERFORM wsqueue.make_way(of_queue, ids[1], keyed);
     END IF;
 END
 $$;

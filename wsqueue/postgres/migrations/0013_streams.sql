@@ -18,6 +18,7 @@ CREATE TABLE wsqueue.subscription (
     version bigint NOT NULL,
     patterns text[] NOT NULL,
     regex text,  -- the patterns, to be matched with '.' || type. Null takes everything
+    caught_up int8multirange NOT NULL DEFAULT '{}',  -- the ids of the blocks that were owed to it, and that it has got
     PRIMARY KEY (stream, queue)
 );
 CREATE INDEX subscription_queue ON wsqueue.subscription (queue);
