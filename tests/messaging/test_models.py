@@ -16,7 +16,7 @@ import pydantic
 import pytest
 
 from tests.messaging.conftest import drain
-from wsqueue import Message, SerializationError
+from wsqueue import Message, SerializationError, testing
 from wsqueue.testing import deliver
 
 
@@ -141,3 +141,9 @@ def test_parse_goes_through_the_brokers_own_loads(model):
     assert delivered({"price": "0.10"}, **codec).parse(order).price == Decimal("0.10")
     exact = partial(json.loads, parse_float=Decimal)
     assert delivered({"price": 0.1}, loads=exact).parse(order).price == Decimal("0.1")
+
+
+def test_a_model_that_a_handler_returns_is_kept_as_its_result(broker, model):
+    receipt, message_id = model(total=Decimal)(total=Decimal("0.10")), broker.publish("t", 0)
+    testing.drain(broker, "default", lambda message: receipt, keep=600)
+    assert broker.get("default", message_id).result == {"total": "0.10"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 
-from wsqueue.messaging import codec
+from wsqueue.messaging import codec, models
 from wsqueue.messaging.row import ID
 from wsqueue.postgres.connections import Row
 
@@ -28,7 +28,7 @@ class ResultEncoder:
 
     def encode(self, result: object, call: Sequence[Row], results: dict[int, str]) -> None:
         try:
-            text = codec.dumps(result, "the result")
+            text = codec.dumps(result) if models.is_model(result) else codec.dumps(result, "the result")
             if len(text) * len(call) > MAX_RESULT_BYTES:
                 raise ValueError(f"the result is larger than {MAX_RESULT_BYTES >> 20} MiB")
         except Exception as error:
