@@ -373,3 +373,14 @@ def test_a_message_that_goes_while_its_page_is_read_is_not_shown_cut_short(gone,
     [id] = [message.id for message in stream.read()]
     monkeypatch.setattr(pages.Pages, "_copies", copies_then_discard)
     assert "x" * 500 in client(broker).get(f"/message?id={id}").text
+
+
+def test_pings_share_one_connection_that_closes_with_the_broker(server, schema):
+    def backends():
+        return server.sql("SELECT pid FROM pg_stat_activity WHERE application_name = %s", [schema])
+
+    with Broker(f"{server.dsn}?application_name={schema}", schema=schema) as broker:
+        browser = client(broker)
+        seen = [(browser.get("/ping").text, *backends()) for _ in range(3)]
+        assert len(seen[0]) == 2 and seen == [("OK", seen[0][1])] * 3
+    eventually(lambda: not backends())

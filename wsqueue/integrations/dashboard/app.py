@@ -11,11 +11,13 @@ from werkzeug.exceptions import Forbidden, HTTPException, MethodNotAllowed, NotF
 from werkzeug.wrappers import Request, Response
 
 from wsqueue.core import checks
+from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
 from wsqueue.integrations.dashboard import actions, rendering
 from wsqueue.integrations.dashboard.pages import Pages
 from wsqueue.messaging import Broker
 from wsqueue.monitoring import snapshot
+from wsqueue.postgres.pool import PoolTimeout
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,7 @@ class Dashboard:
         self._broker = checks.instance("broker", broker, Broker)
         self._authorize = checks.optional_function("authorize", authorize)
         self._actions = checks.instance("actions", actions, bool)
+        self._ping_pool = broker.database.pool(1)  # an open page pings every second
 
     def __call__(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
         response: Any
@@ -85,6 +88,8 @@ class Dashboard:
             return Response(file.read_bytes(), mimetype=_STATIC[request.path])
         view = rendering.View(self._broker, request, self._actions)
         try:
+            if request.path == "/ping":
+                return self._ping()
             return self._act(request) if acts else self._show(request, view)
         except DatabaseError as error:
             text, status = str(error), ServiceUnavailable.code
@@ -94,12 +99,21 @@ class Dashboard:
             return Response(text, status)
         return view.render("refusal", status, text=text, at=None)  # which goes on asking, like any page
 
+    def _ping(self) -> Response:
+        deadline = Deadline(SILENT_AFTER)
+        try:
+            connection = self._ping_pool.acquire(deadline)
+        except PoolTimeout:  # its message advises a larger pool_size, which does not apply to this pool
+            raise ServiceUnavailable(f"{self._broker.database.dsn} did not answer in time") from None
+        try:
+            connection.query("SELECT 1", timeout=deadline.left())
+        finally:
+            self._ping_pool.release(connection)
+        return Response("OK")
+
     def _show(self, request: Request, view: rendering.View) -> Response:
         with snapshot.operator_broker(self._broker) as broker:
-            at = broker.admin.now(SILENT_AFTER)
-            if request.path == "/ping":
-                return Response("OK")
-            return _PAGES[request.path](Pages(broker, request.args, view, at))
+            return _PAGES[request.path](Pages(broker, request.args, view, broker.admin.now(SILENT_AFTER)))
 
     def _act(self, request: Request) -> Response:
         if not self._actions:
