@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any
 
 import click
 from rich.console import Group, RenderableType
@@ -22,70 +23,31 @@ from wsqueue.monitoring.health import Thresholds, duration, moment
 from wsqueue.monitoring.snapshot import Snapshot
 
 
-def _seconds(ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
-    return checks.optional_seconds(option.opts[0], value, zero=option.name != "interval")
+def _seconds(name: str, default: float | None, help: str, *, zero: bool = True) -> Callable[[Any], Any]:
+    def check(ctx: click.Context, option: click.Parameter, value: float | None) -> float | None:
+        return checks.optional_seconds(name, value, zero=zero)
+
+    return click.option(name, type=float, callback=check, default=default, metavar="SECONDS", help=help)
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("queues", nargs=-1)
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON.")
 @click.option("--watch", is_flag=True, help="Go on until Ctrl-C, and show rates too.")
-@click.option("--interval", callback=_seconds, default=2.0, metavar="SECONDS", help="For --watch.")
+@_seconds("--interval", 2.0, "For --watch.", zero=False)
 @click.option("--check", is_flag=True, help="Print only the problems, and fail if there is one.")
-@click.option(
-    "--max-age",
-    type=float,
-    callback=_seconds,
-    default=Thresholds.age,
-    metavar="SECONDS",
-    help="Of a ready message.",
-)
+@_seconds("--max-age", Thresholds.age, "Of a ready message.")
 @click.option("--max-dead", type=click.IntRange(min=0), default=Thresholds.dead, metavar="N", help="In one queue.")
-@click.option("--max-silence", type=float, callback=_seconds, metavar="SECONDS", help="Since an ingest's last item.")
-@click.option(
-    "--max-run",
-    type=float,
-    callback=_seconds,
-    default=Thresholds.run_time,
-    metavar="SECONDS",
-    help="Of one call of a handler.",
-)
-@click.option(
-    "--max-overdue",
-    type=float,
-    callback=_seconds,
-    default=Thresholds.overdue,
-    metavar="SECONDS",
-    help="Of a schedule's tick.",
-)
-@click.option(
-    "--max-outage",
-    type=float,
-    callback=_seconds,
-    default=Thresholds.outage,
-    metavar="SECONDS",
-    help="Of a feed that is unreachable, or reconnects and gives nothing new.",
-)
-def status(
-    queues: tuple[str, ...],
-    as_json: bool,
-    watch: bool,
-    interval: float,
-    check: bool,
-    max_age: float,
-    max_dead: int,
-    max_silence: float | None,
-    max_run: float,
-    max_overdue: float,
-    max_outage: float,
-) -> None:
+@_seconds("--max-silence", Thresholds.silence, "Since an ingest's last item.")
+@_seconds("--max-run", Thresholds.run_time, "Of one call of a handler.")
+@_seconds("--max-overdue", Thresholds.overdue, "Of a schedule's tick.")
+@_seconds("--max-outage", Thresholds.outage, "Of a feed that is unreachable, or reconnects and gives nothing new.")
+def status(queues: tuple[str, ...], as_json: bool, watch: bool, interval: float, check: bool, **maxima: Any) -> None:
     """Show the queues, streams, ingests, schedules and quotas, and what is wrong with them."""
     if watch and check:
         raise click.UsageError("--watch never ends, so it cannot be used with --check.")
-    broker, thresholds = (
-        connect.existing(*queues),
-        Thresholds(max_age, max_dead, max_silence, max_run, max_overdue, max_outage),
-    )
+    broker = connect.existing(*queues)
+    thresholds = Thresholds(*(maxima[f"max_{name}"] for name in ("age", "dead", "silence", "run", "overdue", "outage")))
     now = snapshot.read(broker, queues)
     if watch:
         with suppress(KeyboardInterrupt):
