@@ -132,6 +132,15 @@ def test_pause_and_resume(cli, broker):
     assert broker.process("default", lambda message: None) == 1
 
 
+def test_pause_works_when_counting_times_out(cli, broker, schema, monkeypatch):
+    monkeypatch.setattr("wsqueue.monitoring.reports.COUNT_TIMEOUT", 0.05)
+    broker.publish("T", 1)
+    with broker.transaction() as conn:
+        conn.cursor().execute(f"LOCK {schema}.receipt")
+        assert cli("pause", "default") == "Paused default.\n"
+    assert broker.stats()["paused"]
+
+
 def test_a_checkpoint_is_shown_and_moved_and_forgotten_only_after_its_ingest(cli, broker):
     broker.migrate()
     assert "no ingest" in cli("checkpoint", "shop", status=1)

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from tests.messaging.conftest import drain, fail, payloads, reaches
-from wsqueue import Consumer, Message, Reject
+from wsqueue import Consumer, Message, Reject, TransactionError
 
 
 @pytest.fixture
@@ -71,6 +71,38 @@ def test_purge_leaves_running_messages_and_other_queues(broker, mixed):
     broker.publish("t", "elsewhere", queue="other")
     assert broker.purge("default") == 4
     assert payloads(broker.peek()) == ["running", "elsewhere"]
+
+
+def test_every_action_reaches_the_messages_of_a_killed_consumer(broker, spawn, dsn, schema):
+    ids = {queue: broker.publish("t", 0, queue=queue) for queue in ("discard", "retry_now", "purge")}
+    code = """
+        import sys, time, wsqueue
+        broker = wsqueue.Broker(sys.argv[1], schema=sys.argv[2])
+        wsqueue.run(*(wsqueue.Consumer(broker, queue, lambda message: time.sleep(60)) for queue in sys.argv[3:]))
+    """
+    child = spawn(code, dsn, schema, *ids)
+    for queue in ids:
+        reaches(broker, queue, running=1)
+    child.end()
+    for queue in ids:
+        reaches(broker, queue, ready=1)
+    with broker.transaction():
+        assert broker.discard("discard", [ids["discard"]]) == 1
+    assert broker.retry_now("retry_now", [ids["retry_now"]]) == 0  # it is ready, and now free for any consumer
+    assert broker.purge("purge") == 1
+    assert broker.database.query("SELECT 1 FROM wsqueue.consumer") == []
+    assert [message.queue for message in broker.peek()] == ["retry_now"]
+
+
+def test_what_would_wait_for_this_threads_own_action_is_refused(broker, monkeypatch):
+    monkeypatch.setattr("wsqueue.messaging.lock_guard._LOCK_TIMEOUT", "50ms")
+    first, _ = broker.publish("t", 1), broker.publish("t", 2)
+    with broker.transaction():
+        broker.discard("default", [first])
+        for action in (broker.pause, broker.purge, broker.discard_dead):
+            with pytest.raises(TransactionError, match="after that has committed"):
+                action("default")
+    assert broker.purge("default") == 1
 
 
 def test_redriven_messages_start_their_attempts_afresh(broker):

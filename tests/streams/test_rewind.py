@@ -152,7 +152,7 @@ def test_a_refusal_names_its_cause_and_leaves_the_transaction_usable(broker, str
 
 
 def test_what_would_wait_for_this_threads_own_rewind_is_refused(broker, stream, monkeypatch):
-    monkeypatch.setattr("wsqueue.messaging.rewind_guard._LOCK_TIMEOUT", "50ms")
+    monkeypatch.setattr("wsqueue.messaging.lock_guard._LOCK_TIMEOUT", "50ms")
     stream.publish("t", 1)
     broker.pause("q")
     with broker.transaction():

@@ -47,7 +47,7 @@ def retry_now(queue: str, ids: tuple[int, ...], every: bool) -> None:
     """End the wait of failed or delayed messages."""
     _one_of({"IDS": ids, "--all": every})
     broker = connect.existing(queue)
-    count = broker.admin.retry_all_now(queue) if every else broker.admin.retry_now(queue, ids)
+    count = broker.admin.retry_all_now(queue) if every else broker.retry_now(queue, ids)
     _report(queue, reports.retried(count), count, ids, "waiting")
 
 
@@ -64,7 +64,7 @@ def discard(queue: str, ids: tuple[int, ...], group: str | None, error: str | No
     broker = connect.existing(queue)
     if ids:
         confirm.ask(f"Delete {counted(len(set(ids)), 'message')} from {queue}", yes)
-        count = broker.admin.discard(queue, ids)
+        count = broker.discard(queue, ids)
     else:
         shown, selection = broker.admin.count_dead(_selection(queue, group, error))
         _check_matched(shown, queue, group, error)

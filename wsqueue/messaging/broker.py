@@ -10,11 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from wsqueue.core import checks, frontend
 from wsqueue.core.checks import Duration
-from wsqueue.errors import TransactionError
 from wsqueue.events import Events
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
-from wsqueue.messaging.admin.base import id_array
 from wsqueue.messaging.admin.search import LAST_AFTER, STATES, Search
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
@@ -93,8 +91,8 @@ class Broker(frontend.Displayable):
         )
         self.codec = codec.Codec(dumps, loads)
         self.middleware = MiddlewareChain(middleware)
-        self.admin = Admin(self.database, self.codec.loads)
         self.publisher = Publisher(self.database, Encoder(self.codec), self.events, settings)
+        self.admin = Admin(self.database, self.codec.loads, self.publisher)
         self.maintenance = Maintenance(self.database)
         self.idle_poll = IdlePoll(self.database)
         self._server: LocalServer | None = None
@@ -299,24 +297,15 @@ class Broker(frontend.Displayable):
         This, :meth:`retry_now` and :meth:`discard` join the transaction that a publish would, which must be at read
         committed. The queue's consumers claim nothing until it ends.
         """
-        return self._act("redrive", queue, None if ids is None else _ids(ids), conn)
+        return self.admin.act("redrive", checks.name("queue", queue), None if ids is None else _ids(ids), conn)
 
     def retry_now(self, queue: str, ids: Iterable[int], *, conn: Any = None) -> int:
         """End the wait of these delayed or failed messages. Returns how many were waiting."""
-        return self._act("retry_now", queue, _ids(ids), conn)
+        return self.admin.act("retry_now", checks.name("queue", queue), _ids(ids), conn)
 
     def discard(self, queue: str, ids: Iterable[int], *, conn: Any = None) -> int:
-        """Delete these messages, unless a consumer has them. Returns how many."""
-        return self._act("discard", queue, _ids(ids), conn)
-
-    def _act(self, action: str, queue: str, ids: list[int] | None, conn: Any) -> int:
-        values = {"action": action, "queue": checks.name("queue", queue), "ids": id_array(ids)}
-        changed, refusal = self.publisher.execute(
-            conn, "SELECT * FROM wsqueue.act(%(action)s, %(queue)s, %(ids)s)", values
-        )
-        if refusal is not None:
-            raise TransactionError(refusal)
-        return int(changed)
+        """Delete these messages, unless a living consumer has them. Returns how many."""
+        return self.admin.act("discard", checks.name("queue", queue), _ids(ids), conn)
 
     def discard_dead(self, queue: str, *, error: str | None = None) -> int:
         """Delete the dead letters, or those with this text in their error's first line. Returns how many.
@@ -328,7 +317,7 @@ class Broker(frontend.Displayable):
 
     def purge(self, queue: str) -> int:
         """Delete every message that no consumer has, dead letters too. Returns how many."""
-        return self.admin.discard(checks.name("queue", queue), None)
+        return self.admin.purge(checks.name("queue", queue))
 
     def pause(self, queue: str) -> None:
         """Keep all consumers from claiming. Publishing goes on."""

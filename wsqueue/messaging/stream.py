@@ -12,7 +12,7 @@ from wsqueue.core import checks, frontend
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.patterns import Pattern, to_regex
 from wsqueue.errors import StreamError
-from wsqueue.messaging import dataframe, rewind_guard
+from wsqueue.messaging import dataframe, lock_guard
 from wsqueue.messaging.admin.streams import Streams, StreamSnapshot
 from wsqueue.messaging.consumer.lease import evict_lapsed
 from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage, check_key
@@ -143,7 +143,7 @@ class Stream(frontend.Displayable):
             select = "SELECT *, pg_current_xact_id()::text FROM wsqueue.rewind(%(stream)s, %(queue)s, %(since)s)"
             replayed, refusal, transaction = self._publisher.execute(conn, select, values)
             if replayed is not None and refusal is None:
-                rewind_guard.rewound_in(self.database, transaction)
+                lock_guard.note(self.database, transaction, queue)
                 return int(replayed)
             if refusal is not None or deadline.passed:
                 raise StreamError(refusal or f"handlers of the queue {queue!r} still run after {REWIND_WAIT:g} s")
@@ -204,7 +204,7 @@ class Stream(frontend.Displayable):
         return dict(zip(_STATS, row, strict=True))
 
     def snapshot(self, timeout: float) -> StreamSnapshot | None:
-        """Its figures for display, without creating it.
+        """Its snapshot for display, without creating it.
 
         :meta private:
         """
@@ -218,7 +218,7 @@ class Stream(frontend.Displayable):
     def _query(self, sql: str, *values: object) -> Row:
         self.declare()
         with refusals():
-            return rewind_guard.query(self.database, sql, (self.name, *values))[0]
+            return lock_guard.query(self.database, sql, (self.name, *values))[0]
 
 
 def _since(since: object) -> datetime | str | None:

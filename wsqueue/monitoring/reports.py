@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from wsqueue.errors import DatabaseUnavailable
 from wsqueue.messaging import Broker
 from wsqueue.monitoring.health import counted
+
+#: An overloaded database is the very reason to pause, so the report does without a count that takes longer.
+COUNT_TIMEOUT = 3.0
 
 
 def redriven(count: int) -> str:
@@ -20,8 +24,10 @@ def discarded(count: int) -> str:
 
 def set_paused(broker: Broker, queue: str, paused: bool) -> str:
     """Pause or resume the queue, and say what that did."""
-    before = broker.stats(queue)
-    broker.admin.set_paused(queue, paused)
-    if before["paused"] == paused:
+    if broker.admin.set_paused(queue, paused) == paused:
         return f"{queue} was {'paused already' if paused else 'not paused'}"
-    return f"{'Paused' if paused else 'Resumed'} {queue}, with {counted(before['ready'], 'message')} ready"
+    done = f"{'Paused' if paused else 'Resumed'} {queue}"
+    try:
+        return f"{done}, with {counted(broker.admin.stats(queue, COUNT_TIMEOUT)['ready'], 'message')} ready"
+    except DatabaseUnavailable:
+        return done

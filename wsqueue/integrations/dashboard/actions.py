@@ -20,11 +20,11 @@ def perform(broker: Broker, form: Fields) -> str:
     if action == "redrive":
         count, report = broker.admin.redrive_dead(_shown(form, queue)), reports.redriven
     elif action == "retry":
-        count, report = broker.admin.retry_now(queue, [required(form, "message")]), reports.retried
+        count, report = broker.retry_now(queue, [required(form, "message")]), reports.retried
     elif action == "discard" and form.get("died_by"):
         count, report = broker.admin.discard_dead(_shown(form, queue)), reports.discarded
     elif action == "discard":
-        count, report = broker.admin.discard(queue, [required(form, "message")]), reports.discarded
+        count, report = broker.discard(queue, [required(form, "message")]), reports.discarded
     else:
         raise BadRequest("There is no such action.")
     return f"{report(count)} in {queue}" + ": what the page showed has changed since" * (count == 0)

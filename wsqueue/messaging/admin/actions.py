@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from wsqueue.messaging import rewind_guard
+from wsqueue.errors import TransactionError
+from wsqueue.messaging import lock_guard
 from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
+from wsqueue.messaging.admin.dead_letters import SELECTION, DeadSelection
 from wsqueue.messaging.consumer.lease import evict_lapsed
+from wsqueue.messaging.publisher import Publisher
 
 _SKIP_AHEAD = f"""
 DELETE FROM wsqueue.tenant_rest WHERE queue = %(queue)s;
@@ -20,29 +24,44 @@ UPDATE wsqueue.message m SET due = m.due - greatest((SELECT max(due) FROM waitin
 WHERE id IN (SELECT id FROM waiting) AND queue = %(queue)s AND state IN ('delayed', 'retry')
 """
 _ABANDONED = "SELECT 1 FROM wsqueue.consumers(%s) WHERE ids <> '{}' AND wsqueue.lapsed(beat, lease, presence)"
+_ACT = "SELECT *, pg_current_xact_id()::text FROM wsqueue.act(%(action)s, %(queue)s, %(ids)s)"
+_SET_PAUSED = """
+SELECT wsqueue.lock_queue(%(queue)s);
+SELECT EXISTS (SELECT FROM wsqueue.queue WHERE name = %(queue)s AND paused), wsqueue.set_paused(%(queue)s, %(paused)s)
+"""
 
 
 class Actions(AdminBase):
-    """``ids=None`` means all to which the action applies. The result is the number of messages changed."""
+    """Each action returns the number of messages that it changed."""
 
-    def redrive(self, queue: str, ids: Iterable[int] | None) -> int:
-        return self._act("wsqueue.redrive(%(queue)s, %(ids)s)", queue, ids)
+    _publisher: Publisher
 
-    def retry_now(self, queue: str, ids: Iterable[int]) -> int:
-        return self._act("wsqueue.retry_now(%(queue)s, %(ids)s)", queue, ids)
+    def act(self, action: str, queue: str, ids: Iterable[int] | None, conn: Any) -> int:
+        """``redrive``, ``retry_now`` or ``discard`` these messages or all, in the transaction of a publish."""
+        self._evict_dead_consumers(queue)
+        values = {"action": action, "queue": queue, "ids": id_array(ids)}
+        changed, refusal, transaction = self._publisher.execute(conn, _ACT, values)
+        if refusal is not None:
+            raise TransactionError(refusal)
+        lock_guard.note(self._database, transaction, queue)
+        return int(changed)
 
     def retry_all_now(self, queue: str) -> int:
         """End the wait of every failed message, but not of the delayed ones."""
-        return self._act("wsqueue.retry_now(%(queue)s, wsqueue.select_idle(%(queue)s, NULL, '{retry}'))", queue)
+        return self._commit("wsqueue.retry_now(%(queue)s, wsqueue.select_idle(%(queue)s, NULL, '{retry}'))", queue)
 
-    def discard(self, queue: str, ids: Iterable[int] | None) -> int:
-        """If a consumer has died with messages, this first takes the few seconds that it needs to evict it."""
-        if self._database.query(_ABANDONED, (queue,)):
-            evict_lapsed(self._database, queue)
-        return self._act("wsqueue.discard(%(queue)s, %(ids)s)", queue, ids)
+    def purge(self, queue: str) -> int:
+        return self._commit("wsqueue.discard(%(queue)s, NULL)", queue)
 
-    def set_paused(self, queue: str, paused: bool) -> None:
-        rewind_guard.query(self._database, "SELECT wsqueue.set_paused(%s, %s)", (queue, paused))
+    def redrive_dead(self, selection: DeadSelection) -> int:
+        return self._commit(f"wsqueue.redrive(%(queue)s, wsqueue.select_dead({SELECTION}))", **selection.values())
+
+    def discard_dead(self, selection: DeadSelection) -> int:
+        return self._commit(f"wsqueue.discard(%(queue)s, wsqueue.select_dead({SELECTION}))", **selection.values())
+
+    def set_paused(self, queue: str, paused: bool) -> bool:
+        """Returns whether the queue was paused before."""
+        return bool(lock_guard.query(self._database, _SET_PAUSED, {"queue": queue, "paused": paused})[0][0])
 
     def skip_ahead(self, queue: str, spared: Sequence[tuple[str, int, int]] = ()) -> None:
         """For tests: make every waiting message due. All waits shrink by the same amount, which keeps their order.
@@ -56,6 +75,12 @@ class Actions(AdminBase):
         """The highest id that has been given to a message, committed or not."""
         return int(self._database.query("SELECT last_value FROM wsqueue.message_seq")[0][0])
 
-    def _act(self, call: str, queue: str, ids: Iterable[int] | None = None) -> int:
-        [(changed,)] = self._database.query(f"SELECT {call}", {"queue": queue, "ids": id_array(ids)}, timeout=None)
-        return int(changed)
+    def _commit(self, call: str, queue: str, **values: Any) -> int:
+        """Run an action in a transaction of its own."""
+        self._evict_dead_consumers(queue)
+        return int(lock_guard.query(self._database, f"SELECT {call}", {"queue": queue, **values})[0][0])
+
+    def _evict_dead_consumers(self, queue: str) -> None:
+        """``stats`` shows a dead consumer's messages as ready, so an action must reach them. It takes a few seconds."""
+        if self._database.query(_ABANDONED, (queue,)) and queue not in lock_guard.locked_queues(self._database):
+            evict_lapsed(self._database, queue)

@@ -1,4 +1,4 @@
-"""Dead letters by their error: grouping them, and redriving or discarding those that an operator has selected.
+"""Dead letters by their error: grouping them, and selecting those that an operator wants to redrive or discard.
 
 sql/dead_letters.sql says what a group is.
 """
@@ -9,9 +9,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import Any
 
 from wsqueue.messaging.admin.base import IS_DEAD, AdminBase, id_array
-from wsqueue.postgres.connections import Row
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,10 @@ class DeadSelection:
     group: int | None = None
     line: int | None = None
 
+    def values(self) -> dict[str, Any]:
+        """For the placeholders of ``SELECTION``."""
+        return vars(self) | {"ids": id_array(self.ids)}
+
 
 def parse_group(code: str) -> int:
     """The reverse of :attr:`DeadGroup.code`."""
@@ -94,7 +98,7 @@ SELECT error_line, n, due, split_part(error, chr(10), 1), id FROM (
 ORDER BY n DESC, id
 """
 
-_SELECTION = "%(queue)s, %(error)s, %(ids)s::bigint[], %(died_by)s, %(group)s, %(line)s"
+SELECTION = "%(queue)s, %(error)s, %(ids)s::bigint[], %(died_by)s, %(group)s, %(line)s"
 
 
 class DeadLetters(AdminBase):
@@ -110,15 +114,6 @@ class DeadLetters(AdminBase):
 
     def count_dead(self, selection: DeadSelection) -> tuple[int, DeadSelection]:
         """How many are selected now, and the same selection closed to any that die later."""
-        sql = f"SET LOCAL jit = off; SELECT count(*), max(died) FROM wsqueue.dead_letters({_SELECTION})"
-        count, latest = self._query(sql, selection)
+        sql = f"SET LOCAL jit = off; SELECT count(*), max(died) FROM wsqueue.dead_letters({SELECTION})"
+        [(count, latest)] = self._database.query(sql, selection.values(), timeout=None)
         return count, replace(selection, died_by=latest) if count else replace(selection, ids=())
-
-    def redrive_dead(self, selection: DeadSelection) -> int:
-        return int(self._query(f"SELECT wsqueue.redrive(%(queue)s, wsqueue.select_dead({_SELECTION}))", selection)[0])
-
-    def discard_dead(self, selection: DeadSelection) -> int:
-        return int(self._query(f"SELECT wsqueue.discard(%(queue)s, wsqueue.select_dead({_SELECTION}))", selection)[0])
-
-    def _query(self, sql: str, selection: DeadSelection) -> Row:
-        return self._database.query(sql, vars(selection) | {"ids": id_array(selection.ids)}, timeout=None)[0]
