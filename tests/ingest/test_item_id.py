@@ -2,8 +2,11 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import datetime, timezone
 
+import psycopg2
 import pytest
 
 from tests.ingest.support import events_of, ingest_of, resuming, stored
@@ -62,6 +65,43 @@ def test_publishers_and_other_ingests_share_the_ids(broker):
     store(broker, trades(8, 9))
     assert [m.dedupe_id for m in stored(broker)] == ["2", "1", "3", "4", 'a"b', "5", "6", "7", "8", "9"]
     assert broker.stats("other")["ready"] == 1
+
+
+def waiting_for_a_lock(server):
+    return server.sql("SELECT pid FROM pg_locks WHERE NOT granted")
+
+
+def test_an_item_is_a_duplicate_of_a_publish_that_has_yet_to_commit_and_other_items_do_not_wait(broker, server):
+    with Feed() as feed, ingest_of(broker, feed.url, {"item_id": trade_id}) as ingest:
+        with broker.transaction() as conn:
+            broker.publish("published", 0, dedupe_id=2, conn=conn)
+            eventually(lambda: feed.connections)[0].send({"id": 1})
+            eventually(lambda: seen(ingest) == 1)
+            feed.connections[0].send({"id": 2})
+            eventually(lambda: waiting_for_a_lock(server) or seen(ingest) == 2)
+        eventually(lambda: seen(ingest) == 2)
+    assert sorted(m.dedupe_id for m in stored(broker)) == ["1", "2"]
+
+
+@pytest.mark.parametrize("rival", ["publisher", "ingest"])
+def test_an_item_that_has_yet_to_commit_makes_a_duplicate(broker, server, schema, rival):
+    def store_again():
+        store(broker, trades(1), name="second") if rival == "ingest" else broker.publish("published", 0, dedupe_id=1)
+
+    broker.migrate()
+    server.sql(f"""
+        CREATE FUNCTION {schema}.pause() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
+        AS 'BEGIN PERFORM pg_advisory_xact_lock(17); RETURN NULL; END';
+        CREATE TRIGGER pause AFTER INSERT ON {schema}.ingest_id_log EXECUTE FUNCTION {schema}.pause()
+    """)
+    with ThreadPoolExecutor() as pool, closing(psycopg2.connect(server.dsn)) as holder:
+        holder.cursor().execute("SELECT pg_advisory_lock(17)")
+        first = pool.submit(store, broker, trades(1))
+        eventually(lambda: waiting_for_a_lock(server))
+        second = pool.submit(store_again)
+        eventually(lambda: second.done() or len(waiting_for_a_lock(server)) >= 2)
+    first.result(), second.result()
+    assert [m.dedupe_id for m in stored(broker)] == ["1"]
 
 
 def test_several_messages_of_an_item_their_own_ids_and_dead_letters(broker):

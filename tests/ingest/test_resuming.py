@@ -4,15 +4,16 @@ import json
 import signal
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
+import psycopg2
 import pytest
 
 from tests.ingest.support import events_of, ingest_of, resuming, seq, stored
 from tests.messaging.conftest import payloads, reaches
 from tests.support import eventually
 from tests.support.proxy import Proxy
-from wsqueue import Broker, DatabaseError, Fatal, Message
+from wsqueue import Broker, DatabaseError, Fatal, Message, WSQueueError
 from wsqueue.ingest.batcher import MAX_POSITION_FAILURES
 from wsqueue.testing import Disconnected, Feed
 
@@ -98,6 +99,40 @@ def test_the_ids_of_a_replaying_feed_expire_while_it_runs_and_when_it_is_forgott
         assert str(broker.checkpoint("feed")) in ids()
         assert broker.admin.forget_ingest("feed")
     assert (ids(), server.sql(f"SELECT * FROM {schema}.ingest_dedupe")) == (set(), [])
+
+
+def test_expired_batches_are_not_read_again_beside_an_old_snapshot(dsn, server, schema):
+    def one_batch_each(ws):
+        for n in range(100):
+            ws.send(n)
+            ws.recv()
+
+    with closing(psycopg2.connect(dsn)) as old, Broker(dsn, schema=schema, dedupe_window=0.001) as broker:
+        broker.migrate()
+        old.set_session("repeatable read")
+        old.cursor().execute("SELECT 1")
+        with Feed(one_batch_each) as feed:
+            ingest = ingest_of(broker, feed.url, transform=once, on_stored=lambda text: ingest.source.send(text))
+            with ingest:
+                eventually(lambda: ingest.stats()["stored"] == 100)
+    reads = f"SELECT idx_tup_read FROM pg_stat_user_indexes WHERE indexrelid = '{schema}.ingest_dedupe_clock'::regclass"
+    assert eventually(lambda: server.sql(f"{reads} AND idx_scan >= 100"))[0][0] < 500
+    assert server.sql(f"SELECT count(*) <= 11 FROM {schema}.ingest_dedupe") == [(True,)]
+
+
+def test_the_checkpoint_of_a_running_ingest_cannot_be_set(broker):
+    with Feed([1]) as feed, ingest_of(broker, feed.url, position=int):
+        reaches(broker, ready=1)
+        with pytest.raises(WSQueueError, match="'feed' is running"):
+            broker.set_checkpoint("feed", 0)
+    assert broker.checkpoint("feed") == 1
+
+
+def test_setting_the_checkpoint_deposes_a_leader_that_is_frozen(broker, server, schema):
+    broker.set_checkpoint("feed", 5)
+    server.sql(f"UPDATE {schema}.ingest SET leader = 1, lease = 0.001, beat = now() - interval '1 min'")
+    broker.set_checkpoint("feed", 0)
+    assert (broker.checkpoint("feed"), server.sql(f"SELECT leader FROM {schema}.ingest")) == (0, [(None,)])
 
 
 def test_while_a_feed_without_a_cursor_runs_its_ids_expire_as_any_others(dsn, schema):

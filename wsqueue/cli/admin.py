@@ -113,8 +113,6 @@ def checkpoint(name: str, text: str | None, forget: bool, yes: bool) -> None:
     if text is not None:
         value = codec.parse(text, "the value of --set")
         confirm.ask(f"Move the checkpoint of {name} from {now} to {json.dumps(value)}", yes)
-        if broker.admin.ingest_is_running(name):
-            raise CommandError(f"the ingest {name!r} is running, and would move it back; stop it first")
         broker.set_checkpoint(name, value)
         output.say(f"Moved the checkpoint of {name}.")
     elif not broker.admin.has_ingest(name):

@@ -334,7 +334,7 @@ class Broker(frontend.Displayable):
         return self.admin.checkpoint(checks.name("name", name))
 
     def set_checkpoint(self, name: str, value: Any) -> None:
-        """Set that position to any JSON value. The feed's next connection sees it, unless a batch comes first."""
+        """Set that position to any JSON value. Raises :class:`WSQueueError` while that ingest is running."""
         self.admin.set_checkpoint(checks.name("name", name), value)
 
 

@@ -7,20 +7,33 @@
 -- With item_id, an ingest whose feed cannot resume drops duplicates itself, and logs each batch's ids as one row. Its
 -- messages then need no rows in the table of dedupe ids, unless that table has to decide.
 
--- Deletes the dedupe ids of up to `most` batches that were stored before this reading of the ingest's clock.
-CREATE OR REPLACE FUNCTION wsqueue.expire_ingest_ids(feed text, before_clock float8, most integer) RETURNS void
-LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+-- The advisory lock that keeps a batch without such rows apart from publishers, who could not see its ids before its
+-- commit, nor it theirs. Whoever writes dedupe ids shares the lock. The batch takes it alone, or else writes rows too.
+-- Scopes share 1,024 locks, so that a transaction which publishes to many queues cannot fill the server's lock table.
+CREATE OR REPLACE FUNCTION wsqueue.dedupe_lock(scope text) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT (hashtext('wsqueue.dedupe')::bigint << 32) | (hashtext(scope) & 1023)
+$$;
+
+-- Deletes the dedupe ids of up to `most` batches that were stored between two readings of the ingest's clock. Returns
+-- the `since` of the next call, which is thus spared the deleted rows that an old transaction keeps in the index.
+CREATE OR REPLACE FUNCTION wsqueue.expire_ingest_ids(feed text, since float8, before_clock float8, most integer)
+RETURNS float8 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     old wsqueue.ingest_dedupe;
+    reached float8 := since;
 BEGIN
     FOR old IN
         DELETE FROM wsqueue.ingest_dedupe WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM wsqueue.ingest_dedupe WHERE name = feed AND clock < before_clock ORDER BY clock LIMIT most
+            SELECT ctid FROM wsqueue.ingest_dedupe
+            WHERE name = feed AND clock >= since AND clock < before_clock ORDER BY clock LIMIT most
         )) RETURNING *
     LOOP
         -- IS TRUE keeps the planner from reading all ids of the queue through the primary key.
         DELETE FROM wsqueue.dedupe WHERE expires = old.expires AND (queue = old.queue) IS TRUE;
+        reached := greatest(reached, old.clock);
     END LOOP;
+    RETURN reached;
 END
 $$;
 
@@ -96,6 +109,7 @@ DECLARE
     kept_for float8 := CASE WHEN keeps_ids THEN 100 * 365 * 86400::float8 ELSE dedupe_window END;
     scope text := wsqueue.dedupe_scope(into_queue, is_stream);
     needs_rows boolean := keeps_ids;
+    has_lock boolean := false;
     beside_another boolean;
 BEGIN
     SELECT * INTO feed_row FROM wsqueue.ingest WHERE name = feed AND leader = me FOR NO KEY UPDATE;
@@ -111,16 +125,22 @@ BEGIN
     IF keeps_ids AND NOT replays THEN
         feed_row.dedupe_clock := feed_row.dedupe_clock + greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0);
         feed_row.dedupe_clock_at := moment;
-        PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 100);
+        feed_row.ids_expired_to := wsqueue.expire_ingest_ids(feed, feed_row.ids_expired_to, feed_row.dedupe_clock - dedupe_window, 100);
+    END IF;
+    IF keeps_ids AND item_ids IS NOT NULL THEN
+        IF NOT replays AND NOT own_ids THEN
+            has_lock := pg_try_advisory_xact_lock(wsqueue.dedupe_lock(scope));
+        END IF;
+        IF NOT has_lock THEN  -- this waits for another ingest's batch, so that the next statement sees that ingest
+            PERFORM pg_advisory_xact_lock_shared(wsqueue.dedupe_lock(scope));
+        END IF;
     END IF;
     -- Beside another ingest with item ids, it stores as a publisher does: with rows, and checked against the logs.
     beside_another := keeps_ids AND item_ids IS NOT NULL AND EXISTS (
         SELECT FROM wsqueue.ingest WHERE id_scope = scope AND name <> feed AND beat > moment - make_interval(secs => dedupe_window)
     );
     IF keeps_ids AND item_ids IS NOT NULL AND NOT beside_another THEN
-        IF NOT replays AND NOT own_ids THEN
-            needs_rows := wsqueue.shares_ids(scope, item_ids);
-        END IF;
+        needs_rows := NOT has_lock OR wsqueue.shares_ids(scope, item_ids);
         -- For wsqueue.remember_ids.
         PERFORM set_config('wsqueue_transaction.ingest_ids', CASE WHEN needs_rows THEN 'rows' ELSE 'logged' END, true);
     END IF;
@@ -135,7 +155,7 @@ BEGIN
             + least(greatest(extract(epoch FROM moment - feed_row.dedupe_clock_at), 0), dedupe_window / 10);
         feed_row.dedupe_clock_at := moment;
         PERFORM wsqueue.track_ingest_ids(feed, scope, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001));
-        PERFORM wsqueue.expire_ingest_ids(feed, feed_row.dedupe_clock - dedupe_window, 10);
+        feed_row.ids_expired_to := wsqueue.expire_ingest_ids(feed, feed_row.ids_expired_to, feed_row.dedupe_clock - dedupe_window, 10);
     ELSIF beside_another THEN  -- an id that was found in a log has got a row all the same
         PERFORM wsqueue.track_ingest_ids(feed, scope, feed_row.dedupe_clock, moment + make_interval(secs => kept_for - 0.001));
     END IF;
@@ -145,7 +165,9 @@ BEGIN
         INSERT INTO wsqueue.ingest_id_log
         VALUES (beside_another, feed, feed_row.logged_ids, feed_row.dedupe_clock + dedupe_window, after_gap, item_ids);
         IF feed_row.logged_ids % 4096 < id_count THEN  -- not for each of a quiet feed's small batches
-            DELETE FROM wsqueue.ingest_id_log WHERE name = feed AND through < feed_row.logged_ids - ids_kept;
+            DELETE FROM wsqueue.ingest_id_log
+            WHERE name = feed AND through >= feed_row.log_start AND through < feed_row.logged_ids - ids_kept;
+            feed_row.log_start := greatest(feed_row.log_start, feed_row.logged_ids - ids_kept);
         END IF;
     END IF;
 
@@ -160,6 +182,7 @@ BEGIN
     SET batch = number, batch_stored = added, stored = stored + added, beat = clock_timestamp(), to_stream = is_stream,
         checkpoint = feed_row.checkpoint, shares_positions = shares_positions OR shared,
         dedupe_clock = feed_row.dedupe_clock, dedupe_clock_at = feed_row.dedupe_clock_at,
+        ids_expired_to = feed_row.ids_expired_to, log_start = feed_row.log_start,
         last_arrival = arrived, logged_ids = feed_row.logged_ids, id_scope = CASE WHEN item_ids IS NOT NULL THEN scope END,
         last_item_at = CASE WHEN added = 0 AND (cardinality(batches) > 0 OR only_repeats) THEN last_item_at
                             ELSE clock_timestamp() END

@@ -47,7 +47,7 @@ DECLARE
     answers json[] := '{}';
 BEGIN
     FOR r IN SELECT * FROM json_to_recordset(requests) listed (feed text, me bigint, leads boolean, status jsonb) LOOP
-        PERFORM wsqueue.record_status(r.feed, r.me, r.status);
+        PERFORM wsqueue.record_status(r.feed, r.me, r.leads, r.status);
         IF r.leads THEN
             answer := NULL;
             PERFORM FROM wsqueue.ingest WHERE name = r.feed AND leader = r.me FOR NO KEY UPDATE SKIP LOCKED;
@@ -86,7 +86,7 @@ BEGIN
     DELETE FROM wsqueue.ingest_tail WHERE name = feed;
     DELETE FROM wsqueue.ingest_id_log WHERE name = feed;
     DELETE FROM wsqueue.ingest_redrive WHERE name = feed;
-    PERFORM wsqueue.expire_ingest_ids(feed, 'infinity', NULL);
+    PERFORM wsqueue.expire_ingest_ids(feed, 0, 'infinity', NULL);
     RETURN true;
 END
 $$;

@@ -3,7 +3,7 @@
 -- The database keeps the time, so an outage of the feed goes on counting when a leader is restarted or replaced. It has
 -- tables of its own, because a busy leader's batches keep the ingest's row locked.
 
-CREATE OR REPLACE FUNCTION wsqueue.record_status(feed text, me bigint, status jsonb) RETURNS void
+CREATE OR REPLACE FUNCTION wsqueue.record_status(feed text, me bigint, leads boolean, status jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
@@ -14,7 +14,8 @@ DECLARE
     new_reconnects bigint;
 BEGIN
     SELECT * INTO i FROM wsqueue.ingest WHERE name = feed;
-    IF NOT FOUND OR status IS NULL THEN
+    -- A leader's last beat may come after it has resigned, and does not make it a standby.
+    IF NOT FOUND OR status IS NULL OR (leads AND i.leader IS DISTINCT FROM me) THEN
         RETURN;
     ELSIF i.leader IS DISTINCT FROM me THEN
         UPDATE wsqueue.ingest_standby SET connected = is_connected, beat = moment WHERE name = feed AND id = me;

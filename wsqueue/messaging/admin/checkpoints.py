@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from wsqueue.errors import WSQueueError
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin.base import AdminBase
 
+# A leader that only seems dead is deposed, or its next batch would move the checkpoint back.
 _SET = """
-INSERT INTO wsqueue.ingest (name, checkpoint) VALUES (%s, %s)
-ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint
-"""
-_RUNNING = """
-SELECT 1 FROM wsqueue.ingest WHERE name = %s AND leader IS NOT NULL AND NOT wsqueue.lapsed(beat, lease, presence)
+INSERT INTO wsqueue.ingest AS i (name, checkpoint) VALUES (%s, %s)
+ON CONFLICT (name) DO UPDATE SET checkpoint = excluded.checkpoint, leader = NULL, leader_name = NULL
+WHERE i.leader IS NULL OR wsqueue.lapsed(i.beat, i.lease, i.presence)
+RETURNING true
 """
 
 
@@ -22,7 +23,8 @@ class Checkpoints(AdminBase):
         return codec.loads(rows[0][0]) if rows and rows[0][0] is not None else None
 
     def set_checkpoint(self, name: str, value: Any) -> None:
-        self._database.query(_SET, (name, codec.dumps(value, "the checkpoint")))
+        if not self._database.query(_SET, (name, codec.dumps(value, "the checkpoint"))):
+            raise WSQueueError(f"the ingest {name!r} is running, and would move its checkpoint back; stop it first")
 
     def checkpoint_names(self) -> set[str]:
         return {
@@ -31,9 +33,6 @@ class Checkpoints(AdminBase):
 
     def has_ingest(self, name: str) -> bool:
         return bool(self._database.query("SELECT 1 FROM wsqueue.ingest WHERE name = %s", (name,)))
-
-    def ingest_is_running(self, name: str) -> bool:
-        return bool(self._database.query(_RUNNING, (name,)))
 
     def forget_ingest(self, name: str) -> bool:
         """Delete the ingest's record with its checkpoint, unless it is running. Returns whether it was deleted."""

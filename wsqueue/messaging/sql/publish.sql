@@ -35,6 +35,7 @@ BEGIN
     IF ingest_ids = 'logged' THEN
         RETURN NULL;
     END IF;
+    PERFORM pg_advisory_xact_lock_shared(wsqueue.dedupe_lock(into_queue));
     -- In sorted order, so that two publishers cannot wait for each other.
     WITH remembered AS (
         INSERT INTO wsqueue.dedupe AS d

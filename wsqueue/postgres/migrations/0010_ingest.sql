@@ -4,6 +4,7 @@ ALTER TABLE wsqueue.ingest
     ADD term bigint NOT NULL DEFAULT 0,                   -- counts the changes of leader
     ADD shares_positions boolean NOT NULL DEFAULT false,  -- the feed has sent two frames with one position
     ADD dedupe_clock float8 NOT NULL DEFAULT 0,           -- the seconds for which it has been storing messages
+    ADD ids_expired_to float8 NOT NULL DEFAULT 0,         -- by that clock, no earlier batch is left in ingest_dedupe
     ADD dedupe_clock_at timestamptz;                      -- when this leader last advanced that clock
 
 -- Items that were stored after the checkpoint, and that a resumed feed will therefore send again.
@@ -36,6 +37,7 @@ ALTER TABLE wsqueue.ingest
     ADD led_at timestamptz,
     ADD id_scope text COLLATE "C",              -- the dedupe scope of the latest batch, if it logged its ids
     ADD logged_ids bigint NOT NULL DEFAULT 0,
+    ADD log_start bigint NOT NULL DEFAULT 0,    -- no row of ingest_id_log has a lower `through`
     ADD offer text,                             -- while the lead is on offer: 'cut', or 'reconnected'
     ADD cut_at timestamptz,                     -- when the connection ended that led to the latest offer
     ADD cut_blamed boolean NOT NULL DEFAULT false,
