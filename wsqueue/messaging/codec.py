@@ -12,7 +12,7 @@ import re
 from array import array
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate, repeat
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import msgspec
@@ -29,7 +29,6 @@ _PLAIN_DEPTH = 32  # a walk takes more of the caller's stack than the parser doe
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
-_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 # Python can be set to refuse integers of over 640 digits. Every 20th character of such an integer makes 32 digits.
 _DIGIT_STRIDE = 20
@@ -153,25 +152,38 @@ def is_value_of(text: str, value: object) -> bool:
         return False
 
 
-def _is_plain(value: object, levels: int) -> bool:
-    """Whether the value has exactly JSON's own types, and no more than ``levels`` of nesting."""
-    if type(value) is dict and levels:
-        for key, item in value.copy().items():  # another thread may be changing it
-            if type(key) is not str or not (type(item) in _SCALARS or _is_plain(item, levels - 1)):
+def _is_plain(value: Any, levels: int) -> bool:
+    """Whether the value has exactly JSON's own types, no NaN or infinity, and at most ``levels`` of nesting.
+
+    This is the largest cost of a bulk publish, so the most common types are tested first.
+    """
+    if type(value) is dict:
+        value = value.copy()  # another thread may be changing it
+        for key in value:
+            if type(key) is not str:
                 return False
-        return True
-    if type(value) is list and levels:
-        return _SCALARS.issuperset(map(type, value)) or all(map(_is_plain, value, repeat(levels - 1)))
-    return type(value) in _SCALARS
+        value = value.values()
+    elif type(value) is not list:
+        value = (value,)
+    for item in value:
+        if type(item) is str or type(item) is int:
+            continue
+        if type(item) is float:
+            if item - item:  # NaN, unless the item is finite
+                return False
+        elif type(item) is dict or type(item) is list:
+            if levels == 1 or not _is_plain(item, levels - 1):
+                return False
+        elif item is not None and type(item) is not bool:
+            return False
+    return True
 
 
 def dumps(value: object, what: str = _PAYLOAD) -> str:
     """JSON text from which an equal value comes back. Only a payload may be a model."""
     try:
         if _is_plain(value, _PLAIN_DEPTH) and len(data := _encode(value)) <= MAX_BYTES:
-            text = data.decode()
-            if "null" not in text or _decode(data) == value:  # msgspec writes NaN and the infinities as null
-                return text
+            return data.decode()
     except _DECLINED:
         pass
     return _standard_dumps(value, what)
