@@ -7,14 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wsqueue import Broker, Message
+from wsqueue import Message
 from wsqueue.ingest.batcher import Batcher
 from wsqueue.ingest.checkpoint import CheckpointTracker
 from wsqueue.ingest.converter import Converter
+from wsqueue.messaging import codec
 from wsqueue.messaging.row import DEDUPE_ID, PAYLOAD
 from wsqueue.websocket.chunk import Chunk
-
-PUBLISHER = Broker("").publisher
 
 
 class Saved:
@@ -22,7 +21,7 @@ class Saved:
 
     def __init__(self, transform=None, shared=False):
         self.text, self.shared, self.tail, self.ids, self.payloads = None, shared, [], set(), []
-        self._batcher = Batcher("feed", Converter(PUBLISHER, transform, None), lambda item: item["at"])
+        self._batcher = Batcher("feed", Converter(codec.dumps, transform, None), lambda item: item["at"])
 
     @property
     def checkpoint(self):

@@ -160,7 +160,7 @@ def test_an_iterator_may_reuse_one_payload(broker):
 @example([Message("a", {"n": 1}, key="k", dedupe_id="d", priority=2, schema_version=3)] * 4, 3, 14)
 def test_records_are_made_up_to_a_count_or_a_size(messages, max_count, max_bytes):
     encoder, remaining = Encoder(Codec(None, None)), iter(messages)
-    records = encoder.records(remaining, max_count, max_bytes)
+    records = list(encoder.records(remaining, max_count, max_bytes))
     rest = list(remaining)
     assert records + list(map(encoder.record, rest)) == list(map(encoder.record, messages))
     assert len(records) <= max_count and sum(map(size_of, records[:-1])) < max_bytes

@@ -10,7 +10,7 @@ import pytest
 from tests.messaging.conftest import drain, fail, payloads, reaches
 from tests.support import eventually
 from wsqueue import Consumer, Message
-from wsqueue.messaging.row import make_record
+from wsqueue.messaging.row import RecordList, make_record
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def pause_in(server, schema, conn):
 def store_as_an_ingest(broker, *items):
     """Stores messages of one key in one batch. None stands for a dead letter."""
     records = [make_record(str(item or 0), False, "t", "k", None, error=None if item else "bad") for item in items]
-    arguments, values = broker.publisher.arguments("default", records, brief=True)
+    arguments, values = broker.publisher.arguments("default", RecordList(records), brief=True)
     broker.database.query(f"SELECT wsqueue.store({arguments})", values)
 
 

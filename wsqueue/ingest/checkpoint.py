@@ -45,7 +45,7 @@ class CheckpointUpdate(NamedTuple):
 
 def check_position(position: Any) -> Any:
     """The position as the JSON value that is saved. Raises ``SerializationError`` if there is none."""
-    if _is_scalar(position):
+    if (type(position) is int and position.bit_length() < 64) or _is_scalar(position):  # the usual one, without a call
         return position
     if isinstance(position, tuple):
         position = list(position)

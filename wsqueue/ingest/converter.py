@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat
 from typing import Any
 
 from wsqueue.core import checks
 from wsqueue.messaging import codec
 from wsqueue.messaging.message import Key, Message, check_key
-from wsqueue.messaging.publisher import Publisher
-from wsqueue.messaging.row import DEDUPE_ID, PAYLOAD, Record, make_record
+from wsqueue.messaging.row import DEDUPE_ID, PAYLOAD, Record, RecordList, make_record
 from wsqueue.websocket.identity import DUPLICATE
 
 DEFAULT_TYPE = "websocket.message"
@@ -27,8 +25,10 @@ class Arrival:
 
 
 class Converter:
-    def __init__(self, publisher: Publisher, transform: Transform | None, key: Callable[[Any], Key | None] | None):
-        self._encode, self._record = publisher.encode, publisher.record
+    def __init__(
+        self, dumps: Callable[[Any], str], transform: Transform | None, key: Callable[[Any], Key | None] | None
+    ):
+        self._dumps = dumps
         self._transform = checks.optional_function("transform", transform)
         self._key = checks.optional_function("key", key)
         #: Whether :meth:`convert_named` has met a message with a ``dedupe_id`` of its own.
@@ -41,7 +41,7 @@ class Converter:
             key = None if self._key is None else self.key_of(item)
             if isinstance(item, str):
                 return [make_record(as_json(item), False, DEFAULT_TYPE, key, arrival.json)]
-            return [make_record(*self._encode(item), DEFAULT_TYPE, key, arrival.json)]
+            return [make_record(*codec.encode(item, self._dumps), DEFAULT_TYPE, key, arrival.json)]
         if (result := self._transform(item)) is None:
             return []
         records = []
@@ -56,7 +56,7 @@ class Converter:
                     )
                 own = message.metadata
                 metadata = codec.dumps(arrival.fields | own, "the metadata") if own else arrival.json
-                records.append(self._record(message, message.key or self.key_of(item), metadata))
+                records.append(message.as_record(self._dumps, message.key or self.key_of(item), metadata))
         except Exception:
             if isinstance(message, Message) and message.key:
                 keys.append(message.key)
@@ -75,17 +75,14 @@ class Converter:
                 records[index] = (*record[:DEDUPE_ID], f"{id}#{index + 1}" if index else id, *record[DEDUPE_ID + 1 :])
         return records
 
-    def convert_texts(self, items: list[Any], arrival: Arrival, ids: list[str | None] | None) -> list[Record] | None:
+    def convert_texts(self, items: list[Any], arrival: Arrival, ids: list[str | None] | None) -> RecordList | None:
         """One record for each item, all at once, if no callback has a say and every item is JSON text."""
         if self._has_callbacks or (ids and DUPLICATE in ids):
             return None
         if set(map(type, items)) != {str} or not codec.surely_json(items):
             return None
-        columns: list[Iterable[Any]] = [*map(repeat, make_record("", False, DEFAULT_TYPE, None, arrival.json))]
-        columns[PAYLOAD] = items
-        if ids:
-            columns[DEDUPE_ID] = ids
-        return list(zip(*columns, strict=False))
+        model = make_record("", False, DEFAULT_TYPE, None, arrival.json)
+        return RecordList.like(model, {PAYLOAD: items, DEDUPE_ID: ids} if ids else {PAYLOAD: items})
 
     def key_of(self, item: object) -> str | None:
         key = None if self._key is None else self._key(item)

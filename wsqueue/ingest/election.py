@@ -15,7 +15,7 @@ from wsqueue.ingest.checkpoint import CheckpointUpdate
 from wsqueue.ingest.id_log import IdLogEntry
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.ingest.status import StatusReports
-from wsqueue.messaging.row import Record
+from wsqueue.messaging.row import RecordList
 from wsqueue.postgres import heartbeat
 from wsqueue.postgres.connections import TIMEOUT, InternalConnection, SqlError, Statement
 
@@ -145,7 +145,7 @@ class Election:
         return self._database.query(sql, values, via=self._database.services, timeout=heartbeat.BEAT_TIMEOUT)[0]
 
     def prepare(
-        self, records: list[Record], update: CheckpointUpdate, entry: IdLogEntry, *, arrived: float, only_repeats: bool
+        self, records: RecordList, update: CheckpointUpdate, entry: IdLogEntry, *, arrived: float, only_repeats: bool
     ) -> Statement:
         """The next batch, ready for :meth:`stage`. The one before may still be under way."""
         settings = self._settings

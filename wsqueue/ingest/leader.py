@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from itertools import groupby, repeat
-from operator import attrgetter, countOf, itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 from wsqueue.core import checks
@@ -200,11 +200,8 @@ class Leader:
         except DatabaseUnavailable:
             self._commit()  # on a full server, that batch may have the only connection
             [(known,)] = self._query(sql, *scope, ids)
-        return (
-            {*known, *{record[DEDUPE_ID] for record in self._sent.records}.intersection(ids)}
-            if self._sent
-            else set(known)
-        )
+        under_way = self._sent.records.column(DEDUPE_ID) if self._sent else []
+        return {*known, *set(ids).intersection(under_way)}
 
     def _commit(self) -> None:
         """Wait for the staged batch to commit, and send it again for as long as the database is away."""
@@ -215,7 +212,7 @@ class Leader:
         if lost:
             self._report.batches_lost(lost)
         arrived = self._release(len(batch.items))
-        dead = len(batch.records) - countOf(map(itemgetter(ERROR), batch.records), None)
+        dead = len(batch.records) - batch.records.column(ERROR).count(None)
         repeats = filter(itemgetter(REPEAT), batch.marks)
         duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in repeats)
         duplicates += self._skipped

@@ -10,7 +10,7 @@ from wsqueue.errors import Fatal, WSQueueError
 from wsqueue.ingest.letters import OpenedLetter, open_letter
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.messaging.message import describe
-from wsqueue.messaging.row import Record
+from wsqueue.messaging.row import RecordList
 from wsqueue.websocket.buffer import BufferReader
 from wsqueue.websocket.callbacks import retry_delay
 from wsqueue.websocket.connection import RedriveConnection
@@ -73,7 +73,7 @@ class Redriver:
         [(stored,)] = self._database.query(f"SELECT wsqueue.replace_letter({id}, {to_stream}, {arguments})", values)
         return RedriveResult() if stored is None else RedriveResult(stored, len(records) - stored)
 
-    def _convert(self, letter: OpenedLetter) -> list[Record]:
+    def _convert(self, letter: OpenedLetter) -> RecordList:
         if letter.holds == "excerpt":
             raise WSQueueError("it cannot be redriven, because only an excerpt of it could be kept; discard it")
         items = [letter.content]
@@ -83,4 +83,5 @@ class Redriver:
                 if index >= len(items):
                     raise WSQueueError(f"it is item {index + 1} of its message, and on_frame now gives {len(items)}")
                 items = [items[index]]
-        return [record for item in items for record in self._settings.converter.convert(item, letter.arrival, [])]
+        convert = self._settings.converter.convert
+        return RecordList(record for item in items for record in convert(item, letter.arrival, []))

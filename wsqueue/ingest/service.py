@@ -66,7 +66,7 @@ class Ingest(Service):
                 "with standby='connected', the source needs overflow='block', or it would drop the backlog"
             )
         event_time = checks.optional_function("event_time", event_time)
-        converter = Converter(broker.publisher, transform, key)
+        converter = Converter(broker.codec.dumps, transform, key)
         position = checks.optional_function("position", position)
         on_stored = checks.optional_function("on_stored", on_stored)
         self._settings = IngestSettings(

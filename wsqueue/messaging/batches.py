@@ -9,7 +9,19 @@ from operator import truediv
 from typing import Any
 
 from wsqueue.messaging import codec
-from wsqueue.messaging.row import DEDUPE_ID, ERROR, ID, KEY, METADATA, PAYLOAD, PRIORITY, RECORD_COLUMNS, TENANT, Record
+from wsqueue.messaging.row import (
+    DEDUPE_ID,
+    ERROR,
+    ID,
+    KEY,
+    METADATA,
+    PAYLOAD,
+    PRIORITY,
+    RECORD_COLUMNS,
+    TENANT,
+    Record,
+    RecordList,
+)
 from wsqueue.postgres.connections import Row
 
 #: Fewer messages than this are cheaper as rows.
@@ -20,19 +32,17 @@ MIN_SHARED_BLOCK = 64
 BLOCK_MESSAGES = 500
 BLOCK_BYTES = 2**20
 
-Columns = list[tuple[Any, ...]]
 Run = tuple[int, int, bool]  # where some records start and stop, and whether to pack them
 
 _SEPARATOR = "\x1e"
 _JOINED = (PAYLOAD, METADATA)  # long and full of quotes, so JSON arrays of them would be slow on both sides
 
 
-def to_sql(records: list[Record], *, may_pack: bool, shared: bool = False) -> tuple[str, dict[str, Any]]:
+def to_sql(records: RecordList, *, may_pack: bool, shared: bool = False) -> tuple[str, dict[str, Any]]:
     """An expression of the type ``wsqueue.batch[]``, and the values for its named placeholders."""
-    columns = list(zip(*records, strict=True))
-    if columns and any(columns[DEDUPE_ID]):
-        columns = list(zip(*_first_of_each_id(records), strict=True))
-    count, least = len(columns[PAYLOAD]) if columns else 0, MIN_SHARED_BLOCK if shared else MIN_BLOCK
+    if any(records.column(DEDUPE_ID)):
+        records = _first_of_each_id(records)
+    count, least = len(records), MIN_SHARED_BLOCK if shared else MIN_BLOCK
     values: dict[str, Any] = {}
 
     def placeholder(text: str | None) -> str:
@@ -43,8 +53,8 @@ def to_sql(records: list[Record], *, may_pack: bool, shared: bool = False) -> tu
 
     rows = [
         f"ROW({stop - start}, {pack}, NULL, NULL,"
-        f" {', '.join(map(placeholder, _fields([each[start:stop] for each in columns], pack)))})::wsqueue.batch"
-        for start, stop, pack in (_split(columns, least) if may_pack and count >= least else [(0, count, False)])
+        f" {', '.join(map(placeholder, _fields(records, start, stop, pack)))})::wsqueue.batch"
+        for start, stop, pack in (_split(records, least) if may_pack and count >= least else [(0, count, False)])
         if stop > start
     ]
     return f"ARRAY[{', '.join(rows)}]::wsqueue.batch[]", values
@@ -70,56 +80,59 @@ def from_block(block: Row, *more: object) -> tuple[Iterable[Row], Sequence[int]]
     return wanted, [row[ID] for row in wanted]
 
 
-def _first_of_each_id(records: list[Record]) -> list[Record]:
+def _first_of_each_id(records: RecordList) -> RecordList:
+    ids = list(filter(None, records.column(DEDUPE_ID)))
+    if len(set(ids)) == len(ids):
+        return records
     firsts: dict[object, Record] = {}
     for place, record in enumerate(records):
         firsts.setdefault(record[DEDUPE_ID] or place, record)
-    return list(firsts.values())
+    return RecordList(firsts.values())
 
 
-def _split(columns: Columns, least: int) -> Iterator[Run]:
+def _split(records: RecordList, least: int) -> Iterator[Run]:
     """A block has one priority, no error and no tenant."""
-    deciding = [columns[PRIORITY], columns[ERROR], columns[TENANT]]
-    count = len(columns[PAYLOAD])
-    lengths: Iterable[int] = [count]
+    _, errors, tenants = deciding = [records.column(index) for index in (PRIORITY, ERROR, TENANT)]
+    lengths: Iterable[int] = [len(records)]
     if not all(map(_is_uniform, deciding)):
         lengths = (len(list(group)) for _, group in groupby(zip(*deciding, strict=True)))
     loose = 0  # where the records begin that are in no block
     for start, stop in pairwise(accumulate(lengths, initial=0)):
-        if stop - start >= least and columns[ERROR][start] is None and columns[TENANT][start] is None:
+        if stop - start >= least and errors[start] is None and tenants[start] is None:
             yield loose, start, False
-            yield from _blocks(columns, start, stop)
+            yield from _blocks(records, start, stop)
             loose = stop
-    yield loose, count, False
+    yield loose, len(records), False
 
 
-def _blocks(columns: Columns, start: int, stop: int) -> Iterator[Run]:
+def _blocks(records: RecordList, start: int, stop: int) -> Iterator[Run]:
     parts = math.ceil((stop - start) / BLOCK_MESSAGES)
     if parts == 1:
-        size = sum(map(len, columns[PAYLOAD][start:stop])) + sum(map(len, filter(None, columns[METADATA][start:stop])))
+        size = sum(sum(map(len, filter(None, records.column(index, start, stop)))) for index in _JOINED)
         parts = max(1, math.ceil(size / BLOCK_BYTES))
     step = math.ceil((stop - start) / parts)
     if parts == 1 or step < MIN_BLOCK:
         yield start, stop, step >= MIN_BLOCK
         return
     for first in range(start, stop, step):
-        yield from _blocks(columns, first, min(first + step, stop))  # again, because the sizes may be uneven
+        yield from _blocks(records, first, min(first + step, stop))  # again, because the sizes may be uneven
 
 
 def _is_uniform(column: Sequence[Any]) -> bool:
     return column.count(column[0]) == len(column)
 
 
-def _fields(columns: Columns, pack: bool) -> list[str | None]:
+def _fields(records: RecordList, start: int, stop: int, pack: bool) -> list[str | None]:
     """The fields of one ``wsqueue.batch``, from ``common`` on."""
     common: dict[str, Any] = {}
     fields: list[str | None] = []
-    for index, column in enumerate(columns):
+    for index, name in enumerate(RECORD_COLUMNS):
+        column = records.column(index, start, stop)
         first = column[0]
         shareable = index != PAYLOAD and (first is None or not (index == DEDUPE_ID or (index == KEY and pack)))
         if shareable and _is_uniform(column):
             if first is not None:
-                common[RECORD_COLUMNS[index]] = first
+                common[name] = first
             fields.append(None)
         elif index == PAYLOAD:
             fields.append(_SEPARATOR.join(column))

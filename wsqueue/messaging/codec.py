@@ -229,6 +229,11 @@ def to_bytes(text: str) -> bytes:
     return msgspec.convert(text, bytes)  # three times as fast as the base64 module
 
 
+def encode(payload: object, dumps: Callable[[Any], str]) -> tuple[str, bool]:
+    """The payload as it is stored, and whether it is bytes."""
+    return (from_bytes(payload), True) if isinstance(payload, (bytes, bytearray)) else (dumps(payload), False)
+
+
 class Codec:
     """A broker's ``dumps`` and ``loads``."""
 

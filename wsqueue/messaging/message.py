@@ -171,15 +171,23 @@ class Message:
     def payload(self, value: Any) -> None:
         self._payload = value
 
-    def unedited_text(self) -> str | None:
-        """The text that was given to :meth:`from_json`, unless the payload has been changed since.
+    def as_record(self, dumps: Callable[[Any], str], key: str | None = None, metadata: str | None = None) -> Record:
+        """Raises ``SerializationError`` if it cannot be stored. ``key`` and ``metadata`` replace its own.
 
         :meta private:
         """
-        text = self.json_text
-        if text is None or self._payload is _Unparsed or codec.is_value_of(text, self._payload):
-            return text
-        return None
+        if metadata is None and self.metadata:
+            metadata = codec.dumps(self.metadata, "the metadata")
+        payload, text, is_bytes = self._payload, self.json_text, False
+        if text is None or not (payload is _Unparsed or codec.is_value_of(text, payload)):
+            if type(payload) is dict:
+                text = dumps(payload)
+            else:
+                text, is_bytes = codec.encode(payload, dumps)
+        return (
+            text, is_bytes, self.type, key or self.key, metadata,
+            self.dedupe_id, self.priority, self.schema_version, None, self.tenant,
+        )  # fmt: skip
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):

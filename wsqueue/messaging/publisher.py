@@ -17,7 +17,7 @@ from wsqueue.messaging import batches, drivers
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Publishable
 from wsqueue.messaging.middleware import MiddlewareChain
-from wsqueue.messaging.row import Record
+from wsqueue.messaging.row import RecordList
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
 from wsqueue.messaging.transactions.block import savepoint
@@ -49,13 +49,13 @@ def _due(delay: Delay) -> Sql:
     return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
 
 
-def _chunks(encoder: Encoder, messages: Iterable[Publishable]) -> Iterator[list[Record]]:
+def _chunks(encoder: Encoder, messages: Iterable[Publishable]) -> Iterator[RecordList]:
     remaining = chain(messages)  # never asks an iterator again once it has ended
     while chunk := encoder.records(remaining, CHUNK_MESSAGES, CHUNK_BYTES):
         yield chunk
 
 
-def _look_ahead(chunks: Iterator[list[Record]]) -> tuple[Iterator[list[Record]], bool]:
+def _look_ahead(chunks: Iterator[RecordList]) -> tuple[Iterator[RecordList], bool]:
     """The same chunks, and whether there are several."""
     first = list(islice(chunks, 2))
     return chain(iter(first), chunks), len(first) > 1  # a spent iterator lets go of its list
@@ -72,11 +72,10 @@ class Publisher:
         self.orphans = Orphans(database)
         self._encoder = encoder
         self._middleware = MiddlewareChain(settings.middleware)
-        self.encode = encoder.encode
         self.record = encoder.record
 
     def arguments(
-        self, name: str, records: list[Record], *, brief: bool, may_pack: bool = True, to_stream: bool = False
+        self, name: str, records: RecordList, *, brief: bool, may_pack: bool = True, to_stream: bool = False
     ) -> Sql:
         """Five arguments for ``wsqueue.store`` or ``wsqueue.append``. ``brief`` says that it commits at once."""
         expression, fields = batches.to_sql(records, may_pack=may_pack, shared=to_stream)
@@ -110,7 +109,7 @@ class Publisher:
             )
         brief = not several and (raw is None or not drivers.in_transaction(raw))
 
-        def statement(chunk: list[Record]) -> Sql:
+        def statement(chunk: RecordList) -> Sql:
             arguments, values = self.arguments(
                 queue, chunk, brief=brief, may_pack=not due_values, to_stream=bool(declared_in)
             )

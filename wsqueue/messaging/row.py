@@ -6,6 +6,9 @@ places, followed by those that the database adds. Plain tuples are several times
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from operator import iadd
 from typing import Any
 
 Record = tuple[Any, ...]
@@ -25,6 +28,7 @@ ID, ATTEMPTS, DEFERRALS, PUBLISHED_AT, STATE, QUEUED_AT, DUE, ERRORS, FINISHED_A
     len(RECORD_COLUMNS), len(COLUMNS)
 )
 
+_WIDTH = len(RECORD_COLUMNS)
 _DEFAULT_EXPRESSIONS = {"published_at": "date_part('epoch', coalesce(published_at, queued_at))"}
 
 
@@ -53,3 +57,39 @@ def make_record(
 def size_of(record: Record) -> int:
     """About how many bytes a record or a row holds."""
     return len(record[PAYLOAD]) + len(record[METADATA] or "")
+
+
+class RecordList:
+    """Many records in one flat list. A column is then a slice, and the garbage collector has no tuples to visit."""
+
+    __slots__ = ("fields",)
+
+    def __init__(self, records: Iterable[Record] = ()):
+        #: The fields of each record in turn. ``fields += record`` appends a record.
+        self.fields: list[Any] = reduce(iadd, records, [])
+
+    @classmethod
+    def like(cls, model: Record, columns: dict[int, list[Any]]) -> RecordList:
+        """Records that differ from the model only in these columns, which include the payloads."""
+        records = cls()
+        records.fields = [*model] * len(columns[PAYLOAD])
+        for index, values in columns.items():
+            records.fields[index::_WIDTH] = values
+        return records
+
+    def __len__(self) -> int:
+        return len(self.fields) // _WIDTH
+
+    def __iter__(self) -> Iterator[Record]:
+        return zip(*[iter(self.fields)] * _WIDTH, strict=True)
+
+    def column(self, index: int, start: int = 0, stop: int | None = None) -> list[Any]:
+        """One field of each record from ``start`` up to ``stop``."""
+        return self.fields[start * _WIDTH + index : None if stop is None else stop * _WIDTH : _WIDTH]
+
+    def split_off(self, start: int) -> RecordList:
+        """Remove the records from this one on, and return them."""
+        rest = RecordList()
+        rest.fields = self.fields[start * _WIDTH :]
+        del self.fields[start * _WIDTH :]
+        return rest
