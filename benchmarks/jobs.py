@@ -53,6 +53,22 @@ def take_turns(trial, tenants):
             return {"rate": trial.count / (time.perf_counter() - began)}
 
 
+def among_resting(trial, calls=100):
+    """The seconds from publishing a tenant's job until ``process`` has handled it, while the trial's count rest."""
+    with Broker(trial.dsn) as broker:
+        broker.publish_many(Message("t", n, tenant=n % trial.count) for n in range(3 * trial.count))
+        broker.database.query(
+            "INSERT INTO wsqueue.tenant_rest SELECT 'default', n - 1, now() + '1 hour' FROM generate_series(1, %s) n",
+            [trial.count],
+        )
+        began = time.perf_counter()
+        for n in range(calls):
+            broker.publish("t", n, tenant=f"awake {n}")
+            if broker.process("default", lambda message: None) != 1:
+                raise Failed("the job was not handled")
+        return {"seconds": (time.perf_counter() - began) / calls}
+
+
 def small_tenants(trial, large, limit):
     """The median wait of a small tenant's one job, behind the backlogs of ``large`` tenants, with default settings."""
     waits = []
@@ -99,6 +115,11 @@ BENCHMARKS = [
         "tenants",
         {"10,000": Trial(take_turns, 50_000, {"tenants": 10_000}), "ten": Trial(take_turns, 50_000, {"tenants": 10})},
         [Row("Consume with 10,000 tenants", "10,000", against=("ten",), floor=0.5)],
+    ),
+    Benchmark(
+        "resting",
+        {"10,000": Trial(among_resting, 10_000), "ten": Trial(among_resting, 10)},
+        [Row("A job among 10,000 resting tenants", "10,000", ("ten",), figure="seconds", unit=MILLISECONDS, floor=0.5)],
     ),
     Benchmark(
         "fairness",

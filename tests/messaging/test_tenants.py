@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import psycopg2
 import pytest
 
 from tests.messaging.conftest import drain, payloads, reaches, rows_read
@@ -123,6 +124,59 @@ def test_those_between_resting_tenants_get_their_turns(broker, server, schema):
         [awake, names[:2] + names[3:]],
     )
     assert [message.tenant for message in drain(broker)] == awake * 2
+
+
+@pytest.fixture
+def crowd(broker, server, schema):
+    """A thousand tenants with two messages each. All but "500" rest for an hour."""
+    # Or a stalled test would outlast the shortlist.
+    broker.database.query(
+        "CREATE OR REPLACE FUNCTION wsqueue.shortlist_lifetime() RETURNS interval"
+        " LANGUAGE sql IMMUTABLE AS $$ SELECT interval '10 min' $$"
+    )
+    broker.publish_many(Message("t", 0, tenant=n % 1000) for n in range(2000))
+    server.sql(
+        f"INSERT INTO {schema}.tenant_rest SELECT 'default', n, now() + '1 hour' FROM generate_series(0, 999) n"
+        " WHERE n <> 500"
+    )
+
+
+def test_a_claim_does_not_visit_a_crowd_of_resting_tenants_again(broker, server, schema, crowd):
+    assert tenants(drain(broker)) == "500500"
+    broker.publish("t", 0, tenant="new")
+    turns = f"SELECT {schema}.take_turns(q, '({{}},{{}},{{}},,f)', 0, 4, '{{}}', NULL, NULL, '') FROM {schema}.queue q"
+    assert 0 < rows_read(server, f"{schema}.message", f"SELECT {schema}.pin_plans(); {turns}") < 20
+
+
+@pytest.mark.parametrize("count", [1, 70])
+def test_among_a_crowd_of_resting_tenants_no_message_is_overlooked(broker, server, schema, dsn, crowd, count):
+    def reject(message):
+        raise Reject
+
+    stream = broker.stream("s", retain=600)
+    stream.publish_many(Message("t", n, tenant="replayed") for n in range(count))
+    broker.publish_many(Message("t", n, tenant="redriven") for n in range(count))
+    broker.publish("t", 0, tenant="due", delay=3600)
+    throttled = broker.publish("t", 0, tenant="7", delay=3600)
+    server.sql(f"UPDATE {schema}.tenant_rest SET until = now() + '5 min' WHERE tenant = '8'")
+    broker.process("default", reject, limit=count + 2)
+    with closing(psycopg2.connect(dsn)) as conn:
+        broker.publish("t", 0, tenant="slow", conn=conn)
+        broker.database.query("SELECT wsqueue.drop_shortlists('default')")
+        assert drain(broker) == []
+        conn.commit()
+    for expected, act in [
+        ({"slow": 1}, lambda: None),
+        ({"8": 2}, lambda: server.sql(f"DELETE FROM {schema}.tenant_rest WHERE tenant = '8'")),
+        ({"new": 1}, lambda: broker.publish("t", 0, tenant="new")),
+        ({"due": 1}, lambda: broker.retry_now("default", [throttled - 1])),
+        ({"redriven": count, "500": 2}, lambda: broker.redrive("default")),
+        ({"7": 3}, lambda: broker.retry_now("default", [throttled])),
+        ({"replayed": count}, lambda: stream.subscribe("default", since="earliest")),
+    ]:
+        assert server.sql(f"SELECT tenants IS NOT NULL FROM {schema}.tenant_shortlist") == [(True,)]
+        act()
+        assert Counter(message.tenant for message in drain(broker)) == expected
 
 
 def test_a_rest_ends_by_itself_and_drain_does_not_wait_for_it(broker):

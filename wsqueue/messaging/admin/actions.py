@@ -14,6 +14,7 @@ from wsqueue.messaging.publisher import Publisher
 
 _SKIP_AHEAD = f"""
 DELETE FROM wsqueue.tenant_rest WHERE queue = %(queue)s;
+SELECT wsqueue.drop_shortlists(%(queue)s);
 WITH waiting AS (
     SELECT id, due FROM wsqueue.message WHERE {SET_ASIDE} AND state IN ('delayed', 'retry') AND NOT EXISTS (
         SELECT FROM unnest(%(types)s::text[], %(after)s::int8[], %(up_to)s::int8[]) spared (of_type, after, up_to)

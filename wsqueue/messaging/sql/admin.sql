@@ -26,8 +26,9 @@ DECLARE
     dead bigint[] := wsqueue.select_idle(of_queue, ids, '{dead}');
 BEGIN
     ids := wsqueue.redrive_to_ingests(dead);
-    UPDATE wsqueue.message SET attempts = 0, deferrals = 0, crashes = 0, error = NULL WHERE id = ANY (ids) AND queue = of_queue;
-    PERFORM wsqueue.restore(of_queue, ids);
+    UPDATE wsqueue.message SET state = 'ready', due = NULL, woken = true, attempts = 0, deferrals = 0, crashes = 0, error = NULL
+    WHERE id = ANY (ids) AND queue = of_queue;
+    PERFORM wsqueue.come_back(of_queue, ids), wsqueue.unpark_behind(of_queue, ids);
     RETURN cardinality(dead);
 END
 $$;
@@ -42,6 +43,9 @@ BEGIN
     UPDATE wsqueue.message SET due = least(due, moment) WHERE id = ANY (ids) AND queue = of_queue;
     DELETE FROM wsqueue.tenant_rest
     WHERE queue = of_queue AND tenant = ANY (ARRAY(SELECT tenant FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue));
+    IF FOUND THEN
+        PERFORM wsqueue.drop_shortlists(of_queue);
+    END IF;
     RETURN cardinality(ids);
 END
 $$;

@@ -287,7 +287,7 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.make_way(of_queue text, lowest bigint, keyed_entries boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM wsqueue.lower_floors(of_queue, lowest), wsqueue.notify('queue:' || of_queue);
+    PERFORM wsqueue.lower_floors(of_queue, lowest), wsqueue.drop_shortlists(of_queue), wsqueue.notify('queue:' || of_queue);
     IF keyed_entries THEN
         UPDATE wsqueue.message SET searched_to = NULL WHERE queue = of_queue AND id = ANY (ARRAY(
             SELECT id FROM wsqueue.message WHERE queue = of_queue AND state = 'ready' AND searched_to > lowest

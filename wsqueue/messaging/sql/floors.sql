@@ -105,7 +105,7 @@ DECLARE
     back record := wsqueue.ready_among(of_queue, row_ids || (SELECT returned FROM wsqueue.queue WHERE name = of_queue));
 BEGIN
     IF cardinality(back.ids) > 64 THEN
-        PERFORM wsqueue.lower_floors(of_queue, back.lowest);
+        PERFORM wsqueue.lower_floors(of_queue, back.lowest), wsqueue.drop_shortlists(of_queue);
         back.ids := '{}';
     END IF;
     UPDATE wsqueue.queue SET returned = back.ids, floor = least(floor, back.lowest) WHERE name = of_queue;

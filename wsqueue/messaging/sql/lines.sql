@@ -91,14 +91,22 @@ BEGIN
 END
 $$;
 
+-- The same for the lines of these messages, which held them and no longer do.
+CREATE OR REPLACE FUNCTION wsqueue.unpark_behind(of_queue text, ids bigint[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF wsqueue.any_parked(of_queue) THEN
+        PERFORM wsqueue.unpark(of_queue, ARRAY(SELECT key FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue));
+    END IF;
+END
+$$;
+
 -- Puts failed messages back in the scan, which frees their lines.
 CREATE OR REPLACE FUNCTION wsqueue.restore(of_queue text, ids bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM wsqueue.make_ready(of_queue, ids);
-    IF wsqueue.any_parked(of_queue) THEN
-        PERFORM wsqueue.unpark(of_queue, ARRAY(SELECT key FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue));
-    END IF;
+    PERFORM wsqueue.unpark_behind(of_queue, ids);
 END
 $$;
 

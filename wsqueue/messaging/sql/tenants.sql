@@ -7,7 +7,7 @@
 -- a round of its own, or a trickle of urgent messages would keep sending the others back to the same name.
 --
 -- A tenant *rests* after its handler was throttled, and is passed over until then, which costs each round one
--- lookup.
+-- lookup. Where many rest, a round leaves them out (tenant_shortlist.sql).
 
 CREATE OR REPLACE FUNCTION wsqueue.has_tenants(of_queue text) RETURNS boolean
 LANGUAGE plpgsql AS $$
@@ -31,9 +31,9 @@ LANGUAGE sql STABLE AS $$
     SELECT priority::integer FROM used WHERE priority >= -2147483648
 $$;
 
--- The first ready row of each tenant whose name is above `above` and, unless that is null, up to `up_to`. It is
--- inlined too.
-CREATE OR REPLACE FUNCTION wsqueue.tenant_heads(of_queue text, of_priority integer, above text, up_to text)
+-- The first ready row of each tenant whose name is above `above` and, unless that is null, up to `up_to`. Unless
+-- `among` is null, it visits only those tenants. It is inlined too.
+CREATE OR REPLACE FUNCTION wsqueue.tenant_heads(of_queue text, of_priority integer, above text, up_to text, among text[])
 RETURNS TABLE (tenant text, id bigint, seq bigint, key text) LANGUAGE sql STABLE AS $$
     WITH RECURSIVE heads (tenant, id, seq, key) AS (
         SELECT above COLLATE "C", NULL::bigint, NULL::bigint, NULL::text COLLATE "C"
@@ -45,7 +45,20 @@ RETURNS TABLE (tenant text, id bigint, seq bigint, key text) LANGUAGE sql STABLE
         ) next
         WHERE (next.tenant > up_to COLLATE "C") IS NOT TRUE
     )
-    SELECT * FROM heads WHERE id IS NOT NULL
+    SELECT * FROM heads WHERE among IS NULL AND id IS NOT NULL
+    UNION ALL
+    SELECT first.* FROM unnest(among) name, LATERAL (
+        SELECT m.tenant, m.id, m.seq, m.key FROM wsqueue.message m
+        WHERE m.queue = of_queue AND m.priority = of_priority AND m.tenant = name COLLATE "C" AND m.due IS NULL
+        ORDER BY m.seq LIMIT 1
+    ) first
+    WHERE among IS NOT NULL AND name > above COLLATE "C" AND (name > up_to COLLATE "C") IS NOT TRUE
+$$;
+
+-- The tenant's rest, if that lasts beyond the moment. It is inlined too.
+CREATE OR REPLACE FUNCTION wsqueue.rest_beyond(of_queue text, of_tenant text, moment timestamptz)
+RETURNS SETOF wsqueue.tenant_rest LANGUAGE sql STABLE AS $$
+    SELECT * FROM wsqueue.tenant_rest WHERE queue = of_queue AND tenant = of_tenant COLLATE "C" AND until > moment
 $$;
 
 CREATE OR REPLACE FUNCTION wsqueue.rest_tenant(of_queue text, of_tenant text, rest_until timestamptz) RETURNS void
@@ -128,6 +141,9 @@ CREATE OR REPLACE FUNCTION wsqueue.take_turns(
 ) LANGUAGE plpgsql AS $$
 DECLARE
     start text COLLATE "C" := coalesce(last_tenant, '');
+    moment timestamptz := clock_timestamp();
+    among text[] := wsqueue.tenants_to_visit(q, of_priority);
+    resting integer := 0;
     head record;
     found_rows record;
     count integer;
@@ -146,18 +162,16 @@ BEGIN
     more := false;
     FOR head IN
         SELECT t.*, coalesce((running->t.tenant)::integer, 0) AS count,
-               coalesce(cap - coalesce((own->t.tenant)::integer, 0), want) AS room
+               coalesce(cap - coalesce((own->t.tenant)::integer, 0), want) AS room,
+               EXISTS (SELECT FROM wsqueue.rest_beyond(q.name, t.tenant, moment) OFFSET 0) AS rests
         FROM (
-            SELECT * FROM wsqueue.tenant_heads(q.name, of_priority, start, NULL)
+            SELECT * FROM wsqueue.tenant_heads(q.name, of_priority, start, NULL, among)
             UNION ALL SELECT '', NULL, 0, NULL
-            UNION ALL SELECT * FROM wsqueue.tenant_heads(q.name, of_priority, '', start)
+            UNION ALL SELECT * FROM wsqueue.tenant_heads(q.name, of_priority, '', start, among)
         ) t
-        WHERE NOT EXISTS (
-            SELECT FROM wsqueue.tenant_rest r
-            WHERE r.queue = q.name AND r.tenant = t.tenant COLLATE "C" AND r.until > clock_timestamp() OFFSET 0
-        )
     LOOP
-        CONTINUE WHEN head.room <= 0;
+        resting := resting + head.rests::integer;
+        CONTINUE WHEN head.rests OR head.room <= 0;
         count := head.count;
         IF count > 0 THEN
             head.seq := 0;
@@ -179,6 +193,10 @@ BEGIN
             EXIT WHEN cardinality(ids) >= want;
         END IF;
     END LOOP;
+
+    IF resting > 200 AND among IS NULL THEN
+        PERFORM wsqueue.make_shortlist(q, of_priority);
+    END IF;
 
     -- Fill up to a level that would be enough if all had that many, and again until `want` rows lie under the level.
     level := 1;

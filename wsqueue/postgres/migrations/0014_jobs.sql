@@ -19,6 +19,15 @@ CREATE TABLE wsqueue.tenant_rest (
     PRIMARY KEY (queue, tenant)
 );
 
+CREATE TABLE wsqueue.tenant_shortlist (
+    queue text COLLATE "C",
+    priority integer,
+    made_at timestamptz NOT NULL,
+    floor bigint NOT NULL,  -- it covers the ready rows with an earlier place than this
+    tenants text[],         -- null if they are too many
+    PRIMARY KEY (queue, priority)
+);
+
 CREATE TABLE wsqueue.named_delay (
     queue text COLLATE "C",
     name text COLLATE "C",
@@ -57,7 +66,10 @@ BEGIN
         FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.message'::regclass AND grantee <> relowner
         GROUP BY grantee HAVING bool_or(privilege_type = 'SELECT')
     LOOP
-        EXECUTE format('GRANT %s ON wsqueue.tenant_rest, wsqueue.named_delay, wsqueue.history TO %s', granted.privileges, granted.role);
+        EXECUTE format(
+            'GRANT %s ON wsqueue.tenant_rest, wsqueue.tenant_shortlist, wsqueue.named_delay, wsqueue.history TO %s',
+            granted.privileges, granted.role
+        );
     END LOOP;
 END
 $$;
