@@ -86,11 +86,24 @@ SELECT error_group, n, died, wsqueue.error_origin(error), id, error, among FROM 
 ORDER BY n DESC, error_group
 """
 
+# Texts that name an id or an address occur once each, and ranking a million of those would take longer than counting
+# them. So only the repeated ones are ranked, and a skip scan finds enough of the others to fill the list.
 _TEXTS = f"""
 SET LOCAL jit = off;
-SELECT error_line, n, due, split_part(error, chr(10), 1), id FROM (
+WITH RECURSIVE repeated AS (
     SELECT error_line, count(*) AS n FROM {_DEAD} AND error_group = %(group)s
-    GROUP BY error_line ORDER BY n DESC, error_line LIMIT %(limit)s
+    GROUP BY error_line HAVING count(*) > 1 ORDER BY n DESC, error_line LIMIT %(limit)s
+), lines (error_line) AS (
+    (SELECT error_line FROM {_DEAD} AND error_group = %(group)s ORDER BY error_line LIMIT 1)
+    UNION ALL
+    SELECT next.* FROM lines, LATERAL (
+        SELECT error_line FROM {_DEAD} AND error_group = %(group)s AND error_line > lines.error_line
+        ORDER BY error_line LIMIT 1
+    ) next
+)
+SELECT error_line, n, due, split_part(error, chr(10), 1), id FROM (
+    TABLE repeated UNION ALL SELECT error_line, 1 FROM lines WHERE error_line NOT IN (SELECT error_line FROM repeated)
+    LIMIT %(limit)s
 ) t, LATERAL (
     SELECT id, due, error FROM {_DEAD} AND error_group = %(group)s AND error_line = t.error_line
     ORDER BY due DESC LIMIT 1
