@@ -21,6 +21,7 @@ ABSURD_WAIT = 32 * 86_400
 SHOPIFY_DRAIN = 20
 
 _PREFIXES = "x-ratelimit-", "x-rate-limit-", "ratelimit-"
+_READ = (*_PREFIXES, "ratelimit", "retry-after", "date", "x-shopify-shop-api-call-limit")
 _MAX_LENGTH = 1000
 _MAX_POLICIES = 8
 _NUMBER = r"[0-9]{1,18}(?:\.[0-9]{1,18})?"
@@ -37,21 +38,32 @@ class Allowance(NamedTuple):
 
 
 class LimitHeaders:
-    """``headers`` must find names in any case, and ``now`` is this machine's Unix time."""
+    """``now`` is this machine's Unix time."""
 
     def __init__(self, headers: Mapping[str, str], now: float):
-        self._headers = headers
-        # Date has whole seconds, and is a little old. So it only corrects a clock that is plainly off.
-        date = _date(self._text("date"))
-        self._now = now if date is None else max(now, date) if now < date + 2 else date
+        # One pass, because requests and httpx take microseconds to find that a header is missing.
+        self._headers = {
+            lower: text.strip()
+            for name, text in headers.items()
+            if (lower := name.lower()).startswith(_READ) and len(text) <= _MAX_LENGTH
+        }
+        self._own_now = now
+
+    @property
+    def _now(self) -> float:
+        """Date has whole seconds, and is a little old. So it only corrects a clock that is plainly off."""
+        now, date = self._own_now, _date(self._text("date"))
+        return now if date is None else max(now, date) if now < date + 2 else date
 
     def retry_after(self) -> float | None:
         text = self._text("retry-after")
-        date = _date(text)
+        date = _date(text) if text else None
         return _bounded(_number(text) if date is None else date - self._now)
 
     def allowances(self, units: Collection[str]) -> list[Allowance]:
         """Those for calls, and for any of the units."""
+        if not self._headers.keys() - {"date"}:
+            return []
         return [
             Allowance(int(remaining), _bounded(reset_in) or 0, unit)
             for remaining, reset_in, unit in (*self._pairs(units), *self._ietf(), *self._shopify())
@@ -59,8 +71,7 @@ class LimitHeaders:
         ]
 
     def _text(self, name: str) -> str:
-        text = self._headers.get(name) or ""
-        return text.strip() if len(text) <= _MAX_LENGTH else ""
+        return self._headers.get(name, "")
 
     def _pairs(self, units: Collection[str]) -> Iterator[tuple[float | None, float | None, str | None]]:
         """``X-RateLimit-Remaining`` and ``-Reset``. OpenAI has a pair for each unit, with its name at the end."""
@@ -81,6 +92,8 @@ class LimitHeaders:
 
     def _ietf(self) -> Iterator[tuple[float | None, float | None, None]]:
         """``RateLimit: "burst";r=50;t=30, "daily";r=900;t=7200``, or the earlier ``remaining=50, reset=30``."""
+        if "ratelimit" not in self._headers:
+            return
         text = re.sub(r'"(?:\\.|[^"\\])*"|:[\w+/=]*:', "", self._text("ratelimit"))  # strings and bytes hold anything
         for policy in text.split(",")[:_MAX_POLICIES]:
             parameters = dict(re.findall(r";\s*(\w+)=([^;\s]*)", policy))

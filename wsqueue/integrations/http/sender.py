@@ -95,5 +95,6 @@ class LimitedSender(Generic[Request]):
                 self._limiter.observe(self._pool, 0, wait)
             else:
                 self._limiter.pause(self._pool, wait, key)
-        grant.observe_all(allowances)
+        if allowances:
+            grant.observe_all(allowances)
         return refused
