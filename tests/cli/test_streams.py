@@ -49,7 +49,7 @@ def test_publish_and_read(cli, broker, stream):
     assert broker.stats("q")["ready"] == 4 and broker.queues() == ["q"]
 
     everything = cli("stream", "read", "trades")
-    assert everything.isascii() and '"payload": 0.10000000000000000001}' in everything
+    assert everything.isascii() and '"payload":0.10000000000000000001}' in everything
     old, first, second, raw = map(json.loads, everything.splitlines())
     assert (first["type"], first["key"], second["payload"]["note"], raw["payload_base64"]) == (
         "New",

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from wsqueue.messaging import StoredMessage
+from wsqueue.messaging import StoredMessage, codec
 
 
 def printable(text: str) -> str:
@@ -61,11 +61,17 @@ def shortened(text: str, most: int = 60) -> str:
 
 def message_json(message: StoredMessage, names: str, **more: Any) -> str:
     """One line of ASCII with the attributes in ``names``, ``more``, and the payload."""
-    fields = {name: getattr(message, name) for name in names.split()} | more
+    fields = {}
+    for name in names.split():
+        value = getattr(message, name)
+        fields[name] = value.isoformat() if type(value) is datetime else value
+    fields |= more
     raw = message.raw
     if isinstance(raw, bytes):
-        return json.dumps(fields | {"payload_base64": base64.b64encode(raw).decode()}, default=datetime.isoformat)
-    # The stored JSON is spliced in unparsed, because parsing would round its numbers. Unprintable characters can occur
-    # only as white space, which becomes a blank, or inside strings, where they are escaped.
-    payload = re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", raw))
-    return f'{json.dumps(fields, default=datetime.isoformat)[:-1]}, "payload": {payload}}}'
+        line = codec.dumps_plain(fields | {"payload_base64": base64.b64encode(raw).decode()})
+    else:  # spliced in unparsed, because parsing would round its numbers
+        line = f'{codec.dumps_plain(fields)[:-1]},"payload":{raw}}}'
+    if line.isascii() and line.isprintable():
+        return line
+    # Other characters can occur only as white space, which becomes a blank, or inside strings, where they are escaped.
+    return re.sub(r"[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", line))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import sys
@@ -137,6 +138,8 @@ def read(
         return
     end = moments.ago(broker, until) if isinstance(until, float) else until
     messages = found.read(*patterns, since=start, until=end, key=key, limit=limit)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(write_through=False)  # PYTHONUNBUFFERED would make a system call of each line
     sys.stdout.writelines(output.message_json(message, _FIELDS) + "\n" for message in messages)
     sys.stdout.flush()  # here, where a closed pipe ends the command quietly
 
