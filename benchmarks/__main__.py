@@ -21,6 +21,7 @@ from benchmarks import (
     steady,
     storage,
     streams,
+    tools,
 )
 from benchmarks.harness import Failed, measure
 from tests.support.cluster import Cluster
@@ -38,6 +39,7 @@ SUBJECTS = [
     idle.BENCHMARKS,
     limiter.BENCHMARKS,
     status.BENCHMARKS,
+    tools.BENCHMARKS,
     steady.BENCHMARKS,
 ]
 RECORDED = [each for subject in SUBJECTS for each in subject]

@@ -6,8 +6,6 @@ The messages were published in bulk. As after a burst, the tables have not been 
 import json
 import logging
 import statistics
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -16,6 +14,7 @@ from werkzeug.test import Client
 from benchmarks import queues
 from benchmarks.harness import Benchmark, Failed, Trial, connected, stop_autovacuum, until
 from benchmarks.rows import MILLISECONDS, Row
+from benchmarks.tools import python
 from wsqueue import Broker, Consumer, Reject
 from wsqueue.integrations.dashboard import Dashboard
 
@@ -79,16 +78,14 @@ def _timings(broker, situation, ready, rounds=3):
     def stats():
         _check(broker.stats()["ready"], ready)
 
-    def status():
-        command = [sys.executable, "-m", "wsqueue", "status", "--json", "--dsn", broker.dsn]
-        [queue] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["queues"]
-        _check(queue["ready"], ready)
-
     def dashboard():
         if f"{ready:,}" not in Client(Dashboard(broker, authorize=lambda environ: True)).get("/?queue=default").text:
             raise Failed(f"the dashboard does not show {ready} messages")
 
-    return {f"{call.__name__}, {situation}": _seconds(call, rounds) for call in (stats, status, dashboard)}
+    status, output = python("-m", "wsqueue", "status", "--json", "--dsn", broker.dsn, rounds=rounds)
+    _check(json.loads(output)["queues"][0]["ready"], ready)
+    seconds = {"status": status, "stats": _seconds(stats, rounds), "dashboard": _seconds(dashboard, rounds)}
+    return {f"{name}, {situation}": each for name, each in seconds.items()}
 
 
 def answer(trial):
