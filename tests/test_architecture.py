@@ -121,3 +121,17 @@ def test_a_program_with_only_a_source_and_a_limiter_loads_no_database_driver(spa
             print("psycopg2" in sys.modules, hasattr(wsqueue, "Missing"))
         """
         assert spawn(code, url).finish() == ["hi False True", "True False"]
+
+
+def test_a_part_or_a_command_loads_only_what_it_needs(spawn):
+    child = spawn("""
+        import sys, wsqueue
+        def show():
+            print(*(p for p in ("ingest", "limiter", "messaging", "websocket") if f"wsqueue.{p}" in sys.modules))
+        show()
+        wsqueue.Broker, show()
+        from wsqueue.cli import main
+        main.get_command(None, "status"), show()
+        print(wsqueue.websocket.Processor is wsqueue.Processor)
+    """)
+    assert child.finish() == ["", "messaging", "limiter messaging", "True"]

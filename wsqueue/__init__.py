@@ -29,8 +29,6 @@ from wsqueue.errors import (
 )
 from wsqueue.events import Event
 from wsqueue.integrations.notebook import frontend as _notebook
-from wsqueue.limiter import CallQueue, Grant, Limit, RateLimiter, RatePool
-from wsqueue.websocket import Connection, Processor, WebSocketSource
 
 __all__ = [
     "Backoff",
@@ -79,9 +77,10 @@ __all__ = [
     "run",
 ]
 
-# What needs PostgreSQL loads on first use, so that a program with only a source or a limiter loads no driver.
+# Each part loads on first use, so that a program pays only for those that it needs.
 if TYPE_CHECKING:
     from wsqueue.ingest import Ingest
+    from wsqueue.limiter import CallQueue, Grant, Limit, RateLimiter, RatePool
     from wsqueue.messaging import (
         BlockedLine,
         Broker,
@@ -96,10 +95,17 @@ if TYPE_CHECKING:
         StoredMessage,
         Stream,
     )
+    from wsqueue.websocket import Connection, Processor, WebSocketSource
 else:
     __getattr__, __dir__ = _lazy.attributes(
         globals(),
-        {**dict.fromkeys(set(__all__) - set(globals()), "wsqueue.messaging"), "Ingest": "wsqueue.ingest"},
+        {
+            **dict.fromkeys(set(__all__) - set(globals()), "wsqueue.messaging"),
+            **dict.fromkeys(["CallQueue", "Grant", "Limit", "RateLimiter", "RatePool"], "wsqueue.limiter"),
+            **dict.fromkeys(["Connection", "Processor", "WebSocketSource"], "wsqueue.websocket"),
+            "Ingest": "wsqueue.ingest",
+            **{part: f"wsqueue.{part}" for part in ("ingest", "limiter", "messaging", "websocket")},
+        },
     )
 
 _notebook.install()

@@ -179,12 +179,11 @@ def test_the_shell_examples_run(cli, broker):
 
 def test_the_manual_names_every_command_and_no_option_that_is_not_there():
     text = (EXAMPLES.parent / "cli.rst").read_text()
-    commands = [
-        *main.commands.values(),
-        *(c for name in ("limits", "stream") for c in main.commands[name].commands.values()),
-    ]
+    named = {name: main.get_command(None, name) for name in main.list_commands(None)}
+    assert all(command.name == name for name, command in named.items())
+    commands = [*named.values(), *(c for name in ("limits", "stream") for c in named[name].commands.values())]
     options = {
         name for command in commands for param in command.params for name in (*param.opts, *param.secondary_opts)
     }
     assert set(re.findall(r"--[a-z-]*[a-z]", text)) <= options | {"--help"}
-    assert {name for name in main.commands if not re.search(rf"(``|wsqueue ){name}\b", text)} <= {"demo", "dashboard"}
+    assert {name for name in named if not re.search(rf"(``|wsqueue ){name}\b", text)} <= {"demo", "dashboard"}

@@ -1,17 +1,17 @@
-"""The ``wsqueue`` command. Each module here defines commands, and this one gathers them."""
+"""The ``wsqueue`` command. The modules here define its commands, and ``commands`` lists them."""
 
 import click
 
-from wsqueue.cli import commands, connect, demo
-from wsqueue.cli.group import Group
+from wsqueue.cli import connect
+from wsqueue.cli.commands import StandaloneCommands
 
 
-@click.group("wsqueue", cls=Group, params=[*connect.OPTIONS], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    "wsqueue",
+    cls=StandaloneCommands,
+    params=[*connect.OPTIONS],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="wsqueue")
 def main() -> None:
     """WebSocket feeds, a durable PostgreSQL queue and rate limits."""
-
-
-main.add_command(demo.demo)
-for _command in commands.COMMANDS:
-    main.add_command(connect.with_options(_command))

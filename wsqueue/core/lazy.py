@@ -10,12 +10,13 @@ from typing import Any
 def attributes(
     namespace: dict[str, Any], modules: Mapping[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's ``__getattr__`` and ``__dir__``. ``modules`` says where each such name comes from."""
+    """A package's ``__getattr__`` and ``__dir__``. ``modules`` says which module has, or is, each such name."""
 
     def get(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        value = namespace[name] = getattr(importlib.import_module(modules[name]), name)
+        module = importlib.import_module(modules[name])
+        value = namespace[name] = module if modules[name].endswith(f".{name}") else getattr(module, name)
         return value
 
     return get, lambda: sorted({*namespace, *modules})

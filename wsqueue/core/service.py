@@ -155,7 +155,7 @@ class Service(frontend.Displayable, ABC):
 
     @abstractmethod
     def stats(self) -> dict[str, Any]:
-        """The service's figures, as a flat dict."""
+        """The service's counters and state, as a flat dict."""
 
     @property
     def running(self) -> bool:

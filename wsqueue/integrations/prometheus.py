@@ -59,7 +59,7 @@ _OF_DATABASE = (
     ("old_transaction_age_seconds", "age", "The age of an old transaction that holds back vacuum."),
     ("old_transaction_xids", "behind", "How many transactions have begun since that one."),
 )
-_UP = (("up", "up", "Whether the figures could be read from the database."),)
+_UP = (("up", "up", "Whether the database could be read."),)
 _HEALTHY = (("healthy", "healthy", "Whether `wsqueue status --check` would pass."),)
 _PROBLEMS = (("problems", "count", "Problems that `wsqueue status --check` would report."),)
 _MESSAGES = (("messages", "count", "Messages in the queue, by state."),)

@@ -238,7 +238,7 @@ class RateLimiter(frontend.Displayable):
         self.events.emit("limiter.limits.reset", pool=backend.name, keyed=key is not None)
 
     def stats(self) -> dict[str, Any]:
-        """This process's figures, as a flat dict: the totals, ``pools.<name>.*`` and ``queues.<name>.*``."""
+        """This process's counters, as a flat dict: the totals, ``pools.<name>.*`` and ``queues.<name>.*``."""
         parts: dict[str, Mapping[str, float]] = {f"pools.{name}": each.stats() for name, each in self._backends.items()}
         for name, state in self._queue_states.items():
             parts[f"queues.{name}"] = {

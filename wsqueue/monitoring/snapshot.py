@@ -45,7 +45,7 @@ class QueueSnapshot:
 
 @dataclass(frozen=True)
 class SubscriberSnapshot:
-    """How far a queue is behind a stream. Its figures include what it has from elsewhere."""
+    """How far a queue is behind a stream. The counts include what it has from elsewhere."""
 
     stream: str
     queue: str

@@ -32,8 +32,8 @@ def wsqueue_broker(wsqueue_dsn: str) -> Iterator[Broker]:
     """A broker with empty queues, in a schema that is dropped after the test."""
     with Broker(wsqueue_dsn, schema=f"wsqueue_test_{secrets.token_hex(6)}") as broker:
         yield broker
-        with closing(broker.database.connection()) as link:
-            link.query(_DROP.format(schema=broker.database.schema))
+        with closing(broker.database.connection()) as connection:
+            connection.query(_DROP.format(schema=broker.database.schema))
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +43,8 @@ def _wsqueue_empty_applications(request: pytest.FixtureRequest) -> Iterator[None
     yield
     for location, schema in applications.locations.copy() if dsn is not None else ():
         if _database(location) == _database(dsn):
-            with Broker(dsn, schema=schema) as broker, closing(broker.database.connection()) as link:
-                if link.query("SELECT to_regclass(%s)", [f'"{schema}".message']) != [(None,)]:
+            with Broker(dsn, schema=schema) as broker, closing(broker.database.connection()) as connection:
+                if connection.query("SELECT to_regclass(%s)", [f'"{schema}".message']) != [(None,)]:
                     broker.admin.empty_everything()
                 elif schema.startswith("wsqueue_test_"):  # it was a wsqueue_broker's
                     applications.locations.discard((location, schema))

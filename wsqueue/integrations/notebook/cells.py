@@ -6,9 +6,9 @@ service is unwanted: programs start consumers and forget them, and a notebook's 
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
-import uuid
 import weakref
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -41,7 +41,7 @@ class Output:
 
     def __init__(self, shell: Any):
         self._shell = shell
-        self._id = uuid.uuid4().hex
+        self._id = os.urandom(16).hex()
         self._shown = False
 
     def show(self, html: str, text: str) -> None:

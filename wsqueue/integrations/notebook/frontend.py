@@ -13,7 +13,6 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import STOP_TIMEOUT, Run, Service, stop_runs
 from wsqueue.integrations.notebook import cells
 from wsqueue.integrations.notebook.progress import progress
-from wsqueue.limiter import RateLimiter
 
 if TYPE_CHECKING:
     from wsqueue.messaging import Broker
@@ -49,7 +48,8 @@ class NotebookFrontend(frontend.Frontend):
         return progress(count, total)
 
     def html(self, shown: object) -> str | None:
-        from wsqueue.integrations.notebook import display  # which loads the database driver
+        from wsqueue.integrations.notebook import display  # here, because every program imports this module
+        from wsqueue.limiter import RateLimiter
         from wsqueue.messaging import Broker, Stream
 
         match shown:

@@ -52,7 +52,7 @@ def quotas(
 ) -> list[dict[str, Any]]:
     """What is left of each limit that is in force, in every shared pool or in one. Takes no lock.
 
-    The figures are those of the ``key``, or else of the calls without one. :doc:`limiter-shared` lists the fields.
+    The counts are those of the ``key``, or else of the calls without one. :doc:`limiter-shared` lists the fields.
     """
     timeout = checks.optional_seconds("timeout", timeout)
     found: list[dict[str, Any]] = []
