@@ -5,7 +5,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wsqueue.ingest.backlog import Backlog, LoggedIds
+from wsqueue.ingest.backlog import Backlog, LoggedIds, Predecessor
 from wsqueue.websocket.chunk import Chunk, Coverage
 from wsqueue.websocket.overlap import HoldLimits
 
@@ -32,7 +32,7 @@ def take_over(leader, standby, began, limits=ROOMY):
     backlog, coverage = Backlog(limits, 5), coverage_from(began)
     backlog.add(Chunk([n], "standby", at, 10, None, coverage, [str(n)]) for at, n in standby if at < 23)
     assert backlog.count <= limits.items
-    chunks, continued = backlog.take_over(log, 20, coverage, 23)
+    chunks, continued, _ = backlog.take_over(Predecessor(log, 20, 20), coverage, 23)
     live = [n for at, n in standby if at >= 23 and n not in set(stored[-500:])]
     return stored + [n for chunk in chunks for n in chunk.items] + live, continued is coverage
 
@@ -73,14 +73,38 @@ def test_a_quiet_feed_has_no_gap_if_the_standby_was_there_in_time():
     for began, seamless in ((10, True), (20.5, False)):
         coverage = coverage_from(began)
         backlog = backlog_of(coverage, (began, "welcome", None), (22, "trade", "2"), (22, "pong", None))
-        takeover = backlog.take_over([LoggedIds(["1"], True)], 20, coverage, 23)
+        takeover = backlog.take_over(Predecessor([LoggedIds(["1"], True)], 20, 20), coverage, 23)
         assert (takeover.continued is coverage) == seamless
         assert items_of(takeover) == ["welcome"] * (not seamless) + ["trade", "pong"]
 
 
+@given(st.integers(), st.floats(10, 19.5))
+def test_what_is_dropped_after_a_leader_that_died_soon_after_its_gap_is_reported(seed, resumed):
+    chance, coverage = random.Random(seed), coverage_from(1)
+    leader, standby = arrivals(chance, resumed, 0, 2), arrivals(chance, 1, 0, 0.5)
+    stored = [n for at, n in leader if at < 20]
+    backlog = backlog_of(coverage, *((at, n, str(n)) for at, n in standby))
+    log = [LoggedIds([str(n)], not index) for index, n in enumerate(stored)]
+    takeover = backlog.take_over(Predecessor(log, 20, 20), coverage, 31)
+    lost = {n for _, n in leader}.difference(stored, items_of(takeover))
+    since, until = takeover.skipped or (0, 0)
+    assert all(since <= at <= until for at, n in standby if n in lost)
+    assert resumed > 12 or not takeover.skipped
+
+
+def test_a_rare_symbol_that_the_leader_lacked_from_the_start_is_a_gap():
+    coverage = coverage_from(10)
+    common = [(10 + n / 10, n, str(n)) for n in range(100)]
+    backlog = backlog_of(coverage, *common[:20], (12, "rare", "rare"), *common[20:])
+    log = [LoggedIds(["earlier"], True), LoggedIds([id for *_, id in common], False)]
+    takeover = backlog.take_over(Predecessor(log, 20, 20), coverage, 23)
+    assert (items_of(takeover), takeover.continued) == (["rare"], None)
+
+
 def test_after_a_leader_without_item_id_nothing_is_doubled_and_the_gap_is_told():
     coverage = coverage_from(10)
-    takeover = backlog_of(coverage, (19, "stored", "1"), (26, "later", "2")).take_over(None, 20, coverage, 27)
+    backlog = backlog_of(coverage, (19, "stored", "1"), (26, "later", "2"))
+    takeover = backlog.take_over(Predecessor(None, 20, 0), coverage, 27)
     assert (items_of(takeover), takeover.continued) == (["later"], None)
 
 

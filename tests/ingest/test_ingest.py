@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.ingest.support import after, ingest_of, resuming, stored
 from tests.messaging.conftest import drain, payloads, reaches
 from tests.support import eventually, free_port
 from tests.support.docs import EXAMPLES
@@ -23,22 +24,6 @@ from wsqueue import (
 from wsqueue.messaging.codec import MAX_BYTES
 from wsqueue.messaging.publisher import CHUNK_BYTES
 from wsqueue.postgres.connections import Statement
-
-
-def ingest_of(broker, url, source=None, **options):
-    return Ingest(broker, WebSocketSource(url, backoff=0.01, **(source or {})), "default", name="feed", **options)
-
-
-def stored(broker):
-    return broker.peek("default", 10**6)
-
-
-def after(connection):
-    return int(connection.request.path.rpartition("=")[2])
-
-
-def resuming(broker, url):
-    return lambda: f"{url}/?after={broker.checkpoint('feed') or 0}"
 
 
 def test_items_are_stored_in_order_with_their_arrival(broker):
@@ -266,7 +251,7 @@ def test_a_stop_during_an_outage_is_on_time_and_still_loses_nothing(broker, serv
         proxy.refuse()
         proxy.cut()
         go.set()
-        eventually(lambda: ingest.source.stats()["items"] == 3)
+        eventually(lambda: ingest.source.stats()["items"] == 3 and not ingest.stats()["connected"])
         assert ingest.stop(0.1) is False
         assert "3 items are not stored yet" in caplog.text
         proxy.accept()

@@ -12,8 +12,7 @@ import pytest
 from tests.ingest.support import events_of, ingest_of, resuming, stored
 from tests.support import eventually
 from tests.support.exchange import Exchange, trade_id
-from tests.support.feeds import PATIENCE
-from wsqueue import Broker, Fatal, Ingest, Message, WebSocketSource
+from wsqueue import Broker, Ingest, Message, WebSocketSource
 from wsqueue.testing import Feed
 from wsqueue.websocket.overlap import HoldLimits
 
@@ -159,6 +158,7 @@ def test_a_cut_and_a_restart_are_gaps_with_their_times(broker, caplog, source):
             progress()
             assert not gaps
             exchange.clients[0].cut()
+            eventually(lambda: gaps)
             progress()
         with ingest:
             progress()
@@ -169,10 +169,14 @@ def test_a_cut_and_a_restart_are_gaps_with_their_times(broker, caplog, source):
 
 def test_a_gap_in_a_quiet_feed_is_told_without_waiting_for_an_item(broker):
     with Feed() as feed, ingest_of(broker, feed.url) as ingest:
+        gaps = events_of(ingest, "gap")
         eventually(lambda: feed.connections)[0].send(1)
         eventually(lambda: ingest.stats()["stored"])
+        cut_at = time.time()
         feed.cut()
-        eventually(lambda: ingest.stats()["gaps"] == 1)
+        [gap] = eventually(lambda: gaps)
+    assert gap["since"].timestamp() == pytest.approx(stored(broker)[0].metadata["received_at"], abs=1e-5)
+    assert cut_at < gap["until"].timestamp() < time.time()
 
 
 @pytest.mark.parametrize("spell", [float, lambda moment: datetime.fromtimestamp(moment, timezone.utc)])
@@ -202,19 +206,3 @@ def test_a_connected_standby_needs_item_id(broker):
         ingest_of(broker, "ws://localhost", {"item_id": str, "overflow": "drop_oldest"}, standby="connected")
     with pytest.raises(ValueError, match="standby must be one of"):
         ingest_of(broker, "ws://localhost", standby=True)
-
-
-def test_a_gap_is_told_when_the_lead_ends_before_the_last_subscription_has_gone(broker):
-    def transform(text):
-        if trade_id(text) == 3:
-            raise Fatal("enough")
-        return Message("trade", text)
-
-    store(broker, trades(1))
-    with Feed(trades(2, 3)) as feed:
-        ingest = ingest_of(broker, feed.url, {"item_id": trade_id, "send_interval": 3600}, transform=transform)
-        for name in "ab":
-            ingest.source.subscribe(name, name)
-        with pytest.raises(Fatal):
-            ingest.start().wait(PATIENCE)
-    assert (ingest.stats()["stored"], ingest.stats()["gaps"]) == (1, 1)

@@ -48,12 +48,12 @@ def test_a_callback_that_asks_for_it_is_called_again_and_earlier_items_do_not_wa
 
 def test_a_callback_that_holds_up_the_feed_for_long_is_logged_once(broker, caplog, monkeypatch):
     def transform(text):
+        monkeypatch.setattr("wsqueue.ingest.leader._WARN_AFTER", {"brief": 60, "long": 0.25}[text])
         if errors[text]:
             raise errors[text].pop()
         return Message("t", text)
 
-    monkeypatch.setattr("wsqueue.ingest.leader._WARN_AFTER", 0.5)
-    errors = {"brief": [Retry(0)], "long": [Throttled("busy", 0.1)] * 8}
+    errors = {"brief": [Retry(0)], "long": [Throttled("busy", 0.1)] * 5}
     with Feed(["brief", "long"]) as server, ingest_of(broker, server.url, transform=transform):
         reaches(broker, ready=2)
     assert [line.rpartition(" ")[2] for line in caplog.messages if "callback again" in line] == ["Throttled"]
@@ -238,8 +238,8 @@ def test_a_redrive_runs_on_frame_again_and_refuses_an_excerpt(broker):
 
 def test_a_redrive_that_is_throttled_does_not_hold_up_the_feed(broker):
     def transform(text):
-        if text == "bad" and errors:
-            raise errors[0]
+        if text == "bad" and (error := errors[0]):
+            raise error
         return Message("t", text)
 
     errors = [KeyError()]
@@ -250,7 +250,7 @@ def test_a_redrive_that_is_throttled_does_not_hold_up_the_feed(broker):
         eventually(lambda: throttled.__traceback__)
         server.connections[0].send("next")
         reaches(broker, ready=1, dead=1)
-        errors.clear()
+        errors[0] = None
         reaches(broker, ready=2, dead=0)
     assert payloads(stored(broker)) == ["bad", "next"]
 

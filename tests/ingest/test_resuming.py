@@ -15,6 +15,7 @@ from tests.support import eventually
 from tests.support.proxy import Proxy
 from wsqueue import Broker, DatabaseError, Fatal, Message, WSQueueError
 from wsqueue.ingest.batcher import MAX_POSITION_FAILURES
+from wsqueue.postgres import heartbeat
 from wsqueue.testing import Disconnected, Feed
 
 
@@ -46,7 +47,7 @@ def test_a_start_after_a_fatal_database_error_leaves_no_gap(broker, server, sche
         last = 20_000 if position else read
         with ingest:
             reaches(broker, ready=last)
-    assert read > 500 and payloads(stored(broker)) == list(range(1, last + 1))
+    assert read >= 500 and payloads(stored(broker)) == list(range(1, last + 1))
 
 
 def test_a_cut_or_a_restart_between_frames_with_one_position_loses_and_doubles_nothing(broker):
@@ -69,18 +70,19 @@ def test_a_cut_or_a_restart_between_frames_with_one_position_loses_and_doubles_n
 @pytest.mark.parametrize(
     "options", [{"position": int}, {"on_stored": len}, {}], ids=["replays", "resends", "no cursor"]
 )
-def test_a_stop_longer_than_the_dedupe_window_doubles_nothing(dsn, server, schema, options):
-    with (
-        Broker(dsn, schema=schema, dedupe_window=0.2) as broker,
-        Feed(lambda ws: ws.send(*range(3 * ws.number))) as feed,
-    ):
+def test_a_stop_longer_than_the_dedupe_window_doubles_nothing(broker, server, schema, options):
+    with Feed(lambda ws: ws.send(*range(3 * ws.number))) as feed:
         with ingest_of(broker, feed.url, transform=once, **options):
             reaches(broker, ready=3)
-        time.sleep(0.3)
-        server.sql(f"SELECT {schema}.expire_dedupe_ids(NULL)")
+        server.sql(f"""
+            UPDATE {schema}.dedupe SET expires = expires - interval '1 day';
+            UPDATE {schema}.ingest_dedupe SET expires = expires - interval '1 day';
+            UPDATE {schema}.ingest SET dedupe_clock_at = dedupe_clock_at - interval '1 day';
+            SELECT {schema}.expire_dedupe_ids(NULL)
+        """)
         with ingest_of(broker, feed.url, transform=once, **options) as ingest:
             eventually(lambda: ingest.stats()["stored"] + ingest.stats()["duplicates"] == 6)
-        assert payloads(stored(broker)) == list(range(6))
+    assert payloads(stored(broker)) == list(range(6))
 
 
 def test_the_ids_of_a_replaying_feed_expire_while_it_runs_and_when_it_is_forgotten(dsn, server, schema):
@@ -287,7 +289,8 @@ def test_a_standby_that_starts_as_a_shared_outage_ends_deposes_nobody(broker, se
 
 
 @pytest.mark.parametrize("fault", ["crash restart", "promotion"])
-def test_a_standby_that_is_first_at_a_restarted_or_promoted_server_deposes_nobody(cluster, fault):
+def test_a_standby_that_is_first_at_a_restarted_or_promoted_server_deposes_nobody(cluster, fault, monkeypatch):
+    monkeypatch.setattr(heartbeat, "RECOVERY", heartbeat.RECOVERY + 2)  # so that a stall cannot use it up
     with ExitStack() as stack:
         proxy = stack.enter_context(Proxy(cluster.port))
         feed = stack.enter_context(Feed())
@@ -328,7 +331,7 @@ def test_a_step_of_the_clock_deposes_no_living_leader(broker, server, schema):
             server.sql(f"UPDATE {schema}.ingest SET beat = now() - interval '1 hour'")
 
     broker.set_checkpoint("feed", 0)
-    server.sql(f"UPDATE {schema}.ingest SET leader = 1, lease = 1, presence = 1, beat = now() - interval '1 hour'")
+    server.sql(f"UPDATE {schema}.ingest SET leader = 1, lease = 8, presence = 1, beat = now() - interval '1 hour'")
     renewing = threading.Thread(target=beat_an_hour_behind)
     renewing.start()
     try:

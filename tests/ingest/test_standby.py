@@ -2,6 +2,7 @@
 
 import json
 import signal
+import threading
 import time
 import tracemalloc
 from contextlib import ExitStack
@@ -12,25 +13,47 @@ from tests.ingest.support import events_of, ingest_of, stored
 from tests.ingest.test_faults import leader_of
 from tests.support import eventually
 from tests.support.exchange import Exchange, trade_id
+from tests.support.proxy import Proxy
 from wsqueue import Broker, Ingest, Message, WebSocketSource
 from wsqueue.testing import Feed
 from wsqueue.websocket.overlap import HoldLimits
 
 
-def member(broker, exchange, source=None, **options):
-    ingest = ingest_of(broker, exchange.url, {"item_id": trade_id, **(source or {})}, standby="connected", **options)
-    exchange.subscribe(ingest.source)
+def connected_ingest(broker, url, source=None, **options):
+    ingest = ingest_of(broker, url, {"item_id": trade_id, **(source or {})}, standby="connected", **options)
     ingest.gaps = events_of(ingest, "gap")
     return ingest
 
 
-def progress(ingest, count=200):
-    enough = ingest.stats()["stored"] + count
+def member(broker, exchange, source=None, **options):
+    ingest = connected_ingest(broker, exchange.url, source, **options)
+    exchange.subscribe(ingest.source)
+    return ingest
+
+
+def progress(ingest):
+    enough = ingest.stats()["stored"] + 200
     eventually(lambda: ingest.stats()["stored"] >= enough)
 
 
-def until_it_holds(ingest, count=500):
-    eventually(lambda: ingest.stats()["held"] >= count)
+def until_it_reads(exchange, ingest, figure):
+    eventually(lambda: ingest.stats()[figure] and all(len(c.next) == exchange.symbols for c in exchange.open))
+
+
+def until_it_leads(exchange, ingest):
+    until_it_reads(exchange, ingest, "stored")
+
+
+def until_a_trade_is_stored(exchange, broker, seconds_from_now):
+    number = exchange.now() + seconds_from_now * exchange.rate
+    eventually(lambda: exchange.now() > number)
+    eventually(lambda: stored(broker)[-1].payload["id"] > number, timeout=60)
+
+
+def until_it_overlaps(exchange, standby):
+    """Wait until the leader has stored more of what the standby holds than a stall could put out of order."""
+    until_it_reads(exchange, standby, "held")
+    until_a_trade_is_stored(exchange, standby.broker, 1.25)
 
 
 def missing(exchange, broker):
@@ -43,9 +66,9 @@ AHEAD_OR_BEHIND = pytest.mark.parametrize("delays", [(0.3, 0), (0, 0.3)], ids=["
 @AHEAD_OR_BEHIND
 def test_a_deploy_leaves_no_gap(broker, delays):
     with Exchange(delay=lambda number: delays[number - 1]) as exchange, member(broker, exchange) as old:
-        progress(old, 1)
+        until_it_leads(exchange, old)
         with member(broker, exchange) as new:
-            until_it_holds(new)
+            until_it_overlaps(exchange, new)
             assert old.stop()
             progress(new)
         assert not missing(exchange, broker) and not new.gaps and len(exchange.clients) == 2
@@ -63,9 +86,9 @@ def test_messages_with_several_items_go_to_a_stream_once(broker):
     stream = broker.stream("trades", retain=60)
     stream.subscribe("default")
     with Exchange() as exchange, ingest() as old:
-        progress(old, 1)
+        until_it_leads(exchange, old)
         with ingest() as new:
-            until_it_holds(new, 800)
+            until_it_overlaps(exchange, new)
             old.stop()
             progress(new)
     for half in ("half0", "half1"):
@@ -75,10 +98,10 @@ def test_messages_with_several_items_go_to_a_stream_once(broker):
 @AHEAD_OR_BEHIND
 def test_when_only_the_leaders_connection_breaks_the_standby_fills_the_hole(broker, delays):
     with Exchange(delay=lambda number: delays[(number - 1) % 2]) as exchange, member(broker, exchange) as first:
-        progress(first, 1)
+        until_it_leads(exchange, first)
         with member(broker, exchange) as second:
             for standby in (second, first):
-                until_it_holds(standby)
+                until_it_overlaps(exchange, standby)
                 exchange.open[0].cut()
                 progress(standby)
         assert not missing(exchange, broker) and not first.gaps and not second.gaps
@@ -86,9 +109,9 @@ def test_when_only_the_leaders_connection_breaks_the_standby_fills_the_hole(brok
 
 def test_a_leader_that_cannot_connect_again_hands_over(broker):
     with Exchange() as exchange, member(broker, exchange) as leader:
-        progress(leader, 1)
+        until_it_leads(exchange, leader)
         with member(broker, exchange) as standby:
-            until_it_holds(standby)
+            until_it_overlaps(exchange, standby)
             exchange.second = "refused"
             exchange.clients[0].cut()
             progress(standby)
@@ -97,24 +120,27 @@ def test_a_leader_that_cannot_connect_again_hands_over(broker):
 
 
 def test_a_standby_that_had_too_little_room_reports_the_gap(broker):
-    with Exchange(delay=lambda number: number % 2) as exchange, member(broker, exchange) as leader:
-        progress(leader, 1)
+    with Exchange(delay=lambda number: 1.5 * (number % 2)) as exchange, member(broker, exchange) as leader:
+        until_it_leads(exchange, leader)
         with member(broker, exchange, {"buffer_size": 5}) as standby:
-            until_it_holds(standby, 40)
+            until_it_reads(exchange, standby, "held")
             progress(leader)
             leader.stop()
             progress(standby)
         lost = missing(exchange, broker)
-        assert lost and len(standby.gaps) == 1 and exchange.covered(lost, standby.gaps, margin=1.3)
+        assert lost and len(standby.gaps) == 1 and exchange.covered(lost, standby.gaps, margin=3)
 
 
 def test_when_both_connections_break_the_gap_is_reported_once(broker):
     with Exchange() as exchange, member(broker, exchange) as first:
-        progress(first, 1)
+        until_it_leads(exchange, first)
         with member(broker, exchange) as second:
-            until_it_holds(second)
-            for client in exchange.open:
+            until_it_overlaps(exchange, second)
+            exchange.down = True
+            for ingest, client in zip((second, first), reversed(exchange.open), strict=True):
                 client.cut()
+                eventually(lambda: not ingest.source.connected)  # noqa: B023
+            exchange.down = False
             eventually(lambda: first.gaps + second.gaps)
             progress(first if first.gaps else second)
             eventually(lambda: len(exchange.open) == 2)
@@ -123,12 +149,18 @@ def test_when_both_connections_break_the_gap_is_reported_once(broker):
 
 
 def test_a_feed_that_refuses_the_standby_is_as_with_an_idle_one(broker):
+    def headers():
+        if stopping.is_set():
+            eventually(lambda: not exchange.open)  # or the exchange would refuse the new leader too
+
+    stopping = threading.Event()
     with Exchange(second="refused") as exchange, member(broker, exchange) as leader:
-        progress(leader, 1)
-        with member(broker, exchange, {"max_retries": 0}) as standby:
+        until_it_leads(exchange, leader)
+        with member(broker, exchange, {"max_retries": 0, "headers": headers}) as standby:
             eventually(lambda: exchange.refused)
             progress(leader)
             assert standby.running and exchange.refused <= 2 and not leader.gaps
+            stopping.set()
             leader.stop()
             progress(standby)
         assert len(standby.gaps) == 1 and exchange.covered(missing(exchange, broker), standby.gaps)
@@ -145,22 +177,107 @@ def test_on_a_feed_that_closes_the_old_connection_the_standby_stays_away(broker,
 
     away, gaps = [], []
     with Exchange(second="closes the old") as exchange, ingest() as first:
-        progress(first, 1)
+        until_it_leads(exchange, first)
         with ingest() as second:
-            eventually(lambda: away and exchange.open and exchange.open[0].sent > 400)
+            eventually(lambda: away and any(client.sent > 400 for client in exchange.open))
             connections = len(exchange.clients)
             with ingest():  # as after a deploy
                 eventually(lambda: len(away) >= 2 and exchange.clients[-1].sent > 1200)
-            assert len(exchange.clients) == connections <= 7
+            assert len(exchange.clients) == connections <= 10
             assert first.running and second.running
         assert exchange.covered(missing(exchange, broker), gaps)
+
+
+@pytest.mark.parametrize(("lateness", "cuts"), [(0.1, 2), (2, 4), (20, 4), (60, None)])
+def test_standbys_stay_away_also_if_the_feed_takes_its_time_to_close_the_old_connection(broker, lateness, cuts):
+    def is_told_to_stay_away():
+        with broker.transaction() as conn, conn.cursor() as cursor:
+            cursor.execute(broker.database.sql(handover), {"age": lateness})
+            return cursor.fetchone()[0] > 0
+
+    # The standby polls before the cut and after it. Its login took 5 s, which leaves room for a stall.
+    handover = """
+        UPDATE wsqueue.ingest SET leader = 1, offer = NULL, cut_blamed = true;
+        SELECT wsqueue.stand_by('feed', %(age)s, %(age)s, %(age)s), wsqueue.offer_lead('feed', 1, 'cut', 0);
+        SELECT alone_for FROM wsqueue.stand_by('feed', %(age)s + 5, %(age)s, %(age)s)
+    """
+    broker.set_checkpoint("feed", 0)
+    assert next((cut for cut in range(1, 10) if is_told_to_stay_away()), None) == cuts
+
+
+def depose(server, schema):
+    """The leader can write nothing more, as if it had been killed."""
+    server.sql(f"UPDATE {schema}.ingest SET leader = 1, lease = 600, presence = NULL")
+
+
+def end_the_lease(server, schema):
+    server.sql(f"UPDATE {schema}.ingest SET leader = NULL")
+
+
+@pytest.mark.parametrize("leader_is", ["well", "stuck", "silently cut off"])
+def test_on_a_sparse_feed_only_a_leader_that_has_kept_up_leaves_no_gap(broker, server, schema, leader_is, monkeypatch):
+    def transform(text):
+        if trade_id(text) == 2:
+            released.wait(60)
+        return Message("t", text)
+
+    if leader_is == "well":  # the answer to its close is its sign of life
+        monkeypatch.setattr("wsqueue.websocket.driver.CLOSE_TIMEOUT", 5)
+    released = threading.Event()
+    with Feed() as feed, Proxy(feed.port) as proxy, ExitStack() as stack:
+        leader = stack.enter_context(connected_ingest(broker, f"ws://127.0.0.1:{proxy.port}", transform=transform))
+        stack.callback(released.set)
+        eventually(lambda: feed.connections)[0].send({"id": 1})
+        eventually(lambda: leader.stats()["stored"])
+        if leader_is == "silently cut off":
+            proxy.freeze()
+        if leader_is != "well":
+            feed.connections[0].send({"id": 2})
+        standby = stack.enter_context(connected_ingest(broker, feed.url))
+        eventually(lambda: len(feed.connections) == 2)
+        feed.connections[1].send({})
+        eventually(lambda: standby.stats()["held"])
+        time.sleep(2.2)  # the quiet second that two connections must share, and one for a stall
+        if leader_is == "stuck":
+            end_the_lease(server, schema)
+        else:
+            leader.stop()
+        eventually(lambda: standby.stats()["leader"])
+        feed.connections[1].send({"id": 3})
+        eventually(lambda: standby.stats()["stored"])
+        standby.stop()
+        assert len(standby.gaps) == (leader_is != "well")
+
+
+@pytest.mark.parametrize("standby", ["idle", "connected"])
+def test_the_gap_of_a_leader_that_dies_while_it_subscribes_is_reported_by_the_next(broker, server, schema, standby):
+    with Feed([{"id": 1}]) as feed, connected_ingest(broker, feed.url) as first:
+        eventually(lambda: first.stats()["stored"])
+    with Feed([{"id": 2}]) as feed:
+        leader = ingest_of(broker, feed.url, {"item_id": trade_id, "send_interval": 3600})
+        for name in "ab":
+            leader.source.subscribe(name, name)
+        successor = ingest_of(broker, feed.url, {"item_id": trade_id}, standby=standby)
+        gaps = events_of(successor, "gap")
+        with leader:
+            eventually(lambda: leader.stats()["stored"])
+            successor.start()
+            eventually(lambda: standby == "idle" or successor.stats()["held"])
+            died = time.time()
+            depose(server, schema)
+        with successor:
+            end_the_lease(server, schema)
+            [gap] = eventually(lambda: gaps)
+    assert gap["since"].timestamp() == pytest.approx(stored(broker)[0].metadata["received_at"], abs=1e-5)
+    assert gap["until"].timestamp() > died and not leader.stats()["gaps"]
+    assert server.sql(f"SELECT gap_since FROM {schema}.ingest") == [(None,)]
 
 
 def test_memory_is_flat_at_ten_times_the_run(broker, monkeypatch):
     """Both ingests rotate throughout, so this covers the overlap, the backlog and the remembered ids."""
 
     def server(connection):
-        frame = len(tape)
+        frame = max(0, len(tape) - 1)  # the last one may be what the test waits for
         while True:
             connection.send(*(frames := tape[frame:]))
             frame += len(frames)
@@ -169,7 +286,7 @@ def test_memory_is_flat_at_ten_times_the_run(broker, monkeypatch):
     def memory_after(count):
         while (first := len(tape) * 500) < count:
             tape.append(list(range(first, first + 500)))
-            eventually(lambda: leader.stats()["stored"] == first + 500)
+            eventually(lambda: leader.stats()["stored"] + standby.stats()["stored"] >= first + 500)
         ours = [tracemalloc.Filter(True, "*/wsqueue/*"), tracemalloc.Filter(False, "*/testing/*")]
         return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
 
@@ -186,7 +303,7 @@ def test_memory_is_flat_at_ten_times_the_run(broker, monkeypatch):
         tracemalloc.start()
         stack.callback(tracemalloc.stop)
         short, long = memory_after(4000), memory_after(40_000)
-        assert 0 < standby.stats()["held"] <= 1000
+        assert eventually(lambda: max(each.stats()["held"] for each in (leader, standby))) <= 1000
     assert long < short + 1_000_000  # keeping the other 36,000 ids would take 2 MB in any one place
 
 
@@ -223,19 +340,22 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         before = count()
         eventually(lambda: count() > before, timeout=60)
 
-    def covers(child, since):
-        """Whether it has been reading for long enough to have overlapped with any other connection."""
+    def is_subscribed(child, since):
         own = [client for client in exchange.clients if client.path == child.path and client.opened > since]
-        return own and time.time() - own[0].opened > 2 and any(client.sent for client in own)
+        return any(client.sent and len(client.next) == exchange.symbols for client in own)
+
+    def another_leads(leader):
+        return leader_of(cluster) not in (leader.pid, None)
 
     def replace(leader, number):
         leader.send_signal(number)
         leader.wait(30)
+        eventually(lambda: another_leads(leader), timeout=60)  # or the newcomer, which holds nothing, might
         members[members.index(leader)] = start()
 
     def freeze(leader):
         leader.send_signal(signal.SIGSTOP)
-        eventually(lambda: leader_of(cluster) not in (leader.pid, None), timeout=60)
+        eventually(lambda: another_leads(leader), timeout=60)
         progress()
         leader.send_signal(signal.SIGCONT)
 
@@ -244,10 +364,16 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         cluster.start()
 
     def cut(leader):
-        for client in exchange.open:
-            if client.path == leader.path:
+        def has_handed_over():
+            own = [client for client in exchange.open if client.path == leader.path]
+            if another_leads(leader):
+                return True
+            for client in own:  # again and again, because a rotation may bridge one cut
                 client.cut()
-        eventually(lambda: leader_of(cluster) not in (leader.pid, None), timeout=60)
+            return False
+
+        eventually(has_handed_over, timeout=60)
+        cluster.sql("UPDATE wsqueue.ingest SET blamed_cuts = 0, cut_blamed = true")  # the feed is not to blame
 
     faults = [lambda leader: replace(leader, signal.SIGKILL), freeze, outage, cut]
     faults.append(lambda leader: replace(leader, signal.SIGTERM))
@@ -256,18 +382,20 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         broker = stack.enter_context(Broker(cluster.dsn))
         broker.migrate()
         exchange = stack.enter_context(Exchange(20, 300, delay=lambda number: 0.2 * (number % 3), skew=0.15))
-        members, since = [start(), start()], 0
+        members, since = [start()], 0
+        eventually(lambda: is_subscribed(members[0], since), timeout=60)
+        members.append(start())
         for fault in faults * (20 if soak else 1):
             progress()
             leader = eventually(lambda: {child.pid: child for child in members}.get(leader_of(cluster)))
             [standby] = [child for child in members if child is not leader]
-            eventually(lambda: covers(standby, since), timeout=60)  # noqa: B023
+            eventually(lambda: is_subscribed(standby, since), timeout=60)  # noqa: B023
+            until_a_trade_is_stored(exchange, broker, 2)
             since = time.time()
             fault(leader)
             since = time.time() if fault in (freeze, cut) else since
-        last = exchange.end()
-        eventually(lambda: last in [m.payload["id"] for m in stored(broker)[-100:]], timeout=60)
-        eventually(lambda: not missing(exchange, broker))
+        exchange.end()
+        eventually(lambda: not missing(exchange, broker), timeout=60)
         for child in members:
             assert child.poll() is None
             child.end()

@@ -98,8 +98,8 @@ def test_lag_and_gaps_are_shown(broker):
         ws.sleep(60)
 
     with Feed(serve) as feed, ingest_of(broker, feed.url, event_time=float):
-        assert 600 < shown(broker, lambda i: i.lag).lag < 660
+        assert shown(broker, lambda i: (i.lag or 0) > 600).lag < 660
         feed.cut()
-        shown(broker, lambda i: i.gaps and i.stored == 2)
+        shown(broker, lambda i: i.gaps and i.reconnects and i.stored == 2)
         metrics = scrape(broker)
     assert metrics["wsqueue_ingest_gaps_total", "f", "q"] == metrics["wsqueue_ingest_reconnects_total", "f", "q"] == 1

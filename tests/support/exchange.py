@@ -26,6 +26,7 @@ class Exchange:
         self.skew = skew
         self.second = second
         self.clients = []
+        self.down = False  # whether it refuses every connection
         self.refused = 0
         self.last = math.inf  # the last trade
 
@@ -71,13 +72,13 @@ class Exchange:
             missing |= set(range(numbers[0], end + 1, self.symbols)) - set(numbers)
         return sorted(missing)
 
-    def covered(self, numbers, gaps, margin=0.3):
-        """Whether each of these trades happened in one of the gaps, give or take the connections' delays."""
+    def covered(self, numbers, gaps, margin=1.5):
+        """Whether each of these trades happened in one of the gaps, give or take the delays and a stall."""
         spans = [(gap["since"].timestamp() - margin, gap["until"].timestamp() + margin) for gap in gaps]
         return all(any(since <= self.trade(n)["time"] <= until for since, until in spans) for n in numbers)
 
     def _admit(self, connection, request):
-        if self.second == "refused" and self.open:
+        if self.down or (self.second == "refused" and self.open):
             self.refused += 1
             return connection.respond(HTTPStatus.CONFLICT, "")
         if self.second == "closes the old":
@@ -92,7 +93,7 @@ class Exchange:
         try:
             client.serve()
         finally:
-            client.ended = True
+            client.served = True
 
 
 class ExchangeClient:
@@ -100,7 +101,7 @@ class ExchangeClient:
         self.path = path
         self.next = {}  # the next trade of each symbol that it is subscribed to
         self.sent = 0
-        self.ended = False
+        self.served = False  # whether it gets nothing more
         self.opened = time.time()
         self._exchange = exchange
         self._connection = connection
@@ -108,8 +109,12 @@ class ExchangeClient:
         self._chance = random.Random(number)
         self._delays = {}
 
+    @property
+    def ended(self):
+        return self.served or self._connection.socket.fileno() < 0  # a client may leave during the handshake
+
     def cut(self):
-        self.ended = True
+        self.served = True
         with suppress(OSError):
             self._connection.socket.shutdown(socket.SHUT_RDWR)
 

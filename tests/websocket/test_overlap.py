@@ -23,7 +23,7 @@ def arrivals(chance, start, delay, skew):
 
 def rotate(old, new, seconds, limit, cut_at=None):
     """The events as they are delivered if the new connection subscribes at 5 s, and whether that passed as seamless."""
-    recent, delivered, idle = RecentIds(10**6), [], 0
+    recent, delivered, idle, heard = RecentIds(10**6), [], 0, 0
     overlap = Overlap(recent, seconds, HoldLimits(limit, 10**9))
     overlap.subscribed(5)
     old, new = old[::-1], new[::-1]
@@ -37,11 +37,11 @@ def rotate(old, new, seconds, limit, cut_at=None):
             n = new.pop()[1]
             overlap.hold(Chunk([n], "new", now, 1, ids=[str(n)]))
         while old and old[-1][0] <= now:
-            n = old.pop()[1]
+            heard, n = old.pop()
             overlap.delivered([str(n)])
             deliver([n])
         idle += 0.04
-        seamless = overlap.seamless_if_cut(now) if cut_at and now >= cut_at else overlap.verdict(now, idle)
+        seamless = overlap.seamless_if_cut(heard) if cut_at and now >= cut_at else overlap.verdict(now, idle, heard)
         if seamless is not None:
             held = [n for chunk in overlap.release() for n in chunk.items]
             assert len(held) <= limit
@@ -78,7 +78,38 @@ def test_a_cut_that_loses_events_never_passes_as_seamless(seed, old_delay, cut_a
 def test_a_quiet_feed_is_not_changed_while_the_old_connection_has_unread_messages():
     overlap = Overlap(RecentIds(10), 5, HoldLimits(10, 1000))
     overlap.subscribed(0)
-    assert [overlap.verdict(now, idle) for now, idle in [(4, 0), (5, 1), (60, 1), (61, 2)]] == [None, None, None, True]
+    verdicts = [overlap.verdict(now, idle, 2) for now, idle in [(4, 0), (5, 1), (60, 1), (61, 2)]]
+    assert verdicts == [None, None, None, True]
+
+
+@pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.parametrize(("heard_at", "alive"), [(0.5, False), (1.1, True)])
+def test_on_a_quiet_feed_the_old_connection_must_show_that_it_is_alive(heard_at, alive, snapshot):
+    recent = RecentIds(10)
+    recent.add(["earlier"], 0)
+    overlap = Overlap(recent, 5, HoldLimits(10, 1000))
+    overlap.subscribed(0)
+    if snapshot:
+        overlap.hold(Chunk(["earlier"], "new", 0, 1, ids=["earlier"]))
+    assert [overlap.ping_due(now, heard_at) for now in (0.9, 1.2, 1.3)] == [False, not alive, False]
+    assert overlap.seamless_if_cut(heard_at) == alive
+    verdicts = (overlap.verdict(now, now, heard_at) for now in range(20))
+    assert next(verdict for verdict in verdicts if verdict is not None) == alive
+
+
+@pytest.mark.parametrize(("lag", "complete"), [(5.5, True), (12, False)])
+def test_a_rare_symbol_that_lags_by_more_than_the_overlap_is_waited_for_or_reported(lag, complete):
+    rare, chance = [(4.9, 10_000), (8.5, 10_005)], random.Random(0)
+    old = sorted(arrivals(chance, 0, 0, 0) + [(at + lag, n) for at, n in rare])
+    events, seamless = rotate(old, sorted(arrivals(chance, 5, 0, 0) + rare[1:]), 5, 10**6)
+    assert (10_000 in events, seamless) == (complete, complete)
+
+
+@given(st.integers(), st.floats(5, 12))
+def test_a_server_that_is_slow_to_subscribe_does_not_shorten_the_overlap(seed, subscribed):
+    chance = random.Random(seed)
+    events, seamless = rotate(arrivals(chance, 0, 0, 2), arrivals(chance, subscribed, 0, 2), 5, 10**6)
+    assert seamless and sorted(events) == list(range(2500))
 
 
 @given(st.lists(st.lists(st.sampled_from([None, *"abcdefghijkl"]), max_size=6)))

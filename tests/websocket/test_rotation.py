@@ -9,9 +9,11 @@ import pytest
 from tests.support.docs import blocks
 from tests.support.exchange import Exchange, trade_id
 from tests.support.feeds import PATIENCE
+from tests.support.proxy import Proxy
 from tests.websocket.watching import Watched, until
 from wsqueue import Fatal, WSQueueError
 from wsqueue.testing import Feed
+from wsqueue.websocket.overlap import Overlap
 
 
 def source_of(exchange, *symbols, **options):
@@ -24,6 +26,11 @@ def read_on(source, exchange):
     while not trades or trades[-1]["id"] < until_trade:
         trades.append(json.loads(source.get(PATIENCE)))
     return trades
+
+
+def noting(numbers):
+    """An ``on_frame`` that adds its connection's number to a set."""
+    return lambda text, ws: numbers.add(ws.number) or [text]
 
 
 def test_every_event_comes_once_and_in_order_through_rotations(soak):
@@ -49,23 +56,30 @@ def test_a_rotation_waits_for_a_reader_that_has_fallen_behind():
         assert not exchange.missing(trades + read_on(source, exchange)) and not source.stats()["gaps"]
 
 
-def test_subscriptions_that_change_during_a_rotation_end_up_right():
-    connecting, go_on = threading.Event(), threading.Event()
+def test_subscriptions_that_change_during_a_rotation_end_up_right(monkeypatch):
+    connecting, go_on, changed = threading.Event(), threading.Event(), threading.Event()
+    reading, verdict = set(), Overlap.verdict
+    monkeypatch.setattr(Overlap, "verdict", lambda *a, **k: verdict(*a, **k) if changed.is_set() else None)
 
     def on_connect(ws):
         if ws.number == 2:
             connecting.set()
             go_on.wait(PATIENCE)
 
-    with Exchange() as exchange, source_of(exchange, 0, 1, 2, on_connect=on_connect, overlap=1) as source:
+    with (
+        Exchange() as exchange,
+        source_of(exchange, 0, 1, 2, on_connect=on_connect, on_frame=noting(reading)) as source,
+    ):
         source.event("success")
         source.rotate()
         assert connecting.wait(PATIENCE)
         source.unsubscribe("0"), exchange.subscribe(source, 3)
         until(lambda: set(exchange.clients[0].next) == {1, 2, 3})
         go_on.set()
-        until(lambda: exchange.clients[1].sent)
+        until(lambda: 2 in reading)
         source.unsubscribe("1"), exchange.subscribe(source, 4)
+        until(lambda: 1 not in exchange.clients[0].next and 4 in exchange.clients[1].next)
+        changed.set()
         source.event("rotated")
         trades = read_on(source, exchange)
         assert [set(client.next) for client in exchange.clients] == [{2, 3}, {2, 3, 4}]
@@ -82,12 +96,13 @@ def test_if_the_new_connection_fails_the_old_stays_and_gets_what_was_subscribed_
         exchange.clients[1].cut()
         source.event("rotation_failed")
         trades = read_on(source, exchange)
-        assert not exchange.missing(trades) and {trade["symbol"] for trade in trades} == {0, 1}
+        until(lambda: trades.append(json.loads(source.get(PATIENCE))) or trades[-1]["symbol"] == 1)
+        assert not exchange.missing(trades)
         assert source.kinds() == ["success", "status", "rotation_failed"] and len(exchange.clients) == 2
 
 
 def test_a_new_connection_that_gets_no_events_does_not_replace_one_that_does(monkeypatch):
-    monkeypatch.setattr("wsqueue.websocket.overlap.PATIENCE", 0.5)
+    monkeypatch.setattr("wsqueue.websocket.overlap.CATCH_UP_TIME", 2)
     with Exchange(delay=lambda number: 3600 * (number - 1)) as exchange, source_of(exchange) as source:
         trades = read_on(source, exchange)
         source.rotate()
@@ -96,13 +111,36 @@ def test_a_new_connection_that_gets_no_events_does_not_replace_one_that_does(mon
 
 
 def test_if_the_old_connection_ends_during_the_overlap_the_new_one_fills_in():
-    with Exchange(delay=lambda number: 0.15 * (number % 2)) as exchange, source_of(exchange, overlap=3600) as source:
+    reading = set()
+    with (
+        Exchange(delay=lambda number: 0.15 * (number % 2)) as exchange,
+        source_of(exchange, overlap=3600, on_frame=noting(reading)) as source,
+    ):
         source.event("success")
         source.rotate()
-        until(lambda: len(exchange.clients) == 2 and exchange.clients[1].sent > 400)
+        until(lambda: 2 in reading)
+        trades = [trade for _ in range(3) for trade in read_on(source, exchange)]
         exchange.clients[0].cut()
-        assert not exchange.missing(read_on(source, exchange))
-        assert source.kinds() == ["success", "status", "disconnected", "status", "success", "status"]
+        until(lambda: source.kinds() == ["success", "status", "disconnected", "status", "success", "status"])
+        assert not exchange.missing(trades + read_on(source, exchange)) and not source.stats()["gaps"]
+
+
+@pytest.mark.parametrize("dead", [False, True])
+def test_a_quiet_old_connection_is_trusted_only_if_it_answers_a_ping(dead, monkeypatch):
+    if dead:
+        monkeypatch.setattr("wsqueue.websocket.overlap.CATCH_UP_TIME", 0.1)
+    with Feed() as feed, Proxy(feed.port) as proxy:
+        urls = iter([f"ws://127.0.0.1:{proxy.port}", feed.url])
+        with Watched(urls.__next__, item_id=str, overlap=0.1, ping_interval=3600) as source:
+            source.event("success")
+            if dead:
+                proxy.freeze()
+            source.rotate()
+            source.event("rotated")
+            feed.connections[1].send("new")
+            assert source.get(PATIENCE) == "new"
+            until(lambda: source.stats()["gaps"] == dead)
+        assert source.stats()["gaps"] == dead
 
 
 def test_a_feed_that_refuses_a_second_connection_is_not_hammered():
@@ -123,7 +161,11 @@ def test_a_feed_that_closes_the_old_connection_is_a_reconnect_with_its_gap(caplo
 
 
 def test_a_request_on_the_old_connection_still_gets_its_reply():
-    with Feed() as feed, Watched(feed.url, item_id=str, overlap=0) as source, ThreadPoolExecutor(1) as pool:
+    with (
+        Feed() as feed,
+        Watched(feed.url, item_id=str, overlap=0, ping_interval=3600) as source,
+        ThreadPoolExecutor(1) as pool,
+    ):
         source.event("success")
         asking = pool.submit(source.request, "ask", "answer".__eq__, PATIENCE)
         feed.connections[0].recv()
@@ -147,7 +189,7 @@ def test_a_callback_answers_on_its_own_connection_and_items_without_an_id_come_f
         return [text]
 
     with Feed(["ping"]) as feed:
-        source = Watched(feed.url, on_frame=on_frame, item_id=lambda text: None, overlap=0.5)
+        source = Watched(feed.url, on_frame=on_frame, item_id=lambda text: None, overlap=0.5, ping_interval=3600)
         with source:
             assert source.get(PATIENCE) == "ping"
             source.rotate()

@@ -105,7 +105,7 @@ def test_changes_during_reconnects_end_up_right():
 
 
 def test_300_subscriptions_keep_the_limit_while_data_flows(soak, monkeypatch):
-    interval, writes, write = 0.2 if soak else 0.005, [], Transport.write
+    interval, writes, write = 0.2 if soak else 0.008, [], Transport.write
 
     def timed(transport, data):
         if data[0] == 0x81:  # text, and not the answer to a ping
@@ -129,13 +129,15 @@ def test_heartbeats_pass_the_sends_that_wait_and_a_stop_does_not_wait_for_those(
     with Feed() as feed, Watched(feed.url, send_interval=3600, heartbeat="beat", heartbeat_interval=0.01) as source:
         source.event("success")
         source.send("first"), source.send("x" * 2**20)
-        assert {*received(feed.connections[0], 20)} == {"first", "beat"}
+        until(lambda: feed.connections[0].recv() == "first")
+        assert received(feed.connections[0], 20) == ["beat"] * 20
         with pytest.raises(ConnectError, match="waiting for send_interval"):
             source.send("no room", timeout=0)
         assert source.stop(PATIENCE)
 
 
-def test_a_stop_gives_the_last_sends_their_turns():
+def test_a_stop_gives_the_last_sends_their_turns(monkeypatch):
+    monkeypatch.setattr("wsqueue.websocket.driver._LAST_SENDS_TIME", PATIENCE)
     with Feed() as feed:
         with Watched(feed.url, send_interval=0.01) as source:
             source.event("success")

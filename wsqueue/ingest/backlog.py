@@ -24,9 +24,18 @@ class LoggedIds(NamedTuple):
     after_gap: bool  # whether its leader may have missed events just before it
 
 
+class Predecessor(NamedTuple):
+    """What is known of the leaders before. The times are by this machine's ``time.time()``."""
+
+    log: Sequence[LoggedIds] | None  # None if they kept none
+    read_until: float  # they read nothing later
+    stored_until: float  # they have stored all that came before
+
+
 class Takeover(NamedTuple):
     chunks: list[Chunk]  # to store first
     continued: Coverage | None  # the standby's coverage that continues what is stored, or None after a gap
+    skipped: tuple[float, float] | None = None  # the times of dropped events that may lie outside the leader's gap
 
 
 class Backlog:
@@ -36,7 +45,7 @@ class Backlog:
         self._limits = limits
         self._overlap = overlap
         self._chunks: deque[Chunk] = deque()
-        self._dropped: Chunk | None = None  # the latest that had to go, without its items
+        self._dropped: Chunk | None = None  # the latest chunk that exceeded the limits, without its items
 
     def add(self, chunks: Iterable[Chunk]) -> None:
         for chunk in chunks:
@@ -53,47 +62,49 @@ class Backlog:
         """The time from which it holds all of this coverage."""
         return self._dropped.arrived if self._dropped and self._dropped.coverage is coverage else coverage.began
 
-    def take_over(
-        self, log: Sequence[LoggedIds] | None, covered_until: float, current: Coverage | None, now: float
-    ) -> Takeover:
-        """``log`` is None if the leader kept none. ``covered_until`` is when it was last known to read the feed."""
-        if log is None:
-            return Takeover([chunk for chunk in self._chunks if chunk.arrived > covered_until + self._overlap], None)
-        known = set(chain.from_iterable(batch.ids for batch in log))
-        known_at = {id: chunk.arrived for chunk in self._chunks for id in chunk.ids or () if id and id in known}
+    def take_over(self, before: Predecessor, current: Coverage | None, now: float) -> Takeover:
+        if before.log is None:
+            return Takeover([each for each in self._chunks if each.arrived > before.read_until + self._overlap], None)
+        known = set(chain.from_iterable(batch.ids for batch in before.log))
+        known_at = {id: at for id, at in self._events() if id in known}
         last_known_at = max(known_at.values(), default=-math.inf)
-        cutoff = self._missed_before(log, known_at, last_known_at)
-        nameless_after = max(last_known_at, covered_until)  # of the items without an id, the leader had its own
+        cutoff = self._end_of_leaders_gap(before.log, known_at, last_known_at)
+        # An event that the leader lacked for less than the overlap may have come after its gap, on a slow symbol.
+        doubtful = [at for id, at in self._events() if last_known_at - self._overlap < at < cutoff and id not in known]
+        skipped = (doubtful[0], doubtful[-1]) if doubtful else None
+        anonymous_after = max(last_known_at, before.read_until)  # the leader had its own items without an id
 
         def is_new(id: str | None, arrived: float) -> bool:
-            return arrived > nameless_after if id is None else bool(id) and id not in known and arrived >= cutoff
+            return arrived > anonymous_after if id is None else bool(id) and id not in known and arrived >= cutoff
 
         chunks = [chunk.select([is_new(id, chunk.arrived) for id in chunk.ids or ()]) for chunk in self._chunks]
         chunks = [chunk for chunk in chunks if chunk.items]
         coverage = next((chunk.coverage for chunk in chunks if any(chunk.ids or ())), current)
         start = next((index for index, chunk in enumerate(chunks) if chunk.coverage is coverage), len(chunks))
-        if coverage is None or coverage.began is None:
-            return Takeover(chunks[start:], None)
+        if coverage is not None:
+            events = [(id in known, at) for id, at in self._events(coverage) if id in known or at >= cutoff]
+            if self._continues(coverage, events, before.stored_until, now):
+                return Takeover(chunks[start:], coverage, skipped)
+        return Takeover(chunks[start:], None, skipped)
 
-        events = [(id in known, at) for id, at in self._events(coverage) if id in known or at >= cutoff]
-        first_unknown = next((place for place, (is_known, _) in enumerate(events) if not is_known), None)
-        last_known = max((place for place, (is_known, _) in enumerate(events) if is_known), default=None)
+    def _continues(self, coverage: Coverage, events: list[tuple[bool, float]], stored_until: float, now: float) -> bool:
+        """Whether the coverage continues what is stored. ``events`` says of each if it is stored, and when it came."""
+        if coverage.began is None:
+            return False
+        first_unknown = next((index for index, (is_known, _) in enumerate(events) if not is_known), None)
+        last_known = max((index for index, (is_known, _) in enumerate(events) if is_known), default=None)
         first_unknown_at = now if first_unknown is None else events[first_unknown][1]
-        if last_known is not None:
-            long_enough = first_unknown is None or first_unknown_at - events[0][1] >= LEAST_OVERLAP
-            # An event that the leader lacked for longer than the overlap is of a subscription that it did not have.
-            other_subscription = events[last_known][1] - first_unknown_at > self._overlap
-            seamless = (long_enough and joins(first_unknown, last_known)) or other_subscription
-        else:
+        if last_known is None:
             whole = self.complete_since(coverage) == coverage.began
-            seamless = whole and coverage.began < min(covered_until, first_unknown_at - QUIET_OVERLAP)
-        return Takeover(chunks[start:], coverage if seamless else None)
+            return whole and coverage.began + QUIET_OVERLAP <= min(stored_until, first_unknown_at)
+        long_enough = first_unknown is None or first_unknown_at - events[0][1] >= LEAST_OVERLAP
+        return long_enough and joins(first_unknown, last_known)
 
-    def _missed_before(self, log: Sequence[LoggedIds], known_at: dict[str, float], last_known_at: float) -> float:
+    def _end_of_leaders_gap(self, log: Sequence[LoggedIds], known_at: dict[str, float], last_known_at: float) -> float:
         """Unknown events that arrived before this time fell into a gap of the leader's, and would now be out of order.
 
-        Those of a slow symbol come a little after the leader's first event, and those that it had yet to get come a
-        little before its last. The time returned lies between the two.
+        On a slow symbol, events from the gap arrive a little after the leader's first event. Those that the leader had
+        yet to get arrive a little before its last. The time returned lies between the two.
         """
         for index in reversed(range(len(log))):
             if (log[index].after_gap or not index) and (times := [*filter(None, map(known_at.get, log[index].ids))]):
@@ -101,7 +112,8 @@ class Backlog:
                 return resumed + min((last_known_at - resumed) / 2, self._overlap)
         return -math.inf
 
-    def _events(self, coverage: Coverage) -> Iterator[tuple[str, float]]:
+    def _events(self, coverage: Coverage | None = None) -> Iterator[tuple[str, float]]:
+        """The ids and their times of arrival, of one coverage or of all."""
         for chunk in self._chunks:
-            if chunk.coverage is coverage:
+            if coverage in (None, chunk.coverage):
                 yield from ((id, chunk.arrived) for id in chunk.ids or () if id)

@@ -27,6 +27,7 @@ SELECT * FROM wsqueue.lead(%(feed)s, %(me)s, %(name)s, %(queue)s, %(lease)s, %(p
 """
 _RENEW = "SET LOCAL synchronous_commit = off; SELECT * FROM wsqueue.renew_lead(%(feed)s, %(me)s, %(presence)s)"
 _OFFER = "SELECT wsqueue.offer_lead(%(feed)s, %(me)s, %(offer)s, %(cut_ago)s)"
+_COVERAGE = "SELECT wsqueue.record_coverage(%(feed)s, %(me)s, %(gap_since)s, %(stored_ago)s)"
 _RESIGN = "SELECT wsqueue.resign(%(feed)s, %(me)s)"
 _BATCH = """
 SELECT * FROM wsqueue.ingest_batch(
@@ -63,7 +64,7 @@ class Election:
         self._on_change = on_change
         self._status = status
         self._identity = {"feed": settings.name, "me": secrets.randbits(63)}
-        # Guards _term. It also means that no first request is under way once we lead.
+        # Guards _term, and is held while asking for the lead, so that nobody is still asking once we lead.
         self._asking = threading.Lock()
         self._term: int | None = None  # once we lead
         self._ending: LeadershipLost | BatchesLost | None = None
@@ -95,7 +96,7 @@ class Election:
         return self._query(_LEAD, suspects=suspects, **details)
 
     def _regain(self) -> bool:
-        """Lead on if a failover has undone our election and nobody has led since, so that what was read is kept."""
+        """Take the lead again if a failover has undone our election and nobody has led since. What was read is kept."""
         return not self._settings.resumes and self._ask()[0] is not None
 
     def _request(self) -> heartbeat.RenewalRequest:
@@ -136,7 +137,14 @@ class Election:
 
     def offer(self, offer: str | None, cut_ago: float = 0) -> None:
         """Offer the lead to a connected standby, or with None withdraw that. Raises LeadershipLost if one has it."""
-        while not self._query(_OFFER, offer=offer, cut_ago=cut_ago)[0]:
+        self._as_leader(_OFFER, offer=offer, cut_ago=cut_ago)
+
+    def record_coverage(self, gap_since: float | None, stored_ago: float | None) -> None:
+        """Tell a successor of an unreported gap, and up to when everything is stored. Raises LeadershipLost."""
+        self._as_leader(_COVERAGE, gap_since=gap_since, stored_ago=stored_ago)
+
+    def _as_leader(self, sql: str, **values: object) -> None:
+        while not self._query(sql, **values)[0]:
             if not self._regain():
                 raise LeadershipLost
 

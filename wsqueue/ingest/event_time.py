@@ -12,7 +12,7 @@ from wsqueue.websocket.frames import BadMessage
 
 log = logging.getLogger(__name__)
 
-_MOST_ASKED = 20  # of a batch's items, from its end
+_MOST_ASKED = 20  # event_time is called for at most this many of a batch's last items
 _LATEST = 1e11  # the year 5138 in seconds, and 1973 in milliseconds
 
 

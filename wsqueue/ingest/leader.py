@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import partial
 from itertools import groupby, repeat
 from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
@@ -91,22 +90,21 @@ class Leader:
     def take_over(self, backlog: Backlog) -> None:
         """Begin with what this ingest has read as a standby."""
         assert self._continuity is not None and self._id_log is not None
-        self._until_available(partial(self._continuity.take_over, backlog, self._until_available(self._id_log.load)))
+        self._continuity.take_over(backlog, self._until_available(self._id_log.load), self._until_available)
+
+    def finish(self) -> None:
+        """Call this after :meth:`run` has returned and the source has closed its connection."""
+        if self._continuity is not None:
+            self._continuity.finish()
 
     def run(self) -> None:
         """Store items until the source ends. Raises LeadershipLost, BatchesLost or a fatal error."""
-        try:
-            self._store_until_end()
-        finally:
-            if self._continuity is not None:  # a successor sees the items after a gap, so it cannot find that gap
-                self._continuity.report_gap(ending=True)
-
-    def _store_until_end(self) -> None:
         continuity = self._continuity
         while True:
             self._election.check()
-            if continuity is not None:
-                continuity.report_gap()
+            if continuity is not None and continuity.gap_has_ended:
+                self._commit()
+                continuity.settle_gap(self._until_available)
             redriving = self._election.redriven and self._redrive()
             try:
                 chunks = self.reader.get(sys.maxsize, _TAKE_BYTES, 0 if self._sent or redriving else LONGEST_WAIT)

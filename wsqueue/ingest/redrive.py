@@ -37,7 +37,7 @@ class Redriver:
         self._settings = settings
         self._database = settings.broker.database
         self._reader = reader
-        self._failures = 0  # in a row, of the kind that is tried again
+        self._failures = 0  # how many redrives in a row have raised an error that is retried
         self._not_before = Deadline(0)
 
     def redrive_next(self) -> RedriveResult | None:

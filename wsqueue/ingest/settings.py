@@ -42,7 +42,7 @@ class IngestSettings:
 
     @property
     def connected_standby(self) -> bool:
-        """A feed that resumes has no gap to fill, and only a connection from the checkpoint keeps that exact."""
+        """Whether a standby reads the feed. A feed that resumes has no gap, and must be read from the checkpoint."""
         return self.standby == "connected" and not self.resumes
 
     @property

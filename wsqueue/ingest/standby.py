@@ -20,7 +20,8 @@ from wsqueue.websocket.buffer import BufferReader
 SOURCE_STOP = 5.0
 _POLL_INTERVAL = 0.25
 _READ_WAIT = 0.02  # how soon a wake-up is noticed on a quiet feed
-_HEAD_START = 0.25  # what a standby that has just connected gives those that hold more, when the leader resigns
+# A standby that has only just connected waits this long before it asks for the lead, so that one with more items wins.
+_HEAD_START = 0.25
 _POLL = "SET LOCAL synchronous_commit = off; SELECT * FROM wsqueue.stand_by(%s, %s, %s, %s)"
 
 
@@ -34,7 +35,7 @@ class ConnectedStandby:
         self._wakeup = wakeup
         self._reader: BufferReader | None = None  # while it runs the source
         self._staying_away = False
-        self._young = Deadline(0)  # until it has read for as long as the source's overlap
+        self._warm_up = Deadline(0)  # passes once it has read for as long as the source's overlap
 
     def wait(self) -> None:
         """Read the feed until there is reason to ask for the lead, or to stop."""
@@ -46,7 +47,7 @@ class ConnectedStandby:
             while not next_poll.passed and not self._wakeup.is_set():
                 if not self._read():
                     self._wakeup.wait(next_poll.left())
-        if not self._young.passed:
+        if not self._warm_up.passed:
             time.sleep(_HEAD_START)
 
     def _read(self) -> bool:
@@ -84,7 +85,7 @@ class ConnectedStandby:
             self._reader = self._settings.source.attach_reader(settle_before_connect=False, for_ingest=True)
             self._reader.standing_by = True
             self._settings.source.start()
-            self._young = Deadline(self._settings.source.overlap)
+            self._warm_up = Deadline(self._settings.source.overlap)
         return False
 
     def promote(self) -> BufferReader | None:

@@ -14,7 +14,7 @@ Stats = Callable[[], dict[str, Any]]
 
 
 class StatusReports:
-    """The reports of one candidacy. Their counts begin when it leads. ``stats`` is the ingest's."""
+    """The reports of one candidacy. Their counts begin when it leads. ``stats`` is :meth:`Ingest.stats`."""
 
     def __init__(self, source: WebSocketSource, stats: Stats):
         self._source = source

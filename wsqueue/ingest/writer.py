@@ -41,7 +41,7 @@ class Writer(Run):
         if self._dropped_in_stop:
             return f"it lost the lead, and dropped {self._dropped_in_stop} items"
         leader = self.leader
-        if leader is None:  # a standby may hold what an earlier run left in the source's buffer
+        if leader is None:  # an earlier run may have left items in the source's buffer
             return self._unstored() if self._settings.source.stats()["buffered"] else None
         return self._unstored() if leader.pending or not leader.reader.drained else None
 
@@ -112,6 +112,7 @@ class Writer(Run):
             self.report.left_unstored()
             raise
         self._step_down(leader, discard=False)
+        leader.finish()
         return True
 
     def _step_down(self, leader: Leader, *, discard: bool) -> int:

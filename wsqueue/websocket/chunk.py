@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from itertools import compress, pairwise
@@ -16,7 +17,7 @@ _OVERHEAD = 300
 class Coverage:
     """A stretch of the feed without a hole: one connection, and those that took over from it with an overlap.
 
-    The times are by ``time.time()``.
+    Its times are by ``time.time()``, except for :attr:`heard_at`.
     """
 
     def __init__(self, opened: float):
@@ -24,6 +25,9 @@ class Coverage:
         self.established = time.time()  # the end of on_connect
         self.began: float | None = None  # once every subscription has been sent
         self.ended: float | None = None  # set after its last item is in the buffer
+        #: With item_id, and by time.monotonic(): the buffer has had every item until then. Silence alone does not show
+        #: that, because the connection may be dead.
+        self.heard_at = -math.inf
         self.followed = False  # whether an ingest has begun to store it
 
 

@@ -5,6 +5,7 @@ The thread that made the driver does all of its I/O. Other threads only queue fr
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -49,6 +50,9 @@ class ProtocolDriver:
         self.reconnect_requested = False
         self._reconnect_reason = ""
         self.idle_time = 0.0  # the seconds spent waiting for the server with nothing left to read
+        #: By time.monotonic(): all messages until then have been returned, and the server has answered since.
+        self.heard_at = -math.inf
+        self._drained_at = -math.inf  # when a wait for the server last ended
         self._transport = transport
         self._settings = settings
         self._read_size = _COMPRESSED_READ_SIZE if upgrade.deflate else READ_SIZE
@@ -148,6 +152,12 @@ class ProtocolDriver:
         with self._outbox_changed:
             self._protocol.send_frame(frame)
         self._flush()
+
+    def ping(self) -> None:
+        """Ask the server for a sign of life, from the I/O thread, unless pings are turned off."""
+        if self._settings.ping_interval is not None:
+            with self._outbox_changed:
+                self._protocol.send_ping()
 
     def _raise_if_passed(self, deadline: Deadline) -> None:
         if deadline.passed:
@@ -316,11 +326,13 @@ class ProtocolDriver:
             self._wait(min(timeout, protocol.next_timer()), read=True)
             self._lag.waited((now := time.monotonic()) - idle_from, now)
             self.idle_time += now - idle_from
+            self._drained_at = now
             data = self._read()
         read_at = time.monotonic()
         protocol.advance(read_at - began)
         if not data:
             return None
+        self.heard_at = self._drained_at
         protocol.receive_data(data)
         if not (batch := self._parse(limit, limit_bytes)):
             protocol.advance(time.monotonic() - read_at)  # or a flood of pings would keep idle_timeout from expiring
@@ -405,7 +417,9 @@ class ProtocolDriver:
         stalled = Deadline(0 if code == frames.ABNORMAL else CLOSE_TIMEOUT)
         with suppress(OSError):
             while not stalled.passed and not deadline.passed:
-                if not self._transport.read():
+                if self._transport.read():
+                    self.heard_at = self._drained_at
+                else:
                     self._wait(stalled.left(deadline.left()), read=True)
                 if self._flush():
                     stalled = Deadline(CLOSE_TIMEOUT)

@@ -86,7 +86,7 @@ class Identifier:
 class RecentIds:
     """At least the last ``limit`` ids, unless they are older than ``max_age``.
 
-    Without an index they are only kept, which is several times cheaper, and cannot be looked up.
+    Without an index the ids cannot be looked up, but keeping them is several times cheaper.
     """
 
     def __init__(self, limit: int, max_age: float = math.inf, *, indexed: bool = True):

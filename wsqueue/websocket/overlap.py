@@ -5,7 +5,9 @@ each symbol's order is common to both. So their items are never mixed. The old c
 items are held. At the change, the held items that the old one has not delivered follow, and then the rest of the new.
 
 That is complete if, for every symbol, the old connection has come as far as the new one's first event. Symbols are not
-known here, so :func:`joins` judges it by the ids that both have seen.
+known here, so the old connection stays until it has had every event that the new one had at the end of the overlap. If
+it ends first, :func:`joins` judges by the ids that both have seen. Without any events, the old connection must answer a
+ping, because a dead one is just as silent as a quiet feed.
 """
 
 from __future__ import annotations
@@ -21,8 +23,9 @@ from wsqueue.websocket.identity import RecentIds
 QUIET_OVERLAP = 1.0
 #: With common events, those must span this many seconds before the first that only the new connection has.
 LEAST_OVERLAP = 0.25
-#: After the overlap, the least time for which an old connection that lacks events of the new one is listened to.
-PATIENCE = 3.0
+#: After the overlap, the old connection gets at least this many seconds to catch up with the new one.
+CATCH_UP_TIME = 3.0
+_PING_INTERVAL = 0.5
 
 
 class HoldLimits(NamedTuple):
@@ -38,10 +41,11 @@ class HoldLimits(NamedTuple):
 
 
 def joins(first_unknown: int | None, last_known: int | None) -> bool:
-    """Whether a new connection continues an old one, given where its events are that the old one did and did not have.
+    """Whether a new connection continues an old one that has ended.
 
-    The places count the new connection's events. Between the two, the interleavings differ. The events before must
-    outnumber those, or a symbol that was slow on the old connection may not have reached the start of the new.
+    The arguments are indexes into the new connection's events: of the first that the old one lacked, and of the last
+    that it had. Between the two, the interleavings differ. The common events before must outnumber those, or a symbol
+    that was slow on the old connection may not have reached the start of the new.
     """
     if last_known is None:
         return False
@@ -54,18 +58,22 @@ class Overlap:
     def __init__(self, recent: RecentIds, seconds: float, limits: HoldLimits):
         self._recent = recent
         self._seconds = seconds
+        self._catch_up_time = max(seconds, CATCH_UP_TIME)
         self._limits = limits
         self._held: list[Chunk] = []
         self._count = self._size = 0
         self._stale = 0  # how many of the held items the old connection has delivered since
         self._events = 0  # how many the new connection has had
-        self._unknown: dict[str, int] = {}  # the place of each that the old connection has not delivered
-        self._first_arrival: float | None = None  # of the first of them all
-        self._last_known: int | None = None
-        self._caught_up_to = -1  # the last place that the old connection reached later than the new
-        self._began: float | None = None
+        self._unknown: dict[str, int] = {}  # the index of each of them that the old connection has not delivered
+        self._first_arrival: float | None = None  # of the new connection's first event
+        self._last_known: int | None = None  # the highest index that the old connection has delivered
+        self._caught_up_to = -1  # the highest index that the old connection reached later than the new
+        self._began = math.inf  # when the new connection had sent its subscriptions
+        self._first_event_seen: float | None = None  # when :meth:`verdict` first saw that it has had an event
+        self._old_had_event = False  # since the overlap began
         self._old_is_busy = False  # whether the old connection has had an event since half of the overlap had passed
         self._half_over = False
+        self._next_ping = -math.inf
         self._end: tuple[int, float] | None = None  # at the end of the overlap: _events, and the old one's idle time
 
     def room(self) -> tuple[int, int] | None:
@@ -95,61 +103,81 @@ class Overlap:
     def delivered(self, ids: Iterable[str | None]) -> None:
         """Report events of the old connection."""
         for id in ids:
-            if id and self._half_over:
-                self._old_is_busy = True
-            if id and (place := self._unknown.pop(id, None)) is not None:
+            if not id:
+                continue
+            self._old_had_event, self._old_is_busy = self._began < math.inf, self._half_over
+            if (index := self._unknown.pop(id, None)) is not None:
                 self._stale += 1
-                self._caught_up_to = max(self._caught_up_to, place)
-                self._last_known = max(self._last_known or 0, place)
+                self._caught_up_to = max(self._caught_up_to, index)
+                self._last_known = max(self._last_known or 0, index)
 
     def subscribed(self, now: float) -> None:
         """Report that the new connection has sent its subscriptions, which starts the overlap."""
         self._began = now
 
-    def verdict(self, now: float, idle: float) -> bool | None:
+    def ping_due(self, now: float, heard_at: float) -> bool:
+        """Whether to ping the old connection now. ``heard_at`` is when it was last known to be alive."""
+        if now < max(self._quiet_until, self._next_ping) or self._old_was_alive(heard_at):
+            return False
+        self._next_ping = now + _PING_INTERVAL
+        return True
+
+    def verdict(self, now: float, idle: float, heard_at: float, *, resubscribed: bool = False) -> bool | None:
         """None while the old connection must stay, and then whether the change is seamless.
 
         ``idle`` is for how long the old connection has waited for its server, in all. While that stands still, it has
-        unread messages.
+        unread messages. ``resubscribed`` says that the two connections' subscriptions may differ.
         """
-        if self._began is None:
+        if now < self._began:
             return None
         self._half_over = now >= self._began + self._seconds / 2
-        if now < self._began + self._seconds or self._is_silent():
+        if self._events and self._first_event_seen is None:  # the server may have acted on the subscriptions only now
+            self._first_event_seen, self._end = now, None
+        if now < (self._first_event_seen or self._began) + self._seconds or self._is_silent():
             return None
         self._end = events, idle_before = self._end or (self._events, idle)
-        reached_end = not self._unknown or (self._joined() and (self._last_known or 0) >= events - 1)
-        if reached_end and (idle > idle_before or self._caught_up_to >= max(events - 1, 0)):
+        has_all = next(iter(self._unknown.values()), events) >= events
+        has_read_enough = idle > idle_before or self._caught_up_to >= max(events - 1, 0)
+        if has_all and has_read_enough and self._old_was_alive(heard_at):
             return True
-        if idle - idle_before >= max(self._seconds, PATIENCE):  # the unknown events will never come on the old one
-            # If it fell silent early, that was a cut, although its socket is still open.
-            return self._last_known is not None and (self._old_is_busy or self.seamless_if_cut(now))
-        return None
+        if idle - idle_before < self._catch_up_time:
+            return None
+        if self._last_known is None:
+            return False
+        if resubscribed and self._old_is_busy:  # what it lacks is taken to be of the new subscriptions
+            return True
+        # If it has had later events, a symbol lags by more than the overlap. If not, it was cut and its socket is open.
+        return self._last_known < events and self.seamless_if_cut(heard_at)
 
     def has_failed(self, now: float) -> bool:
         """Whether the new connection has stayed without events for too long, as when its subscriptions were refused."""
-        limit = self._seconds + max(self._seconds, PATIENCE)
-        return self._began is not None and now >= self._began + limit and self._is_silent()
+        return now >= self._began + self._seconds + self._catch_up_time and self._is_silent()
 
-    def _is_silent(self) -> bool:
-        return self._old_is_busy and not self._events
-
-    def seamless_if_cut(self, now: float) -> bool:
+    def seamless_if_cut(self, heard_at: float) -> bool:
         """Whether nothing is missed if the old connection ends now."""
-        if self._began is None:
+        if not self._old_was_alive(heard_at):
             return False
         if self._first_arrival is None:
-            return now - self._began >= QUIET_OVERLAP and not self._is_silent()
+            return not self._old_had_event
         unknown = (chunk.arrived for chunk in self._held if any(id in self._unknown for id in chunk.ids or ()))
-        return self._joined() and next(unknown, math.inf) - self._first_arrival >= LEAST_OVERLAP
+        long_enough = next(unknown, math.inf) - self._first_arrival >= LEAST_OVERLAP
+        return long_enough and joins(next(iter(self._unknown.values()), None), self._last_known)
 
     def release(self) -> list[Chunk]:
         """What to deliver at the change."""
         self._drop_delivered()
         return self._held
 
-    def _joined(self) -> bool:
-        return joins(next(iter(self._unknown.values()), None), self._last_known)
+    @property
+    def _quiet_until(self) -> float:
+        return self._began + min(self._seconds, QUIET_OVERLAP)
+
+    def _old_was_alive(self, heard_at: float) -> bool:
+        """Whether the old connection still worked when the new one began to."""
+        return heard_at >= self._quiet_until or (self._old_had_event and self._last_known is not None)
+
+    def _is_silent(self) -> bool:
+        return self._old_is_busy and not self._events
 
     def _drop_delivered(self) -> None:
         unknown = self._unknown = dict(self._unknown)  # the copy is compact

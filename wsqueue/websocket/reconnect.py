@@ -266,6 +266,7 @@ class ReconnectLoop(Run):
         if driver is not None:
             # Use at most half of the time that a stop has left, so that a slow close does not make the stop late.
             driver.close(code, Deadline(self.deadline.left(2 * _CLOSE_LIMIT) / 2))
+            self._rotator.note_heard(attempt)
         attempt.driver = None
 
 

@@ -88,6 +88,7 @@ class Rotator:
         self._for_ingest = buffer.reader is not None and buffer.reader.for_ingest
         self._recent = RecentIds(settings.hold_limits.ids, _ID_AGE, indexed=not self._for_ingest)
         self._last_arrival: float | None = None
+        self._subscription_changes = 0  # their count when the latest rotation began
         self._gap_since: float | None = None  # until the gap's end is known
 
     # The life of an attempt. Its own thread calls these.
@@ -112,7 +113,8 @@ class Rotator:
                 attempt.coverage.began = time.time()
             if attempt is self.candidate and self._overlap is not None:
                 self._overlap.subscribed(time.monotonic())
-                # One that began on both connections now would have no overlap, and either might have its first event.
+                # From now on only the candidate subscribes. A subscription that began on both connections at once
+                # would have no overlap, so its first events might come on just one of them.
                 if (driver := self.current.driver) is not None:
                     driver.pause_subscribing()
 
@@ -132,11 +134,19 @@ class Rotator:
 
     def finish(self, attempt: ConnectAttempt, *, may_promote: bool) -> None:
         """The current attempt has ended. A candidate takes over as it is, even one that is still connecting."""
+        heard_at = self.note_heard(attempt)
         with self._lock:
             if may_promote and self._overlap is not None:
-                self._promote(seamless=self._overlap.seamless_if_cut(time.monotonic()))
+                self._promote(seamless=self._overlap.seamless_if_cut(heard_at))
             else:
                 self._end_coverage(attempt)
+
+    def note_heard(self, attempt: ConnectAttempt) -> float:
+        """Tell the coverage up to when the attempt has delivered everything, and return that time."""
+        heard_at = -math.inf if attempt.driver is None else attempt.driver.heard_at
+        if attempt.role is Role.CURRENT and attempt.coverage is not None:
+            attempt.coverage.heard_at = heard_at
+        return heard_at
 
     # While an attempt is up, and only with item_id.
 
@@ -159,6 +169,7 @@ class Rotator:
         if attempt.role is not Role.CURRENT:
             return TICK
         self.announce(attempt)
+        self.note_heard(attempt)
         coverage, now = attempt.coverage, time.monotonic()
         if coverage is None or coverage.began is None or self._run.stopping.is_set():
             return TICK
@@ -179,6 +190,7 @@ class Rotator:
 
     def _begin_rotation(self) -> None:
         candidate = ConnectAttempt(Role.CANDIDATE, Waker())
+        self._subscription_changes = self._settings.subscriptions.changes
         with self._lock:
             self._recent.set_indexed(True)
             self._overlap = Overlap(self._recent, self._settings.overlap, self._settings.hold_limits)
@@ -190,10 +202,14 @@ class Rotator:
             candidate, driver = self.candidate, attempt.driver
             if candidate is None or self._overlap is None or driver is None:
                 return False
-            if self._overlap.has_failed(now) and (silent := candidate.driver) is not None:
-                silent.request_reconnect("it got no events, while the old one did")
+            if self._overlap.has_failed(now) and (new_driver := candidate.driver) is not None:
+                new_driver.request_reconnect("it got no events, while the old one did")
                 return False
-            if (seamless := self._overlap.verdict(now, driver.idle_time)) is None:
+            if self._overlap.ping_due(now, driver.heard_at):
+                driver.ping()
+            resubscribed = self._settings.subscriptions.changes != self._subscription_changes
+            seamless = self._overlap.verdict(now, driver.idle_time, driver.heard_at, resubscribed=resubscribed)
+            if seamless is None:
                 return False
             candidate.announced = True
             self._promote(seamless=seamless)

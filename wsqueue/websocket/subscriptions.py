@@ -23,6 +23,7 @@ class Subscriptions:
 
     def __init__(self) -> None:
         self.wanted: dict[str, Subscription] = {}
+        self.changes = 0
         #: One for each connection that is up. It is called with the name that has changed.
         self.listeners: set[Callable[[str], object]] = set()
 
@@ -31,6 +32,7 @@ class Subscriptions:
             self.wanted.pop(name, None)
         else:
             self.wanted[name] = subscription
+        self.changes += 1
         for listener in self.listeners.copy():
             listener(name)
 

@@ -34,6 +34,8 @@ CREATE TABLE wsqueue.ingest_redrive (
 ALTER TABLE wsqueue.ingest
     ADD last_arrival float8,                    -- the Unix time at which the last stored item was received
     ADD covered_until timestamptz,              -- when the leader before this one was last known to read the feed
+    ADD stored_until timestamptz,               -- a leader has stored all that the feed had sent it by then
+    ADD gap_since float8,                       -- the Unix time at which a gap began that is yet to be reported
     ADD led_at timestamptz,
     ADD id_scope text COLLATE "C",              -- the dedupe scope of the latest batch, if it logged its ids
     ADD logged_ids bigint NOT NULL DEFAULT 0,
@@ -41,7 +43,7 @@ ALTER TABLE wsqueue.ingest
     ADD offer text,                             -- while the lead is on offer: 'cut', or 'reconnected'
     ADD cut_at timestamptz,                     -- when the connection ended that led to the latest offer
     ADD cut_blamed boolean NOT NULL DEFAULT false,
-    ADD blamed_cuts integer NOT NULL DEFAULT 0, -- how many cuts in a row came just as a standby connected
+    ADD blamed_cuts float8 NOT NULL DEFAULT 0,  -- how many cuts in a row came soon after a standby connected
     ADD alone_until timestamptz;                -- no standby connects before then
 
 -- The item ids of the latest batches: one row for each batch, where the table of dedupe ids has one for each message.
