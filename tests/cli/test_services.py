@@ -69,6 +69,8 @@ def test_ingest_rotates_and_hands_over_to_a_connected_standby(launch, broker, sc
         eventually(lambda: len(exchange.clients) == 2)
         new = launch("ingest", exchange.url + "/new", *options)
         eventually(lambda: [client for client in exchange.clients if client.path == "/new" and client.sent > 400])
+        overlapped = exchange.now() + exchange.rate // 2
+        eventually(lambda: broker.peek("default", 10**6)[-1].payload["id"] > overlapped)
         stop(old)
         progress()
         assert "gap" not in stop(new)
