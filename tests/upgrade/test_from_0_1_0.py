@@ -272,6 +272,40 @@ def test_the_owner_upgrades_it_and_the_documented_roles_use_it(cluster):
         assert work_off(working, "busy") == ["a1", "a2", "a3", "a4"]
 
 
+RELEASED_GRANTS = """
+GRANT USAGE ON SCHEMA wsqueue TO worker;
+GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA wsqueue TO worker;
+GRANT USAGE, SELECT ON ALL SEQUENCES IN SCHEMA wsqueue TO worker;
+GRANT USAGE ON SCHEMA wsqueue TO publisher;
+GRANT SELECT ON wsqueue.migration TO publisher;
+GRANT INSERT, SELECT (id) ON wsqueue.message TO publisher;
+GRANT SELECT, INSERT, UPDATE ON wsqueue.dedupe TO publisher;
+GRANT USAGE ON SEQUENCE wsqueue.message_seq TO publisher;
+GRANT USAGE ON SCHEMA wsqueue TO reader;
+GRANT SELECT ON ALL TABLES IN SCHEMA wsqueue TO reader;
+"""
+PRIVILEGES = """
+SELECT role, relname, attname, privilege
+FROM unnest('{worker, publisher, reader}'::text[]) role, unnest('{SELECT, INSERT, UPDATE, DELETE}'::text[]) privilege,
+     pg_class JOIN pg_attribute ON attrelid = oid AND attnum > 0 AND NOT attisdropped
+WHERE relnamespace = 'wsqueue'::regnamespace AND relkind IN ('r', 'p', 'v') AND CASE privilege
+    WHEN 'DELETE' THEN has_table_privilege(role, oid, privilege) ELSE has_column_privilege(role, oid, attnum, privilege)
+END
+"""
+
+
+def test_roles_with_the_released_grants_get_todays_from_the_upgrade_and_no_more(cluster):
+    cluster.sql("CREATE ROLE worker; CREATE ROLE publisher; CREATE ROLE reader")
+    released.load(cluster.dsn)
+    cluster.sql(RELEASED_GRANTS)
+    with Broker(cluster.dsn) as broker:
+        broker.migrate()
+    upgraded = set(cluster.sql(PRIVILEGES))
+    cluster.sql("REVOKE ALL ON ALL TABLES IN SCHEMA wsqueue FROM worker, publisher, reader")
+    cluster.sql("".join(blocks("deployment.rst", "sql")))
+    assert upgraded == {*cluster.sql(PRIVILEGES), ("publisher", "message", "id", "SELECT")}  # which 0.1.0 needed
+
+
 def test_a_local_folder_opens(tmp_path):
     """The folder is laid out by hand as 0.1.0 did it, so that a change of today's layout is noticed."""
     inner = tmp_path / "wsqueue-server"
