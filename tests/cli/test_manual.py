@@ -158,7 +158,7 @@ def test_each_role_does_its_part_of_a_stream_and_no_more(roles):
 
 
 def test_behind_pgbouncer_commands_work_and_a_direct_listener_wakes_consumers(cluster):
-    [example] = blocks("deployment.rst")
+    [example] = [code for code in blocks("scaling.rst") if "listen_dsn" in code]
     with PgBouncer(cluster) as pooler:
         names = {"POOLED_DSN": pooler.dsn, "DIRECT_DSN": cluster.dsn}
         exec(example, names)

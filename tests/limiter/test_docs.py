@@ -13,10 +13,10 @@ from tests.support.docs import EXAMPLES, blocks
 from wsqueue.limiter import quotas
 
 
-def test_the_opening_example():
-    names = {"crm": SimpleNamespace(get=str.upper)}
-    exec(blocks("limiter.rst")[0], names)
-    assert (names["customer"], names["fetch_order"](3)) == ("CUSTOMERS/7", "ORDERS/3")
+def test_the_opening_example(capsys):
+    exec(blocks("limiter.rst")[0], names := {})
+    names["fetch_order"](3)
+    assert capsys.readouterr().out == "a customer\na report\norder 3\n"
     assert names["limiter"].stats()["granted"] == 3
 
 

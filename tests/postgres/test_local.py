@@ -322,7 +322,6 @@ def imitate(folder, version):
 
 def test_the_manuals_example_finds_its_message_again(empty, monkeypatch, capsys):
     monkeypatch.chdir(empty)
-    [example] = blocks("local.rst")
-    exec(example, {})
+    exec(blocks("connecting.rst")[0], {})
     assert capsys.readouterr().out == "{'to': 'world'}\n"
     assert Folder(".wsqueue").server_pid() is None

@@ -9,16 +9,30 @@ from http import HTTPStatus
 from tests.support import eventually
 from tests.support.docs import EXAMPLES, blocks
 from tests.support.feeds import PATIENCE, authority, feed, sending, server_context, stay
-from wsqueue import Broker
+from wsqueue import Broker, WebSocketSource
 
 
-def snippet(number, url):
-    return blocks("websocket.rst")[number].replace("wss://example.com/feed", url)
+def snippet(number, url, page="websocket.rst"):
+    return blocks(page)[number].replace("wss://example.com/feed", url)
 
 
 def test_the_first_loop(spawn):
-    with feed(sending("hello")) as url:
-        assert spawn(snippet(0, url)).line() == "hello"
+    def greet(connection):
+        sending(f"hello {json.loads(connection.recv())['subscribe']}")(connection)
+
+    with feed(greet) as url:
+        assert spawn(snippet(0, url)).line() == "hello BTC"
+
+
+def test_a_request(capsys):
+    def answer(connection):
+        connection.send("hello")
+        sending('{"id": 2}', connection.recv())(connection)
+
+    with feed(answer) as url:
+        exec(snippet(1, url), {"WebSocketSource": WebSocketSource})
+    greeting, reply = capsys.readouterr().out.splitlines()
+    assert (greeting, json.loads(reply)) == ("hello", {"id": 1})
 
 
 def test_a_private_ca_and_a_client_certificate(tmp_path, monkeypatch):
@@ -29,7 +43,7 @@ def test_a_private_ca_and_a_client_certificate(tmp_path, monkeypatch):
     demanding.verify_mode = ssl.CERT_REQUIRED
     authority().configure_trust(demanding)
     with feed(sending("hello"), ssl=demanding) as url:
-        exec(snippet(1, url), names := {})
+        exec(snippet(0, url, "reconnecting.rst"), names := {})
         with names["source"] as source:
             assert source.get(PATIENCE) == "hello"
 

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.docs import blocks
 from tests.support.exchange import Exchange, trade_id
 from tests.support.feeds import PATIENCE
 from tests.support.proxy import Proxy
@@ -234,13 +233,3 @@ def test_a_rotation_needs_item_id():
         Watched("ws://localhost", rotate_after=60)
     with pytest.raises(WSQueueError, match="needs item_id"):
         Watched("ws://localhost").rotate()
-
-
-def test_the_manual(capsys):
-    def server(connection):
-        connection.send({"id": 1, "for": json.loads(connection.recv())["subscribe"]})
-        connection.send({"answer": json.loads(connection.recv())["ask"]})
-
-    with Feed(server) as feed:
-        exec(blocks("websocket-sessions.rst")[0].replace("wss://example.com/feed", feed.url), {})
-    assert capsys.readouterr().out.splitlines() == ['{"id": 1, "for": "BTC"}', '{"answer": 1}']

@@ -177,7 +177,7 @@ class WebSocketSource(Service):
     def take(self, n: int, timeout: Duration | None = None) -> list[Any]:
         """The next ``n`` items, or fewer if the timeout or the end comes first. With none, raises as :meth:`get` does.
 
-        They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to pause them.
+        They stay in the buffer during the wait, so an interrupt loses none. The buffer grows to hold them.
         """
         deadline = _deadline(timeout)
         waiting = frontend.current.waiting_for_items(lambda: self._buffer.fill()[0], checks.integer("n", n))
