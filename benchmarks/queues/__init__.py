@@ -2,6 +2,7 @@
 
 ``install(dsn)``
 ``publisher(dsn, **options)``, a context manager, yields the function that stores a list of payloads
+``one_by_one(dsn, **options)``, where a queue has it, is the same with a commit for each payload
 ``consume(dsn, handle, **options)`` calls ``handle`` with each decoded payload, and never returns
 ``stored(dsn)`` gives the numbers of the stored messages, and may consume them
 ``watcher(dsn)``, a context manager, yields the function that tells whether all that is due has been acknowledged

@@ -1,7 +1,7 @@
 """pgmq through its asyncpg client, with the SQL that its package ships."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import asyncpg
@@ -33,6 +33,21 @@ def publisher(dsn, batch=1000, connections=1):
     with event_loop() as run:
         client = run(_client(dsn, connections))
         yield lambda all: run(share(lambda some: client.send_batch("bench", some), batches(all, batch), connections))
+        run(client.pool.close())
+
+
+@contextmanager
+def one_by_one(dsn, hold=True):
+    """With ``hold`` it keeps one connection, which spares the round trip in which asyncpg's pool resets it."""
+
+    async def store(payloads):
+        async with client.pool.acquire() if hold else nullcontext() as conn:
+            for payload in payloads:
+                await client.send("bench", payload, conn=conn)
+
+    with event_loop() as run:
+        client = run(_client(dsn, 1))
+        yield lambda payloads: run(store(payloads))
         run(client.pool.close())
 
 

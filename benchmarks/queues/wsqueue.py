@@ -44,6 +44,12 @@ def sender(dsn, **options):
         yield lambda payload: broker.publish("trade", payload)
 
 
+@contextmanager
+def one_by_one(dsn):
+    with sender(dsn) as send:
+        yield lambda payloads: list(map(send, payloads))
+
+
 def consume(dsn, handle, insert=False, fail_every=None, **options):
     def read(message):
         handle(message.payload)

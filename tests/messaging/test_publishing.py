@@ -284,7 +284,17 @@ def test_sql_publishes_from_a_trigger_and_in_every_form(broker, server, schema, 
     reaches(broker, delayed=1)
 
 
-@pytest.mark.parametrize("arguments", ["'', 't', '1'", "'q', NULL, '1'", "'q', 't', 'no json'", "'q', 't', NULL"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "'', 't', '1'",
+        "'q', NULL, '1'",
+        "'q', 't', 'no json'",
+        "'q', 't', NULL",
+        "chr(133), 't', '1'",
+        "'q', 't', '1', dedupe_id => 'd', dedupe_window => NULL",
+    ],
+)
 def test_sql_refuses_what_python_would(broker, server, schema, arguments):
     broker.migrate()
     with pytest.raises(psycopg2.DataError):

@@ -9,7 +9,7 @@ from tests.support import eventually
 from tests.support.pgbouncer import PgBouncer
 from wsqueue import DatabaseUnavailable
 from wsqueue.core.deadline import Deadline
-from wsqueue.postgres.connections import InternalConnection, SqlError
+from wsqueue.postgres.connections import InternalConnection, SqlError, Statement
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.transaction_connection import TransactionConnection
 
@@ -24,7 +24,7 @@ def connection(server, proxy):
 
 def test_an_error_while_the_server_works_leaves_no_answer_for_the_next_statement(connection):
     with pytest.raises(ZeroDivisionError):
-        connection.query("SELECT pg_sleep(0.2), 1", sent=lambda: 1 / 0)
+        connection.run(Statement("SELECT pg_sleep(0.2), 1"), Deadline(20), sent=lambda: 1 / 0)
     assert connection.query("SELECT 2") == [(2,)]
 
 

@@ -17,7 +17,7 @@ from wsqueue.ingest.settings import IngestSettings
 from wsqueue.ingest.status import StatusReports
 from wsqueue.messaging.row import RecordList
 from wsqueue.postgres import heartbeat
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, SqlError, Statement
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Statement
 
 #: For how many seconds a frozen leader keeps the lead.
 LEASE = 8.0
@@ -179,10 +179,8 @@ class Election:
         connection = self._database.services.acquire(deadline)
         try:
             connection.send(self._staged, deadline)
-        except BaseException as error:
+        except BaseException:
             self._database.services.release(connection)
-            if isinstance(error, SqlError):  # a quick refusal arrives before the sending has ended
-                self._database.raise_if_too_old(error.code)
             raise
         return connection
 
@@ -196,9 +194,6 @@ class Election:
             connection, self._under_way = self._under_way or self._send(deadline), None
             try:
                 [(stored, last_batch)] = connection.receive(deadline)
-            except SqlError as error:
-                self._database.raise_if_too_old(error.code)
-                raise
             finally:
                 self._database.services.release(connection)
             if last_batch is not None:

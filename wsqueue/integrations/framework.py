@@ -19,10 +19,10 @@ from wsqueue.core.patterns import Pattern
 from wsqueue.core.service import Service
 from wsqueue.integrations.declared_streams import ApplicationBroker, DeclaredStream, StreamDeclaration
 from wsqueue.messaging import Broker, Consumer, Message, Schedule, Scheduler, Stream, applications
+from wsqueue.messaging.calls import Delay
 from wsqueue.messaging.consumer.settings import BatchHandler, ConsumerSettings, Handler, HandlerOptions, MessageHandler
 from wsqueue.messaging.message import Key, Publishable
 from wsqueue.messaging.middleware import HostedHandler
-from wsqueue.messaging.publisher import Delay
 from wsqueue.messaging.transactions import Begin
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from wsqueue.events import Events
 from wsqueue.messaging import codec
 from wsqueue.messaging.admin import Admin, BlockedLine, DeadSelection
 from wsqueue.messaging.admin.search import LAST_AFTER, STATES, Search
+from wsqueue.messaging.calls import Delay, to_queue
 from wsqueue.messaging.consumer import inline
 from wsqueue.messaging.consumer.executor import Executor
 from wsqueue.messaging.consumer.idle_poll import IdlePoll
@@ -22,7 +23,7 @@ from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.maintenance import Maintenance
 from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage, check_key
 from wsqueue.messaging.middleware import Middleware, MiddlewareChain
-from wsqueue.messaging.publisher import Delay, Publisher
+from wsqueue.messaging.publisher import Publisher
 from wsqueue.messaging.settings import BrokerOptions, BrokerSettings
 from wsqueue.messaging.stream import Stream
 from wsqueue.messaging.transactions import Begin
@@ -170,13 +171,13 @@ class Broker(frontend.Displayable):
             tenant=tenant,
         )
         name = None if name is None else check_key("name", name)
-        return self.publisher.publish([message], queue, conn, delay, name=name)[1]
+        return self.publisher.publish(to_queue(queue, delay), message, conn, name)
 
     def publish_many(
         self, messages: Iterable[Publishable], *, queue: str = "default", conn: Any = None, delay: Delay = None
     ) -> int:
         """Store all the messages, in order, or none. Returns how many were no duplicates. An iterator is streamed."""
-        return self.publisher.publish(messages, queue, conn, delay)[0]
+        return self.publisher.publish_many(to_queue(queue, delay), messages, conn)
 
     def cancel(self, queue: str, name: str, *, conn: Any = None) -> bool:
         """Delete the message that was published with this ``name``, unless it is due. Returns whether there was one.

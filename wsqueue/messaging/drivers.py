@@ -16,9 +16,30 @@ _IDLE = 0  # libpq's transaction status
 
 def unwrap(conn: Any) -> Any:
     """The psycopg2 or psycopg connection inside ``conn``. An ORM is made to begin its transaction first."""
+    if type(conn) is psycopg2.extensions.connection:
+        return conn
     if hasattr(type(conn), "wsqueue_unwrap"):  # message.conn, or what broker.transaction() yields
         return conn.wsqueue_unwrap()
-    given = type(conn).__name__
+    raw = conn if _is_bare(conn) else _inside(conn)
+    if not _is_bare(raw) and (
+        not hasattr(getattr(raw, "info", None), "transaction_status") or hasattr(raw, "__aenter__")
+    ):
+        raise TypeError(
+            "conn must lead to PostgreSQL, as a psycopg2 or psycopg connection or cursor, a SQLAlchemy Session or"
+            f" Connection, or Django's connection; this {type(conn).__name__} does not"
+        )
+    if _in_pipeline(raw):
+        with raw.pipeline():  # it syncs, and only then is the state of the transaction known
+            pass
+    return raw
+
+
+def _is_bare(conn: Any) -> bool:
+    """Whether it is a driver's connection, and neither a subclass nor a proxy. Those take longer to recognise."""
+    return type(conn) in (psycopg2.extensions.connection, getattr(sys.modules.get("psycopg"), "Connection", None))
+
+
+def _inside(conn: Any) -> Any:
     if hasattr(conn, "session") and hasattr(conn, "nested"):  # SQLAlchemy's SessionTransaction
         conn = conn.session
     if hasattr(conn, "get_bind"):  # its Session or scoped_session
@@ -26,20 +47,10 @@ def unwrap(conn: Any) -> Any:
     if hasattr(conn, "exec_driver_sql"):  # its Connection, whose commit() does nothing unless it has begun
         if not conn.in_transaction():
             conn.begin()
-        conn = conn.connection.dbapi_connection
-    elif hasattr(conn, "ensure_connection"):  # Django's connection
-        conn = _django_connection(conn)
-    elif hasattr(conn, "fetchone"):  # a cursor
-        conn = getattr(conn, "connection", None)
-    if not hasattr(getattr(conn, "info", None), "transaction_status") or hasattr(conn, "__aenter__"):
-        raise TypeError(
-            "conn must lead to PostgreSQL, as a psycopg2 or psycopg connection or cursor, a SQLAlchemy Session or"
-            f" Connection, or Django's connection; this {given} does not"
-        )
-    if _in_pipeline(conn):
-        with conn.pipeline():  # it syncs, and only then is the state of the transaction known
-            pass
-    return conn
+        return conn.connection.dbapi_connection
+    if hasattr(conn, "ensure_connection"):  # Django's connection
+        return _django_connection(conn)
+    return getattr(conn, "connection", None) if hasattr(conn, "fetchone") else conn  # a cursor
 
 
 def _django_connection(wrapper: Any) -> Any:
@@ -60,7 +71,7 @@ def note_failure(raw: Any) -> None:
 
 
 def _in_pipeline(raw: Any) -> bool:
-    return hasattr(raw, "pgconn") and not raw.closed and bool(raw.pgconn.pipeline_status)
+    return hasattr(raw, "pgconn") and not raw.closed and raw.pgconn.pipeline_status != 0
 
 
 def in_transaction(raw: Any) -> bool:
@@ -86,32 +97,31 @@ def text_of(statement: Any, cursor: Any) -> str:
 
 def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
     """Run statements and return the first row of the last, as a tuple whatever kind of rows the owner prefers."""
-    cursor: Any
-    if isinstance(raw, SupervisedConnection):
+    if type(raw) is psycopg2.extensions.connection:
+        cursor = psycopg2.extensions.cursor(raw)
+    elif isinstance(raw, SupervisedConnection):
         cursor = opening_cursor(psycopg2.extensions.cursor)(raw)  # one that its supervisor does not watch
     elif hasattr(raw, "row_factory"):
-        import psycopg
-
-        cursor = psycopg.ClientCursor(raw, row_factory=psycopg.rows.tuple_row)
-        if _in_pipeline(raw):
-            return _execute_in_pipeline(raw, cursor, sql, params)
+        return _execute_with_psycopg(raw, sql, params)
     else:
         cursor = raw.cursor(cursor_factory=psycopg2.extensions.cursor)
-    with cursor:
-        cursor.execute(sql, params)
-        while hasattr(raw, "row_factory") and cursor.nextset():  # psycopg2 keeps only the last result anyway
-            pass
-        row: Row | None = cursor.fetchone() if cursor.description else None
-        return row
+    cursor.execute(sql, params)
+    return cursor.fetchone() if cursor.description else None
 
 
-def _execute_in_pipeline(raw: Any, cursor: Any, sql: str, params: Params) -> Row | None:
-    """psycopg's pipeline takes one statement at a time, and has results only after the sync that ends a block."""
-    with cursor:
-        with raw.pipeline():
-            for statement in steps.statements(sql):
-                cursor.execute(statement, params)
-        row: Row | None = cursor.fetchone() if cursor.description else None
+def _execute_with_psycopg(raw: Any, sql: str, params: Params) -> Row | None:
+    psycopg = sys.modules["psycopg"]
+    with psycopg.ClientCursor(raw, row_factory=psycopg.rows.tuple_row) as cursor:
+        if _in_pipeline(raw):
+            # A pipeline takes one statement at a time, and has results only after the sync that ends a block.
+            with raw.pipeline():
+                for statement in steps.statements(sql):
+                    cursor.execute(statement, params)
+        else:
+            cursor.execute(sql, params)
+            while cursor.nextset():
+                pass
+        row: Row | None = cursor.fetchone() if cursor.pgresult.nfields else None
         return row
 
 

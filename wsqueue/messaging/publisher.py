@@ -1,21 +1,21 @@
-"""From messages to calls of the SQL function ``wsqueue.store``, and the transaction that each call joins."""
+"""Publishing: from messages to records, and the transaction in which those are stored."""
 
 from __future__ import annotations
 
-import time
+import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from datetime import datetime, timedelta
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
-from wsqueue.core import checks, scope
+from wsqueue.core import scope
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import TransactionError
 from wsqueue.events import Events
-from wsqueue.messaging import batches, drivers
+from wsqueue.messaging import drivers
+from wsqueue.messaging.calls import Calls, Destination, Sql
 from wsqueue.messaging.encoder import Encoder
-from wsqueue.messaging.message import Publishable
+from wsqueue.messaging.message import Message, Publishable
 from wsqueue.messaging.middleware import MiddlewareChain
 from wsqueue.messaging.row import RecordList
 from wsqueue.messaging.settings import BrokerSettings
@@ -23,30 +23,15 @@ from wsqueue.messaging.transactions import guard
 from wsqueue.messaging.transactions.block import savepoint
 from wsqueue.messaging.transactions.joining import scope_of
 from wsqueue.messaging.transactions.orphans import Orphans
-from wsqueue.postgres.connections import TIMEOUT, PinnedConnection, SqlError, Statement
+from wsqueue.postgres.connections import TIMEOUT, Params, Row, SqlError, Statement
 from wsqueue.postgres.database import Database
-
-Delay = float | timedelta | datetime | None
 
 CHUNK_MESSAGES = 2000
 CHUNK_BYTES = 2 * 2**20
 
-Sql = tuple[str, dict[str, Any]]  # and its values
-
-
-def _due(delay: Delay) -> Sql:
-    """SQL for the moment at which the messages are due."""
-    if delay is None:
-        return "NULL", {}
-    if isinstance(delay, datetime):
-        checks.optional_moment("delay", delay)
-        if (ahead := delay.timestamp() - time.time()) > 0:
-            checks.seconds("delay", ahead)
-        return "to_timestamp(%(due)s)", {"due": delay.timestamp()}
-    seconds = checks.seconds("delay", delay, zero=True)
-    if not seconds:
-        return "NULL", {}
-    return "clock_timestamp() + make_interval(secs => %(due)s)", {"due": seconds}
+#: A new session spends as long on loading PL/pgSQL and compiling a function as the function saves in about this many
+#: publishes. Many live for only one web request, so an application's connection sends its first ones as plain INSERTs.
+PLAIN_INSERTS = 16
 
 
 def _chunks(encoder: Encoder, messages: Iterable[Publishable]) -> Iterator[RecordList]:
@@ -66,79 +51,65 @@ class Publisher:
         self._database = database
         self._events = events
         self.dedupe_window = float(settings.dedupe_window)
-        self._settings = {"notify": bool(settings.notify), "dedupe_window": self.dedupe_window}
+        self._calls = Calls(bool(settings.notify), self.dedupe_window)
         self._connection = settings.connection
         self._require_transaction = settings.require_transaction
         self.orphans = Orphans(database)
         self._encoder = encoder
         self._middleware = MiddlewareChain(settings.middleware)
+        self._publishes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by connection
         self.record = encoder.record
+        self.arguments = self._calls.arguments
 
-    def arguments(
-        self, name: str, records: RecordList, *, brief: bool, may_pack: bool = True, to_stream: bool = False
-    ) -> Sql:
-        """Five arguments for ``wsqueue.store`` or ``wsqueue.append``. ``brief`` says that it commits at once."""
-        expression, fields = batches.to_sql(records, may_pack=may_pack, shared=to_stream)
-        values = {"destination": name, "brief": brief, **self._settings, **fields}
-        return f"%(destination)s, {expression}, %(dedupe_window)s, %(notify)s, %(brief)s", values
+    def publish(self, to: Destination, message: Message, conn: Any, name: str | None = None) -> int | None:
+        """Store one message. Returns its id, or None if it is a duplicate."""
+        [outgoing] = self._middleware.outgoing((message,), to.name)
+        record = self._encoder.record(outgoing)
+        raw, brief = self._join(conn)
+        if raw is None:
+            [row] = self._database.query(*self._calls.one(to, record, brief, name))
+        else:
+            insert = self._calls.plain_insert(to, record, brief, name) if self._is_new(raw) else None
+            row = self._run_on(raw, *insert or self._calls.one(to, record, brief, name))
+        message_id: int | None = row[0]
+        if self._events.subscribers:
+            self._events.emit("message.published", **{to.kind: to.name}, count=int(message_id is not None))
+        return message_id
 
-    def publish(
-        self,
-        messages: Iterable[Publishable],
-        queue: str,
-        conn: Any,
-        delay: Delay,
-        declared_in: str | None = None,
-        name: str | None = None,
-    ) -> tuple[int, int | None]:
-        """Store all of the messages or none. Returns how many were no duplicates, and the id of the last of those.
+    def publish_many(self, to: Destination, messages: Iterable[Publishable], conn: Any) -> int:
+        """Store all of the messages or none. Returns how many were no duplicates."""
+        chunks, several = _look_ahead(_chunks(self._encoder, self._middleware.outgoing(messages, to.name)))
+        raw, brief = self._join(conn)
+        statements = (self._calls.many(to, chunk, brief and not several) for chunk in chunks)
+        if not several:
+            rows = [self._database.query(*each)[0] if raw is None else self._run_on(raw, *each) for each in statements]
+        elif raw is None:
+            rows = self._run_in_own_transaction(statements)
+        else:
+            rows = self._run_atomically_on(raw, statements)
+        stored: int = sum(row[0] for row in rows)
+        self._events.emit("message.published", **{to.kind: to.name}, count=stored)
+        return stored
 
-        With ``declared_in``, which is what ``wsqueue.declare_stream`` returned, ``queue`` names a stream. ``name`` is
-        that of a single message.
-        """
-        queue = checks.name("queue", queue)
-        due, due_values = _due(delay)
-        messages = self._middleware.outgoing(messages, queue)
-        chunks, several = _look_ahead(_chunks(self._encoder, messages))
+    def execute(self, conn: Any, select: str, values: dict[str, Any]) -> Row:
+        """Run one SELECT, for however long it takes, in the transaction that a publish would join. Returns its row."""
+        if (raw := self._joined(conn)) is None:
+            return self._database.query(select, values, timeout=None)[0]
+        return self._run_on(raw, select, values)
+
+    def _join(self, conn: Any) -> tuple[Any, bool]:
+        """The connection for a publish, if it has to use one, and whether the publish commits by itself."""
         self.orphans.end()
-        raw = self.joined(conn)
-        if self._require_transaction and (raw is None or not drivers.in_transaction(raw)):
+        raw = self._joined(conn)
+        alone = raw is None or not drivers.in_transaction(raw)
+        if alone and self._require_transaction:
             raise TransactionError(
                 "this publish would commit by itself, and require_transaction=True;"
                 " pass conn= with an open transaction, or use broker.transaction()"
             )
-        brief = not several and (raw is None or not drivers.in_transaction(raw))
+        return raw, alone
 
-        def statement(chunk: RecordList) -> Sql:
-            arguments, values = self.arguments(
-                queue, chunk, brief=brief, may_pack=not due_values, to_stream=bool(declared_in)
-            )
-            if declared_in:
-                return f"SELECT * FROM wsqueue.append({arguments}, '{declared_in}')", values
-            if name is not None:
-                return f"SELECT * FROM wsqueue.store_named({arguments}, {due}, %(name)s)", values | due_values | {
-                    "name": name
-                }
-            return f"SELECT * FROM wsqueue.store({arguments}, {due})", values | due_values
-
-        statements = map(statement, chunks)
-        if raw is not None:
-            results = self._in_their_transaction(raw, statements, several)
-        elif several:
-            results = self._in_own_transaction(statements)
-        else:
-            results = [self._database.query(*each)[0] for each in statements]
-        stored = sum(count for count, _ in results)
-        self._events.emit("message.published", **{"stream" if declared_in else "queue": queue}, count=stored)
-        return stored, results[-1][1] if results else None
-
-    def execute(self, conn: Any, select: str, values: dict[str, Any]) -> Any:
-        """Run one SELECT, for however long it takes, in the transaction that a publish would join. Returns its row."""
-        if (raw := self.joined(conn)) is None:
-            return self._database.query(select, values, timeout=None)[0]
-        return self._in_their_transaction(raw, [(select, values)], several=False)[0]
-
-    def joined(self, conn: Any) -> Any:
+    def _joined(self, conn: Any) -> Any:
         """The connection whose transaction a publish joins, or None."""
         if conn is None and (joined := scope_of(self._database)) is not None:
             conn = joined.conn
@@ -148,41 +119,54 @@ class Publisher:
             conn = inside.conn if inside is not None and inside.detached else self._connection()
         return None if conn is None else drivers.unwrap(conn)
 
-    def _in_their_transaction(self, raw: Any, statements: Iterable[Sql], several: bool) -> list[Any]:
+    def _is_new(self, raw: Any) -> bool:
+        """Counts a publish, and returns whether it is among the first on an application's connection."""
+        if (count := self._publishes.get(raw, 0)) >= PLAIN_INSERTS:
+            return False
+        self._publishes[raw] = count + 1
+        return guard.guard_of(raw) is None  # a guard takes only SELECTs, and its connection lives long
+
+    def _run_on(self, raw: Any, sql: str, values: Params) -> Row:
         self._database.prepare()
-        atomic = savepoint if drivers.in_transaction(raw) else _transaction
         try:
-            with atomic(raw) if several else nullcontext():
-                return [guard.execute(raw, self._database.sql(sql), values) for sql, values in statements]
+            return guard.execute(raw, self._database.sql(sql), values) or ()
         except Exception as error:
             drivers.note_failure(raw)
-            self._database.raise_if_too_old(drivers.sqlstate(error))
+            self._database.installation.raise_if_too_old(drivers.sqlstate(error))
             raise
 
-    def _in_own_transaction(self, statements: Iterator[Sql]) -> list[Any]:
-        """Each chunk is encoded while the server stores the one before. Closing the link without COMMIT undoes all."""
+    def _run_atomically_on(self, raw: Any, statements: Iterator[Sql]) -> list[Row]:
+        self._database.prepare()  # before the transaction begins, because an upgrade waits for open ones
+        try:
+            with (savepoint if drivers.in_transaction(raw) else _transaction)(raw):
+                return [self._run_on(raw, *each) for each in statements]
+        except Exception:
+            drivers.note_failure(raw)
+            raise
+
+    def _run_in_own_transaction(self, statements: Iterator[Sql]) -> list[Row]:
+        """Each chunk is encoded while the server stores the one before. Closing without a COMMIT undoes them all."""
         self._database.prepare()
-        link = PinnedConnection(self._database.dsn)
+        connection = self._database.pinned_connection()
         tag, opening = self.orphans.opening()
         try:
-            results = []
-            link.send(Statement(f"BEGIN; {opening}"), Deadline(TIMEOUT))
+            rows = []
+            connection.send(Statement(f"BEGIN; {opening}"), Deadline(TIMEOUT))
             for sql, values in statements:
-                statement = link.bind(self._database.sql(sql), values)
-                results += link.receive(Deadline(TIMEOUT))
-                link.send(statement, Deadline(TIMEOUT))
-            results += link.receive(Deadline(TIMEOUT))
-            link.query("COMMIT")
-            return results[1:]  # the first is the opening's
-        except SqlError as error:
-            self._database.raise_if_too_old(error.code)
-            raise
+                statement = connection.bind(self._database.sql(sql), values)
+                rows += connection.receive(Deadline(TIMEOUT))
+                connection.send(statement, Deadline(TIMEOUT))
+            rows += connection.receive(Deadline(TIMEOUT))
+            connection.query("COMMIT")
+            return rows[1:]  # the first is the opening's
+        except SqlError:
+            raise  # the server has answered, so it will hear of the close
         except Exception:
-            link.close()
+            connection.close()
             self.orphans.add(tag)  # closing ends the transaction only if the server hears of it
             raise
         finally:
-            link.close()
+            connection.close()
 
 
 @contextmanager

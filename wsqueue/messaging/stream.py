@@ -14,6 +14,7 @@ from wsqueue.core.patterns import Pattern, to_regex
 from wsqueue.errors import StreamError
 from wsqueue.messaging import dataframe, lock_guard
 from wsqueue.messaging.admin.streams import Streams, StreamSnapshot
+from wsqueue.messaging.calls import to_stream
 from wsqueue.messaging.consumer.lease import evict_lapsed
 from wsqueue.messaging.message import Key, Message, Publishable, StoredMessage, check_key
 from wsqueue.messaging.publisher import Publisher
@@ -50,7 +51,7 @@ class Stream(frontend.Displayable):
         self._max_bytes = (
             0 if max_bytes == math.inf else checks.optional_integer("max_bytes", max_bytes, most=2**63 - 1)
         )
-        self._declared_in: str | None = None
+        self._created_in: str | None = None
 
     def __repr__(self) -> str:
         return f"<Stream {self.name!r}>"
@@ -65,15 +66,17 @@ class Stream(frontend.Displayable):
     def declare(self) -> str:
         """Create the stream or change its settings, unless this object has done so. Any first use does that.
 
+        Returns the id of the transaction that created it.
+
         :meta private:
         """
-        if self._declared_in is None:
+        if self._created_in is None:
             with refusals():
-                [(self._declared_in,)] = self.database.query(
+                [(self._created_in,)] = self.database.query(
                     "SELECT wsqueue.declare_stream(%s, make_interval(secs => %s), %s)::text",
                     (self.name, self._retain, self._max_bytes),
                 )
-        return str(self._declared_in)
+        return str(self._created_in)
 
     # Publishing
 
@@ -95,15 +98,13 @@ class Stream(frontend.Displayable):
             type, payload, schema_version=schema_version, metadata=metadata, key=key, priority=priority,
             dedupe_id=dedupe_id, tenant=tenant,
         )  # fmt: skip
-        return self._publish([message], conn)[1]
+        with refusals():
+            return self._publisher.publish(to_stream(self.name, self.declare()), message, conn)
 
     def publish_many(self, messages: Iterable[Publishable], *, conn: Any = None) -> int:
         """Store all the messages, in order, or none. Returns how many were no duplicates."""
-        return self._publish(messages, conn)[0]
-
-    def _publish(self, messages: Iterable[Publishable], conn: Any) -> tuple[int, int | None]:
         with refusals():
-            return self._publisher.publish(messages, self.name, conn, None, self.declare())
+            return self._publisher.publish_many(to_stream(self.name, self.declare()), messages, conn)
 
     # Subscribing
 
@@ -213,7 +214,7 @@ class Stream(frontend.Displayable):
     def delete(self) -> None:
         """Delete the stream and what it keeps. It must have no subscribers. Queues keep what they have got."""
         self._query("SELECT wsqueue.delete_stream(%s)")
-        self._declared_in = None
+        self._created_in = None
 
     def _query(self, sql: str, *values: object) -> Row:
         self.declare()

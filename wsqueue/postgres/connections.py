@@ -11,9 +11,9 @@ import re
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import psycopg2
 from psycopg2 import extensions
@@ -24,7 +24,7 @@ from wsqueue.errors import DatabaseError, DatabaseUnavailable
 from wsqueue.postgres.connector import Connector
 from wsqueue.postgres.dsn import Dsn
 
-Params = Sequence[Any] | Mapping[str, Any] | None
+Params = Sequence[Any] | dict[str, Any] | None
 Row = tuple[Any, ...]
 
 TIMEOUT = 30.0
@@ -67,9 +67,10 @@ class _LongText:
     def __init__(self, text: str):
         self._text = text
 
-    @staticmethod
-    def suits(value: object) -> bool:
-        return type(value) is str and len(value) > 4096 and "$" not in value and "\0" not in value
+    @classmethod
+    def of(cls, text: str) -> _LongText | str:
+        """The text as it is, if it is short or cannot be quoted in this way."""
+        return cls(text) if len(text) > 4096 and "$" not in text and "\0" not in text else text
 
     def __conform__(self, protocol: object) -> _LongText:
         return self
@@ -83,7 +84,9 @@ class Statement:
 
     def __init__(self, sql: str, params: Params = None):
         if isinstance(params, dict):
-            params = {name: _LongText(each) if _LongText.suits(each) else each for name, each in params.items()}
+            params = {name: _LongText.of(each) if type(each) is str else each for name, each in params.items()}
+        elif params:
+            params = [_LongText.of(each) if type(each) is str else each for each in params]
         self._parts = sql, params
         self._text = b""
         self._quoted_for: Any = None
@@ -143,17 +146,20 @@ class BaseConnection(ABC):
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
-        """Translate the driver's errors, and drop the connection unless it is known to be in good order."""
         try:
             yield
-        except psycopg2.Error as error:
-            translated = translate(error, self.dsn)
-            if isinstance(translated, DatabaseUnavailable):
-                self.close()
-            raise translated from None
-        except BaseException:
+        except BaseException as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        """Raise wsqueue's error for the driver's, and drop the connection unless it is known to be in good order."""
+        if not isinstance(error, psycopg2.Error):
             self.close()
-            raise
+            raise error
+        translated = translate(error, self.dsn)
+        if isinstance(translated, DatabaseUnavailable):
+            self.close()
+        raise translated from None
 
     def _take_role(self, scope: str = "LOCAL") -> str:
         """SQL that takes the DSN's role, if it has one."""
@@ -169,25 +175,27 @@ class BaseConnection(ABC):
 
 
 class InternalConnection(BaseConnection):
-    """A connection for wsqueue's own statements. Each :meth:`query` is one transaction and one round trip."""
+    """A connection for wsqueue's own statements. Each :meth:`query` is one transaction and one round trip.
 
-    _cursor: Any = None  # of the statement under way
+    :param explain: gets the SQLSTATE of each refusal and the seconds that are left, and may raise a clearer error.
+    """
+
+    def __init__(self, dsn: Dsn, explain: Callable[[str, float], None] | None = None):
+        super().__init__(dsn)
+        self._explain = explain
+        self._cursor: Any = None  # of the statement under way
 
     def open(self, deadline: Deadline) -> None:
         with self._translating_errors():
             self._connect(deadline)
 
-    def query(
-        self,
-        sql: str,
-        params: Params = None,
-        *,
-        timeout: float | None = TIMEOUT,
-        sent: Callable[[], None] | None = None,
-    ) -> list[Row]:
-        """Run the statements, commit, and return the last one's rows. ``sent`` is called while the server works."""
-        deadline = Deadline(timeout)
-        self.send(Statement(sql, params), deadline)
+    def query(self, sql: str, params: Params = None, *, timeout: float | None = TIMEOUT) -> list[Row]:
+        """Run the statements, commit, and return the last one's rows."""
+        return self.run(Statement(sql, params), Deadline(timeout))
+
+    def run(self, statement: Statement, deadline: Deadline, sent: Callable[[], None] | None = None) -> list[Row]:
+        """The same. ``sent`` is called while the server works."""
+        self.send(statement, deadline)
         if sent is not None:
             try:
                 sent()
@@ -205,7 +213,7 @@ class InternalConnection(BaseConnection):
 
     def send(self, statement: Statement, deadline: Deadline) -> None:
         """The first half of :meth:`query`. The caller may do other work while the server does this."""
-        with self._translating_errors():
+        try:
             if not self._usable():
                 self._connect(deadline)
             self._cursor = self.raw.cursor()
@@ -217,13 +225,25 @@ class InternalConnection(BaseConnection):
                 % (milliseconds, self._role_sql, statement.text(self.raw))
             )
             self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
+        except BaseException as error:
+            self._fail_statement(error, deadline)
 
     def receive(self, deadline: Deadline) -> list[Row]:
-        with self._translating_errors():
+        try:
             self._wait(deadline)
             cursor, self._cursor = self._cursor, None
             rows: list[Row] = [] if cursor.description is None else cursor.fetchall()
             return rows
+        except BaseException as error:
+            self._fail_statement(error, deadline)
+
+    def _fail_statement(self, error: BaseException, deadline: Deadline) -> NoReturn:
+        try:
+            self._fail(error)
+        except SqlError as refusal:
+            if self._explain is not None:
+                self._explain(refusal.code, deadline.left())
+            raise
 
     def run_without_transaction(self, sql: str, deadline: Deadline) -> None:
         """Run one statement that no transaction may hold, such as ``CREATE INDEX CONCURRENTLY``."""

@@ -6,26 +6,19 @@ import re
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 
 from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
-from wsqueue.errors import DatabaseError
 from wsqueue.postgres import steps
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, Row, SqlError
+from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, PinnedConnection, Row, Statement
 from wsqueue.postgres.connector import ServerRefused
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.heartbeat import Heartbeat
+from wsqueue.postgres.installation import Installation
 from wsqueue.postgres.listener import Listener
-from wsqueue.postgres.migrate import STEP_TIMEOUT, SchemaTooNew, Upgrade, read_state
 from wsqueue.postgres.pool import Pool, PoolGroup
 from wsqueue.postgres.transaction_connection import TransactionConnection
-
-# The SQLSTATE classes with which a statement for an earlier schema fails: an unsupported feature, a value of the wrong
-# form, a violated constraint, a missing or mismatched object, and an error raised by a function.
-_AFTER_UPGRADE = ("0A", "22", "23", "42", "P0")
-_RECHECK_TIMEOUT = 3.0
 
 #: After this many seconds without use, a pooled connection is closed unless it is one of the few that are kept.
 IDLE_TIME = 2.0
@@ -61,23 +54,26 @@ class Database:
         self.schema = check_schema(schema)
         checks.integer("pool_size", pool_size)
         group = self._pools = PoolGroup()
-        internal = partial(InternalConnection, dsn)
+        self.installation = Installation(dsn, self.schema, migrate)
+        internal = self._new_connection = partial(InternalConnection, dsn, self.installation.raise_if_too_old)
         self.renewals = group.add(Pool(internal, 1, essential=True, group=group))
         self.services = group.add(Pool(internal, None, pace=_SERVICES_PACE, essential=True, group=group))
         self.transactions = self.transaction_pool(pool_size)
         self._statements = self.pool(pool_size)
         self.listener = Listener(listen_dsn or dsn, self.schema)
         self.heartbeat = Heartbeat(weakref.proxy(self))  # no cycle, so that a dropped broker's connections close
-        self._may_migrate = migrate
-        self._prepared = False
 
     def connection(self) -> InternalConnection:
         """A connection outside the pools, not yet open. The caller closes it."""
-        return InternalConnection(self.dsn)
+        return self._new_connection()
+
+    def pinned_connection(self) -> PinnedConnection:
+        """The same for a transaction that takes several round trips."""
+        return PinnedConnection(self.dsn, self.installation.raise_if_too_old)
 
     def pool(self, size: int) -> Pool[InternalConnection]:
         """A pool for one user alone, whose connections close with the others."""
-        return self._pools.add(Pool(partial(InternalConnection, self.dsn), size))
+        return self._pools.add(Pool(self._new_connection, size))
 
     def transaction_pool(self, size: int) -> Pool[TransactionConnection]:
         """The same for transactions. On a full server, the other pools make room for its first connection."""
@@ -107,13 +103,9 @@ class Database:
         else:
             pool, connection = self._borrow(via or self._statements, deadline, sent)
         try:
-            if not self._prepared:
-                deadline = self._prepare(connection, deadline)
-            try:
-                return connection.query(self.sql(sql), params, timeout=deadline.left(), sent=sent)
-            except SqlError as error:
-                self.raise_if_too_old(error.code, deadline.left(_RECHECK_TIMEOUT))
-                raise
+            if not self.installation.ready:
+                deadline = self.installation.prepare(connection, deadline)
+            return connection.run(Statement(self.sql(sql), params), deadline, sent)
         finally:
             if pool is not None:
                 pool.release(connection)
@@ -133,46 +125,11 @@ class Database:
 
     def prepare(self) -> None:
         """Get the schema ready for a statement that goes over someone else's connection."""
-        if not self._prepared:
+        if not self.installation.ready:
             self.query("SELECT 1")
 
     def migrate(self) -> None:
-        with closing(self.connection()) as connection:
-            Upgrade(connection, self.schema, step_timeout=None).run(read_state(connection, self.schema, timeout=None))
-        self._prepared = True
-
-    def raise_if_too_old(self, sqlstate: str | None, timeout: float = _RECHECK_TIMEOUT) -> None:
-        """Call this when the server has refused a statement of wsqueue's that did not go through :meth:`query`.
-
-        If the cause is that a later version has upgraded the schema since, this raises an error that says so.
-        """
-        if sqlstate is None or not sqlstate.startswith(_AFTER_UPGRADE):
-            return
-        try:
-            with closing(self.connection()) as connection:
-                read_state(connection, self.schema, timeout)
-        except SchemaTooNew:
-            self._prepared = False  # so that statements which the server would still accept are refused too
-            raise
-        except DatabaseError:
-            return  # the caller's own error says more
-
-    def _prepare(self, connection: InternalConnection, deadline: Deadline) -> Deadline:
-        """Returns the caller's deadline, put off by the time that an upgrade took."""
-        # Threads that get here together need no lock: the database has one.
-        state = read_state(connection, self.schema, deadline.left())
-        if not state.current:
-            if not self._may_migrate:
-                fault = "out of date" if state.applied else "not installed"
-                raise DatabaseError(
-                    f"the schema {self.schema!r} in {self.dsn} is {fault};"
-                    " run `wsqueue migrate` or call broker.migrate()"
-                )
-            left = deadline.left()
-            Upgrade(connection, self.schema, STEP_TIMEOUT).run(state)
-            deadline = Deadline(left)
-        self._prepared = True
-        return deadline
+        self.installation.migrate()
 
     def close_unused(self) -> None:
         """Close what a burst of work has left open. Each pool keeps a connection, while the limit has room for it."""

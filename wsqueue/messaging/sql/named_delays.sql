@@ -16,22 +16,6 @@ BEGIN
 END
 $$;
 
--- What wsqueue.store is for one message with a name. A duplicate replaces nothing.
-CREATE OR REPLACE FUNCTION wsqueue.store_named(
-    into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean, due_at timestamptz,
-    name text, OUT stored bigint, OUT last_id bigint
-) LANGUAGE plpgsql AS $$
-BEGIN
-    IF length(name) NOT BETWEEN 1 AND 512 THEN
-        RAISE 'cannot publish: name must have 1 to 512 characters' USING ERRCODE = 'invalid_parameter_value';
-    END IF;
-    SELECT * INTO stored, last_id FROM wsqueue.store(into_queue, batches, dedupe_window, notify, brief, due_at);
-    IF stored > 0 AND name IS NOT NULL THEN
-        PERFORM wsqueue.move_name(into_queue, name, last_id, due_at);
-    END IF;
-END
-$$;
-
 CREATE OR REPLACE FUNCTION wsqueue.cancel(queue text, name text) RETURNS boolean
 LANGUAGE sql AS $$
     SELECT wsqueue.move_name(queue, name, NULL, NULL)

@@ -130,32 +130,78 @@ BEGIN
 END
 $$;
 
+-- What a publisher does first. Returns the version that it sees, and the subscribers with their regexes. `created_in` is
+-- from wsqueue.declare_stream, and lets a transaction publish whose snapshot is older than the stream.
+CREATE OR REPLACE FUNCTION wsqueue.begin_append(
+    destination text, created_in xid8, OUT seen_version bigint, OUT queues text[], OUT regexes text[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    xid xid8 := pg_current_xact_id();  -- see wsqueue.draw_id
+    locked boolean := pg_advisory_xact_lock_shared(wsqueue.publishing_lock(destination)) IS NOT NULL;
+BEGIN
+    SELECT (SELECT version FROM wsqueue.stream WHERE name = destination), coalesce(array_agg(queue), '{}'), array_agg(regex)
+    INTO seen_version, queues, regexes FROM wsqueue.subscription WHERE stream = destination;
+    IF seen_version IS NULL THEN
+        IF current_setting('transaction_isolation') = 'read committed'
+            OR pg_visible_in_snapshot(created_in, pg_current_snapshot()) IS NOT FALSE
+        THEN
+            PERFORM wsqueue.find_stream(destination);
+        END IF;
+        seen_version := 0;
+    END IF;
+END
+$$;
+
+-- What wsqueue.store_one is for a queue.
+CREATE OR REPLACE FUNCTION wsqueue.append_one(
+    destination text, payload text, is_bytes boolean, type text, key text, metadata text, dedupe_id text, priority integer,
+    schema_version integer, tenant text, dedupe_window float8, notify boolean, brief boolean, created_in xid8
+) RETURNS bigint LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
+DECLARE
+    seen record := wsqueue.begin_append(destination, created_in);
+    b wsqueue.batch;
+    k wsqueue.block;
+    ignored bigint;
+BEGIN
+    IF dedupe_id IS NOT NULL THEN
+        IF NOT wsqueue.remember_id(wsqueue.dedupe_scope(destination, true), dedupe_id, dedupe_window) THEN
+            RETURN NULL;
+        END IF;
+        b.dedupe_id := json_build_array(dedupe_id);
+    END IF;
+    b.count := 1;
+    b.pack := false;
+    b.payloads := payload;
+    b.common := json_strip_nulls(json_build_object(
+        'is_bytes', is_bytes, 'type', type, 'key', key, 'metadata', metadata, 'priority', priority,
+        'schema_version', schema_version, 'tenant', tenant
+    ));
+    k := wsqueue.insert_block(b, destination, seen.seen_version, seen.queues);
+    FOR n IN 1..cardinality(seen.queues) LOOP
+        CONTINUE WHEN seen.regexes[n] IS NOT NULL AND wsqueue.matching(k, seen.regexes[n]) = '{}';
+        ignored := wsqueue.store_one(
+            seen.queues[n], payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, tenant,
+            NULL, notify, brief, NULL, NULL, k.id, k.published_at
+        );
+    END LOOP;
+    RETURN k.id;
+END
+$$;
+
 -- What wsqueue.store is for a queue. A message with an `error` does not enter the stream: it becomes a dead letter in the
--- queue of the same name. `declared_in` lets a transaction publish whose snapshot is older than the stream.
+-- queue of the same name.
 CREATE OR REPLACE FUNCTION wsqueue.append(
     destination text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
-    declared_in xid8 DEFAULT NULL, OUT stored bigint, OUT last_id bigint
+    created_in xid8 DEFAULT NULL, OUT stored bigint, OUT last_id bigint
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off AS $$
 DECLARE
-    xid xid8 := pg_current_xact_id();  -- see wsqueue.store
-    seen record;
+    seen record := wsqueue.begin_append(destination, created_in);
     b wsqueue.batch;
     k wsqueue.block;
     unseen text[];
     has_errors boolean;
     reached text[] := '{}';
 BEGIN
-    SELECT (SELECT version FROM wsqueue.stream WHERE name = destination) AS version,
-           coalesce(array_agg(queue), '{}') AS queues, array_agg(regex) AS regexes,
-           pg_advisory_xact_lock_shared(wsqueue.publishing_lock(destination)) AS announced
-    INTO seen FROM wsqueue.subscription WHERE stream = destination;
-    IF seen.version IS NULL AND (
-        current_setting('transaction_isolation') = 'read committed'
-        OR pg_visible_in_snapshot(declared_in, pg_current_snapshot()) IS NOT FALSE
-    ) THEN
-        PERFORM wsqueue.find_stream(destination);
-    END IF;
-
     stored := 0;
     FOREACH b IN ARRAY batches LOOP
         IF b.dedupe_id IS NOT NULL AND unseen IS NULL THEN
@@ -172,7 +218,7 @@ BEGIN
             b := wsqueue.without_rejects(b, has_errors, unseen);
             CONTINUE WHEN b.count = 0;
         END IF;
-        k := wsqueue.insert_block(b, destination, coalesce(seen.version, 0), seen.queues);
+        k := wsqueue.insert_block(b, destination, seen.seen_version, seen.queues);
         IF seen.queues <> '{}' THEN
             reached := reached || wsqueue.fan_out(k, seen.queues, seen.regexes);
         END IF;
@@ -213,10 +259,11 @@ CREATE OR REPLACE FUNCTION wsqueue.publish_to_stream(
     dedupe_window interval DEFAULT '1 hour', tenant text DEFAULT NULL
 ) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN last_id FROM wsqueue.append(
-        stream,
-        ARRAY[wsqueue.single('stream', stream, type, payload, key, priority, dedupe_id, schema_version, metadata, tenant, NULL)],
-        extract(epoch FROM dedupe_window), true, false
+    RETURN wsqueue.append_one(
+        stream, wsqueue.check_message(
+            'stream', stream, type, payload, key, priority, dedupe_id, schema_version, metadata, dedupe_window, tenant, NULL, NULL
+        ), pg_typeof(payload) = 'bytea'::regtype, type, key, metadata::text, dedupe_id, priority, schema_version, tenant,
+        date_part('epoch', dedupe_window), true, false, NULL
     );
 END
 $$;

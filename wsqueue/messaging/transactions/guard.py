@@ -169,15 +169,19 @@ def untraced(raw: Any) -> Any:
     return getattr(raw, "__wrapped__", raw)
 
 
+def guard_of(raw: Any) -> Guard | None:
+    return _guards.get(id(untraced(raw)))
+
+
 def execute(raw: Any, select: str, params: Params = None) -> Row | None:
     """Run one of wsqueue's own SELECTs on any connection, guarded or not."""
-    guard = _guards.get(id(untraced(raw)))
+    guard = guard_of(raw)
     return drivers.execute(raw, select, params) if guard is None else guard.execute(select, params)
 
 
 def execute_command(raw: Any, sql: str) -> None:
     """Run a statement that needs no privilege, such as SAVEPOINT, as if the user had."""
-    if (guard := _guards.get(id(untraced(raw)))) is not None:
+    if (guard := guard_of(raw)) is not None:
         guard.before(examine(sql))
     drivers.execute(raw, sql)
 
