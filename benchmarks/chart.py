@@ -1,4 +1,4 @@
-"""The manual's chart: the ratio of each row that has a goal."""
+"""The manual's chart: the ratios of the main rows, which are those that have a goal."""
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -9,32 +9,25 @@ _WON, _LOST = "#4c86b8", "#d9662b"
 def draw(results, path):
     results = [result for result in results if result.ratio is not None and result.row.goal is not None]
     places = range(len(results))
-    ratios, floors, goals = (
-        [each.ratio for each in results],
-        [each.row.floor for each in results],
-        [each.row.goal for each in results],
-    )
-    figure = Figure(figsize=(9, 1.2 + 0.48 * len(results)), layout="constrained")
+    ratios = [each.ratio for each in results]
+    figure = Figure(figsize=(9, 0.8 + 0.4 * len(results)), layout="constrained")
     axes = figure.subplots()
     axes.set_xscale("log", base=2)
-    colours = [_LOST if result.lost else _WON for result in results]
+    colours = [_LOST if result.behind else _WON for result in results]
     axes.barh(places, [ratio - 1 for ratio in ratios], left=1, height=0.55, color=colours)
-    axes.scatter(floors, places, marker="|", s=260, color="black", label="floor", zorder=3)
-    axes.scatter(goals, places, marker="D", s=24, color="white", edgecolor="black", label="goal", zorder=3)
     axes.axvline(1, color="grey", linewidth=0.8)
 
     axes.set_yticks(places, [f"{result.row.title}\nagainst {result.others[0].label}" for result in results], size=9)
     figures = axes.secondary_yaxis("right")
-    figures.set_yticks(places, [f"{each.ratio:.2f}x  {each.verdict}" for each in results], size=9)
+    figures.set_yticks(places, [f"{each.ratio:.2f}x" for each in results], size=9)
     for side in (axes, figures):
         side.tick_params(axis="y", length=0)
         side.spines[["top", "left", "right"]].set_visible(False)
-    everything = [1, *ratios, *floors, *goals]
+    everything = [1, *ratios]
     axes.set(xlim=(min(everything) / 1.3, max(everything) * 1.3), ylim=(len(results) - 0.5, -0.5))
     axes.set_xlabel("wsqueue's speed as a multiple of the other's (log scale)")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.grid(axis="x", alpha=0.25)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
 
     path.parent.mkdir(exist_ok=True)
     with rc_context({"svg.hashsalt": ""}):  # the same results give the same file

@@ -1,10 +1,10 @@
-"""Results as a table, for the terminal and for the manual."""
+"""Results as a table: with the targets for the terminal, and without them for the manual."""
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-HEADINGS = ["Work", "wsqueue", "Beside", "Ratio", "Floor", "Goal", "Verdict"]
+HEADINGS = ["Work", "wsqueue", "Beside", "Ratio"]
 
 
 def _cells(result):
@@ -19,15 +19,14 @@ def _cells(result):
         [figure(result.ours)],
         [f"{other.label}: {figure(other)}" for other in result.others],
         [] if result.ratio is None else [f"{result.ratio:.2f}x"],
-        *([] if target is None else [result.target_unit.show(target)] for target in (row.floor, row.goal)),
-        [result.verdict],
     ]
 
 
 def show(results):
-    table = Table(*HEADINGS, box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(*HEADINGS, "Floor", "Goal", "Verdict", box=box.SIMPLE_HEAD, show_edge=False)
     for result in results:
-        table.add_row(*map("\n".join, _cells(result)), style="red" if result.lost else None)
+        targets = ["" if each is None else result.target_unit.show(each) for each in (result.row.floor, result.row.goal)]
+        table.add_row(*map("\n".join, _cells(result)), *targets, result.verdict, style="red" if result.lost else None)
     console = Console(markup=False)
     if not console.is_terminal:
         console.width = 200
@@ -35,11 +34,13 @@ def show(results):
 
 
 def rst(results):
-    """The same table in reStructuredText, with the losses in bold."""
+    """The table in reStructuredText, with each ratio below 1 in bold."""
     rows = [HEADINGS]
     for result in results:
-        *cells, [verdict] = _cells(result)
-        blocks = ["\n       ".join(f"| {line}" for line in lines) if lines[1:] else "".join(lines) for lines in cells]
-        rows.append([*blocks, f"**{verdict}**" if result.lost else verdict])
+        cells = _cells(result)
+        *blocks, ratio = (
+            "\n       ".join(f"| {line}" for line in lines) if lines[1:] else "".join(lines) for lines in cells
+        )
+        rows.append([*blocks, f"**{ratio}**" if result.behind else ratio])
     items = [f"   {' ' if column else '*'} - {cell}".rstrip() for row in rows for column, cell in enumerate(row)]
-    return "\n".join([".. list-table::", "   :header-rows: 1", "   :widths: 24 14 32 7 7 7 9", "", *items])
+    return "\n".join([".. list-table::", "   :header-rows: 1", "   :widths: 34 18 40 8", "", *items])

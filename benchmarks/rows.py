@@ -87,10 +87,12 @@ class Result(NamedTuple):
         return value >= target if self.target_unit.more_is_better else value <= target
 
     @property
-    def lost(self):
-        if self.row.floor is not None:
-            return not self.reaches(self.row.floor)
+    def behind(self):
         return self.ratio is not None and self.ratio < 1
+
+    @property
+    def lost(self):
+        return self.behind if self.row.floor is None else not self.reaches(self.row.floor)
 
     @property
     def verdict(self):

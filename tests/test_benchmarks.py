@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import queues, record
+from benchmarks import queues, record, report
 from benchmarks.feed import SMALL, message, number_of
 from benchmarks.harness import Benchmark
 from benchmarks.rows import MILLISECONDS, Row, percentile
@@ -78,8 +78,13 @@ def test_saving_keeps_the_other_rows_and_says_where_each_was_measured(tmp_path):
     results = record.save(benchmarks, {"new": samples(wsqueue=[3])}, "There.", tmp_path)
     assert [(result.row.title, result.ours.median) for result in results] == [("old work", 1), ("new work", 3)]
     table = (tmp_path / "benchmarks/results.rst").read_text(encoding="utf-8")
-    assert table.count("**below floor**") == 1
     assert "``old``: Here." in table and "``new``: There." in table
+
+
+def test_the_manual_s_table_shows_losses_in_bold_and_no_targets():
+    row = Row("work", against=("peer",), floor=2, goal=4)
+    table = report.rst([row.judge(samples(wsqueue=[ours], peer=[10])) for ours in (5, 15)])
+    assert "- **0.50x**" in table and "- 1.50x" in table and "floor" not in table.lower()
 
 
 def test_trials_take_turns_in_fresh_processes_and_databases(spawn):
