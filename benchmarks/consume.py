@@ -3,6 +3,7 @@
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from benchmarks import queues
 from benchmarks.harness import Benchmark, Tally, Trial, apart, check_stored, connected, selected, stop_autovacuum, until
@@ -44,9 +45,10 @@ def stale_statistics(trial, sql):
     yield
 
 
-def drain(trial, queue, situation=undisturbed, publishing=None, consumers=1, **options):
+def drain(trial, queue, situation=undisturbed, publishing=None, consumers=1, framework=None, **options):
     """From the consumers' start until every message is handled, and its acknowledgement committed."""
     tally = Tally(trial.count)
+    consume = partial(queues.load("frameworks").consume, queue, framework) if framework else queues.load(queue).consume
     with (
         queues.installed(queue, trial) as (queue, dsn),
         connected(trial.dsn) as sql,
@@ -58,7 +60,7 @@ def drain(trial, queue, situation=undisturbed, publishing=None, consumers=1, **o
         sql("CHECKPOINT")
         began = time.perf_counter()
         with (
-            queues.running(lambda: queue.consume(dsn, tally.handle, **options), consumers) as finish,
+            queues.running(lambda: consume(dsn, tally.handle, **options), consumers) as finish,
             queue.watcher(dsn) as acknowledged,
         ):
             tally.wait()
@@ -89,6 +91,16 @@ def _large(name, count, size, batch):
     return Benchmark(f"consume-{name.replace(' ', '')}", trials, rows)
 
 
+def _under(framework, **targets):
+    trials = {
+        "wsqueue": backlog("wsqueue", 4000, insert=True, framework=framework),
+        f"bare loop through {framework}": backlog("bare", 4000, insert=True, framework=framework),
+    }
+    rows = [Row(f"Consume, one INSERT a message under {framework}", against=tuple(trials)[1:], **targets)]
+    return Benchmark(f"consume-{framework.lower()}", trials, rows)
+
+
+BARE_INSERTS = "bare loop of two round trips"
 PEERS = ("pgmq", "pgqueuer", "procrastinate", "awa", "Redis Streams", "Redis Streams, two processes")
 BENCHMARKS = [
     Benchmark(
@@ -116,9 +128,39 @@ BENCHMARKS = [
             "wsqueue": backlog("wsqueue", 5000, insert=True),
             "pgmq": backlog("pgmq", 5000, insert=True, batch=50, connections=16),
             "pgmq, 4 connections": backlog("pgmq", 5000, insert=True, batch=50, connections=4),
+            BARE_INSERTS: backlog("bare", 5000, insert=True),
         },
-        [Row("Consume, one INSERT a message", against=("pgmq",), beside=("pgmq, 4 connections",), floor=1, goal=2)],
-        rounds=9,  # the two are close
+        [
+            Row("Consume, one INSERT a message", against=("pgmq",), beside=("pgmq, 4 connections",), floor=1, goal=2),
+            Row("Consume, one INSERT a message, beside no library", against=(BARE_INSERTS,), floor=0.75, goal=0.9),
+        ],
+        rounds=9,  # they are close
+    ),
+    _under("Flask", floor=0.75, goal=0.9),
+    _under("Django", floor=0.75, goal=0.9),
+    Benchmark(
+        "process",
+        {
+            "limit=1000": backlog("wsqueue", 50_000, process=1000),
+            "limit=1": backlog("wsqueue", 1000, process=1),
+            BARE_INSERTS: backlog("bare", 5000, insert=True),
+        },
+        [
+            Row("process(limit=1000), reading the payload", "limit=1000", (BARE_INSERTS,), floor=2, goal=10),
+            Row("process(limit=1), again and again", "limit=1", (BARE_INSERTS,), floor=0.1, goal=0.25),
+        ],
+    ),
+    Benchmark(
+        "consume-shapes",
+        {
+            "batches": backlog("wsqueue", 100_000, insert=True, batch_size=100),
+            "rows": backlog("wsqueue", 20_000, publishing={"singly": True}),
+            "bare loop": backlog("bare", 20_000),
+        },
+        [
+            Row("Consume, one INSERT for 100 messages", "batches"),
+            Row("Consume what was published one by one", "rows", beside=("bare loop",)),
+        ],
     ),
     _variants("consume-ordered", 300_000, "plain", {"Consume, ordered=True": {"ordered": True}}, floor=0.5, goal=0.9),
     _variants(

@@ -78,11 +78,11 @@ BENCHMARKS = [
         [
             Row(
                 "Idle publish to handler: median",
-                beside=("pgqueuer",),
+                against=("pgqueuer",),
                 figure="median",
                 unit=MILLISECONDS,
-                floor=0.005,
-                goal=0.0015,
+                floor=1.3,
+                goal=2,
             ),
             Row("Idle publish to handler: p99", beside=("pgqueuer",), figure="p99", unit=MILLISECONDS, floor=0.025),
         ],

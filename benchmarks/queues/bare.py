@@ -2,8 +2,10 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import chain
 
 import psycopg2
 
@@ -14,7 +16,7 @@ stored = partial(selected, "SELECT payload FROM bare")
 watcher = partial(watching, "SELECT FROM bare LIMIT 1")
 _LEASE = """
 UPDATE bare SET leased = true
-WHERE id = ANY (ARRAY(SELECT id FROM bare WHERE id > %s AND NOT leased ORDER BY id LIMIT 1000 FOR UPDATE SKIP LOCKED))
+WHERE id = ANY (ARRAY(SELECT id FROM bare WHERE id > %s AND NOT leased ORDER BY id LIMIT %s FOR UPDATE SKIP LOCKED))
 RETURNING id, payload
 """
 
@@ -46,11 +48,35 @@ def publisher(dsn):
         )
 
 
-def consume(dsn, handle):
+def consume(dsn, handle, insert=False):
+    if insert:
+        return in_threads(partial(_insert_each, dsn, handle))
     with connected(dsn) as sql:
-        ids = [0]
-        while rows := sql(_LEASE, [max(ids)]):
-            ids = [id for id, _ in rows]
+        for rows in leases(sql, 1000):
             for _, payload in rows:
                 handle(json.loads(payload))
-            sql("DELETE FROM bare WHERE id = ANY (%s::bigint[])", ["{" + ",".join(map(str, ids)) + "}"])
+            sql("DELETE FROM bare WHERE id = ANY (%s::bigint[])", ["{" + ",".join(str(id) for id, _ in rows) + "}"])
+
+
+def leases(sql, size):
+    """Yields lists of ids and payloads, until none is left."""
+    rows = [(0, None)]
+    while rows := sql(_LEASE, [max(rows)[0], size]):
+        yield rows
+
+
+def in_threads(work):
+    """As many as a consumer has by default."""
+    with ThreadPoolExecutor(4) as pool:
+        for each in [pool.submit(work) for _ in range(4)]:
+            each.result()
+
+
+def _insert_each(dsn, handle):
+    """Two round trips a message, the fewest that let a handler see the result of its statement."""
+    with connected(dsn) as sql:
+        for id, text in chain.from_iterable(leases(sql, 50)):
+            payload = json.loads(text)
+            sql("BEGIN; INSERT INTO effect VALUES (%s)", [payload["seq"]])
+            handle(payload)
+            sql("DELETE FROM bare WHERE id = %s; COMMIT", [id])

@@ -24,8 +24,13 @@ def purge(dsn):
 
 
 @contextmanager
-def publisher(dsn, keys=None, delay=None):
+def publisher(dsn, keys=None, delay=None, singly=False):
     def store(payloads):
+        if singly:
+            with broker.transaction():
+                for payload in payloads:
+                    broker.publish("trade", payload)
+            return
         if keys:
             messages = (Message("trade", payload, key=payload["seq"] % keys) for payload in payloads)
         else:
@@ -50,7 +55,7 @@ def one_by_one(dsn):
         yield lambda payloads: list(map(send, payloads))
 
 
-def consume(dsn, handle, insert=False, fail_every=None, **options):
+def consume(dsn, handle, insert=False, fail_every=None, process=None, **options):
     def read(message):
         handle(message.payload)
 
@@ -58,6 +63,13 @@ def consume(dsn, handle, insert=False, fail_every=None, **options):
         with message.conn.cursor() as cursor:
             cursor.execute("INSERT INTO effect VALUES (%s)", [message.payload["seq"]])
         handle(message.payload)
+
+    def write_many(messages):
+        payloads = [message.payload for message in messages]
+        with messages[0].conn.cursor() as cursor:
+            cursor.execute("INSERT INTO effect SELECT unnest(%s)", [[payload["seq"] for payload in payloads]])
+        for payload in payloads:
+            handle(payload)
 
     def fail_some(message):
         payload = message.payload
@@ -67,8 +79,12 @@ def consume(dsn, handle, insert=False, fail_every=None, **options):
 
     if fail_every:
         logging.basicConfig(filename=os.devnull)  # each failure is still formatted and written
-    handler = write if insert else fail_some if fail_every else read
-    Consumer(Broker(dsn), "default", handler, **options).start().wait()
+    handler = (write_many if "batch_size" in options else write) if insert else fail_some if fail_every else read
+    broker = Broker(dsn)
+    while process:
+        if not broker.process("default", handler, limit=process):
+            time.sleep(0.1)
+    Consumer(broker, "default", handler, **options).start().wait()
 
 
 class _Numbered(msgspec.Struct):
