@@ -50,7 +50,8 @@ def publisher(dsn):
 
 def consume(dsn, handle, insert=False):
     if insert:
-        return in_threads(partial(_insert_each, dsn, handle))
+        in_threads(partial(_insert_each, dsn, handle))
+        return
     with connected(dsn) as sql:
         for rows in leases(sql, 1000):
             for _, payload in rows:

@@ -122,10 +122,10 @@ def test_a_lost_receipt_is_noticed_when_its_entry_is_settled_in_the_same_call(br
     broker.publish_many(Message("t", n) for n in range(16))
     server.sql(f"SELECT {schema}.register_consumer(1048576, 'default', 'c', 1, false, false, 3, 15, NULL)")
     call = f"SELECT status, taken FROM {schema}.ack_and_claim(1048576, 'default', {{}}, 1, NULL)"
-    claim = "1, 0, 'running', true, '{}', '{}', '{}', NULL, NULL, NULL, '(16,1,16,16,1000000,)'"
+    claim = "1, 0, 'running', true, '{}', '{}', '{}', NULL, NULL, NULL, '(16,1,16,16,1000000,,)'"
     assert server.sql(call.format(claim)) == [(None, [-1])]
     settled = f"""'[{{"entry": -1, "unfinished": {list(range(1, 17))}, "committed": []}}]'"""
-    server.sql(call.format(f"2, 1, 'leaving', true, '{{}}', '{{}}', '{{1}}', NULL, {settled}, NULL, '(0,0,0,0,0,)'"))
+    server.sql(call.format(f"2, 1, 'leaving', true, '{{}}', '{{}}', '{{1}}', NULL, {settled}, NULL, '(0,0,0,0,0,,)'"))
     assert payloads(drain(broker)) == list(range(16))
 
 
@@ -150,7 +150,7 @@ def test_claims_do_not_read_again_what_an_old_transaction_keeps(
             conn,
             f"{schema}.message_ready",
             f"SELECT {schema}.ack_and_claim(1048576, 'default', {turn}, 0, 'running', true, '{{}}', '{{}}', '{{}}',"
-            f" {failure}, NULL, NULL, '(4,4,4,4,1000000,)', 1, NULL)",
+            f" {failure}, NULL, NULL, '(4,4,4,4,1000000,,)', 1, NULL)",
         )
         for turn in range(1, 7)
     ]

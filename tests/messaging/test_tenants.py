@@ -268,7 +268,7 @@ def test_a_claim_looks_only_at_the_priorities_that_it_needs(broker, server, sche
             server,
             f"{schema}.message",
             f"SELECT {schema}.pin_plans(); SELECT {schema}.choose_fairly("
-            " jsonb_populate_record(q, '{\"name\": \"default\"}'), c, '(4,4,0,4,1000,)', '({},{},{},,f)'"
+            " jsonb_populate_record(q, '{\"name\": \"default\"}'), c, '(4,4,0,4,1000,,)', '({},{},{},,f)'"
             f") FROM {schema}.queue q, {schema}.consumer c",
         )
     assert 4 <= read < 100

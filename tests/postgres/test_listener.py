@@ -111,3 +111,16 @@ def test_a_transaction_pooler_that_gives_the_trial_two_sessions_is_found_out_too
         stack.callback(listener.subscribe(None, lambda: None))
         eventually(lambda: "behind a pooler" in caplog.text)
         assert server.sql("SELECT pg_try_advisory_xact_lock(%s)", [listener._token]) == [(True,)]
+
+
+def test_a_trial_that_was_only_slow_is_made_again(server, schema, monkeypatch):
+    hears, late = module._ListenerThread._hears_witness, [True]
+    monkeypatch.setattr(module, "FIRST_RETRIAL", 0.01)
+    monkeypatch.setattr(
+        module._ListenerThread, "_hears_witness", lambda self: hears(self) and not (late and late.pop())
+    )
+    with PgBouncer(server, pool_mode="session") as bouncer, ExitStack() as stack:
+        listener = Listener(Dsn(bouncer.dsn), schema)
+        stack.callback(listener.subscribe(None, lambda: None))
+        eventually(lambda: listener.presence)
+    assert not late

@@ -11,7 +11,7 @@ import re
 import socket
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -59,6 +59,17 @@ def literal(text: str | None) -> str:
     if text is None:
         return "NULL"
     return "E'" + re.sub(r"[^\w\x80-\U0010ffff]", lambda found: f"\\x{ord(found[0]):02x}", text) + "'"
+
+
+def id_array(ids: Iterable[int] | None) -> str | None:
+    """The literal of a ``bigint[]``, which the server reads much faster than a list of parameters."""
+    return None if ids is None else "{" + ",".join(map(str, ids)) + "}"
+
+
+def next_transaction(dsn: Dsn) -> str:
+    """SQL by which a query commits its statements so far, and goes on in a new transaction."""
+    role = "" if dsn.role is None else f"; SET LOCAL role = {literal(dsn.role)}"
+    return f"BEGIN; COMMIT; SET TRANSACTION ISOLATION LEVEL READ COMMITTED{role}"  # a lone COMMIT would log a warning
 
 
 class _LongText:

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 PING_INTERVAL = 5.0
 PING_TIMEOUT = 5.0
+#: A trial of LISTEN that hears nothing may only have been slow. It is repeated after this time, and twice that, and on.
+FIRST_RETRIAL = 5.0
 
 
 class Listener:
@@ -76,12 +78,13 @@ class Listener:
 
 
 class _ListenerThread:
-    """The listener's thread."""
+    """Connects, listens and connects again, from the first subscription until the last one ends."""
 
     def __init__(self, dsn: Dsn, channel: str, token: int, notify: Callable[[set[str] | None], None]):
         self.present = False
         self._connection = PinnedConnection(dsn)
         self._witness = InternalConnection(dsn)  # open only while it finds out what a pooler supports
+        self._sessions_are_shared = False  # proven, by a trial in which both connections got the same one
         self._channel = channel
         self._token = token
         self._notify = notify
@@ -94,15 +97,19 @@ class _ListenerThread:
         self._connection.cut_until_ended(self._thread)
 
     def _work(self) -> None:
-        outage, delay = Outage(self._warn), 0.0
+        outage, delay, retrial = Outage(self._warn), 0.0, FIRST_RETRIAL
         while not self._ending.wait(delay):
             try:
                 if not self._listen():
-                    log.info(
+                    log.log(
+                        logging.INFO if retrial == FIRST_RETRIAL else logging.DEBUG,
                         "%s is behind a pooler without LISTEN: polling only, unless listen_dsn leads past it",
                         self._connection.dsn,
                     )
-                    return
+                    if self._sessions_are_shared:
+                        return
+                    delay, retrial = retrial, 2 * retrial
+                    continue
                 outage.succeeded()
                 self._notify(None)
                 while not self._ending.is_set():
@@ -147,13 +154,13 @@ class _ListenerThread:
         """
         channel = f"wsqueue_trial_{secrets.token_hex(8)}"
         [(pid,)] = self._connection.query(f"LISTEN {channel}; SELECT pg_backend_pid()", timeout=PING_TIMEOUT)
-        [(shared, _)] = self._witness.query(
+        [(self._sessions_are_shared, _)] = self._witness.query(
             f"UNLISTEN {channel}; SELECT pg_backend_pid() = {pid},"
             f" CASE WHEN pg_backend_pid() <> {pid} THEN pg_notify('{channel}', '') END",
             timeout=PING_TIMEOUT,
         )
         heard, deadline = False, Deadline(PING_TIMEOUT)
-        while not (shared or heard or deadline.passed):
+        while not (self._sessions_are_shared or heard or deadline.passed):
             heard = bool(self._connection.notifications(deadline.left()))
         self._connection.query(f"UNLISTEN {channel}", timeout=PING_TIMEOUT)
         return heard

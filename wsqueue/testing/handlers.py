@@ -124,7 +124,7 @@ def _process(consumer: Consumer, limit: int, published: list[Published]) -> int:
 
     thread, unsubscribe = threading.current_thread(), broker.events.subscribe(note, "message.handled")
     try:
-        worker = inline.process(broker.database, executor, limit, stop_at_failure=True)
+        worker = inline.process(broker.database, executor, limit, stepwise=True)
     finally:
         unsubscribe()
     if (failure := worker.failure) is None:

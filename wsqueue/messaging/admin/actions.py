@@ -7,10 +7,11 @@ from typing import Any
 
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import lock_guard
-from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase, id_array
+from wsqueue.messaging.admin.base import SET_ASIDE, AdminBase
 from wsqueue.messaging.admin.dead_letters import SELECTION, DeadSelection
 from wsqueue.messaging.consumer.lease import evict_lapsed
 from wsqueue.messaging.publisher import Publisher
+from wsqueue.postgres.connections import id_array
 
 _SKIP_AHEAD = f"""
 DELETE FROM wsqueue.tenant_rest WHERE queue = %(queue)s;

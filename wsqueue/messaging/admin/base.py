@@ -5,7 +5,7 @@ The rules are SQL conditions on a row of ``wsqueue.message``, in the queue ``%(q
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from wsqueue.postgres.database import Database
@@ -36,11 +36,6 @@ class AdminBase:
     def __init__(self, database: Database, loads: Callable[[str], Any]):
         self._database = database
         self._loads = loads
-
-
-def id_array(ids: Iterable[int] | None) -> str | None:
-    """The literal of a ``bigint[]``, which the server reads much faster than a list of parameters."""
-    return None if ids is None else "{" + ",".join(map(str, ids)) + "}"
 
 
 def cut_at(preview: int | None) -> int | None:

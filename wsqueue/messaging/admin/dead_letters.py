@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from wsqueue.messaging.admin.base import IS_DEAD, AdminBase, id_array
+from wsqueue.messaging.admin.base import IS_DEAD, AdminBase
+from wsqueue.postgres.connections import id_array
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, groupby
+from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from wsqueue.core.scope import Cancellation, FirstWait, Scope
 from wsqueue.errors import TransactionError
 from wsqueue.messaging.consumer.attempt import Attempt, Progress
-from wsqueue.messaging.consumer.batch import ClaimedBatch
+from wsqueue.messaging.consumer.batch import ClaimedBatch, line_of
 from wsqueue.messaging.row import ATTEMPTS, KEY, TENANT
 from wsqueue.postgres.connections import Row
 from wsqueue.postgres.database import Database
@@ -110,8 +111,22 @@ class Assignment(Scope):
             self.calls.extend(alike[start : start + step] for start in range(0, len(alike), step))
 
     def release_calls(self) -> None:
-        self.claim.release(chain.from_iterable(self.calls))
-        self.calls.clear()
+        """Release the calls that have not started. Any thread may: the last goes first, so none is passed over."""
+        with suppress(IndexError):
+            while True:
+                self.claim.release(self.calls.pop())
+
+    def release_behind(self, failed: Call) -> None:
+        """Release the later messages of the lines that these failed ones hold."""
+        if self.batch.one_line:
+            self.release_calls()
+            return
+        held_up = set(map(line_of, failed))
+        for _ in range(len(self.calls)):
+            rows = self.calls.popleft()
+            self.claim.release(row for row in rows if line_of(row) in held_up)
+            if free := [row for row in rows if line_of(row) not in held_up]:
+                self.calls.append(free)
 
     def attempt_of(self, call: Call | None) -> Attempt:
         if call is None or call is not self.call:

@@ -14,11 +14,10 @@ from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.messaging import codec, drivers
 from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.history import kept_argument
-from wsqueue.messaging.consumer.lease import array
 from wsqueue.messaging.row import ID
 from wsqueue.messaging.transactions import Begin, ForeignTransaction, PooledTransaction
 from wsqueue.messaging.transactions.guard import Guard
-from wsqueue.postgres.connections import Row, literal
+from wsqueue.postgres.connections import Row, id_array, literal
 from wsqueue.postgres.database import Database
 
 _id_of = itemgetter(ID)
@@ -112,8 +111,8 @@ class Attempt:
         """The SELECT that removes the messages, as the transaction's last statement."""
         claims, progress = self._claims, self._progress
         me = f"{claims.lease.id}, {_queue_literal(claims.queue)}"
-        handled = f"'{array(map(_id_of, self.rows))}'"
-        before = f"'{array(map(_id_of, progress.done))}', {self._locate(progress.committed)}"
+        handled = f"'{id_array(map(_id_of, self.rows))}'"
+        before = f"'{id_array(map(_id_of, progress.done))}', {self._locate(progress.committed)}"
         kept = self._kept() if claims.keep else "NULL"
         if not guard.one_snapshot:
             return self.database.sql(

@@ -12,9 +12,9 @@ from wsqueue.messaging.row import ID, KEY, TENANT
 from wsqueue.postgres.connections import Row
 
 
-def line_of(row: Row, ordered: bool | None) -> object:
-    """A value that is equal for the messages that must keep their order, and for no others."""
-    return None if ordered else row[KEY] or row[ID]
+def line_of(row: Row) -> object:
+    """A value that is equal for the messages that must keep their order, unless the whole queue is ordered."""
+    return row[KEY] or row[ID]
 
 
 def _by_key(rows: list[Row]) -> Iterable[Sequence[Row]]:
@@ -31,13 +31,16 @@ class ClaimedBatch:
     """Every worker takes whole lines from it, so a slow message holds up only its own line.
 
     Messages that have not started by ``fresh_until`` are released. ``crashes`` is above 0 if the batch is one message
-    that is suspected of crashing its process.
+    that is suspected of crashing its process. With ``in_order`` it is one line although the queue is not ordered.
     """
 
-    __slots__ = ("claim", "claims", "crashes", "fresh_until", "has_tenants", "lines")
+    __slots__ = ("claim", "claims", "crashes", "fresh_until", "has_tenants", "lines", "one_line")
 
-    def __init__(self, claims: Claims, claim: OpenClaim, crashes: int, ordered: bool | None, fresh_until: float):
-        self.lines: deque[Sequence[Row]] = deque([claim.rows] if ordered else _by_key(claim.rows))
+    def __init__(
+        self, claims: Claims, claim: OpenClaim, crashes: int, ordered: bool | None, fresh_until: float, in_order: bool
+    ):
+        self.one_line = ordered or in_order
+        self.lines: deque[Sequence[Row]] = deque([claim.rows] if self.one_line else _by_key(claim.rows))
         self.claims = claims
         self.claim = claim
         self.fresh_until = fresh_until

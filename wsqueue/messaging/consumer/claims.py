@@ -7,16 +7,16 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from wsqueue.messaging import codec
-from wsqueue.messaging.consumer.fetch import fetch
+from wsqueue.messaging.consumer.fetch import ClaimAnswer, read_claim
 from wsqueue.messaging.consumer.history import kept_argument
-from wsqueue.messaging.consumer.lease import Lease, array
+from wsqueue.messaging.consumer.lease import REGISTER, Lease
 from wsqueue.messaging.consumer.prefetch import NOTHING, TICK, Demand
 from wsqueue.messaging.consumer.reports import OpenClaim, Unsent
 from wsqueue.messaging.consumer.settings import ConsumerSettings
-from wsqueue.postgres.connections import TIMEOUT, Params, Row
+from wsqueue.postgres.connections import TIMEOUT, Params, Row, id_array, next_transaction
 from wsqueue.postgres.database import Database
 
 #: A consumer fetches ahead only while its payloads come to less than this.
@@ -24,13 +24,16 @@ MAX_BYTES = 32 * 2**20
 
 Phase = Literal["running", "stopping", "leaving"]
 
-_ACK_AND_CLAIM = """
-SELECT status, taken, crashes, next_due, stored_turn FROM wsqueue.ack_and_claim(
-    %(me)s, %(queue)s, %(turn)s, %(stored_turn)s, %(phase)s, %(quick)s,
-    %(keep)s, %(done)s, %(committed)s, %(failures)s, %(settled)s, %(kept)s, %(demand)s, %(lookahead)s, %(suspects)s,
-    %(multiple_of)s
-)
-"""
+_ACK_AND_CLAIM = """wsqueue.ack_and_claim(
+    %(me)s, %(queue)s, %(turn)s, %(stored_turn)s, %(phase)s, %(quick)s, %(keep)s, %(done)s, %(committed)s,
+    %(failures)s, %(settled)s, %(kept)s, %(demand)s, %(lookahead)s, %(suspects)s, %(multiple_of)s
+)"""
+_CLAIM = f"SELECT set_config('wsqueue_claim.answer', {_ACK_AND_CLAIM}::text, false)"
+# If another consumer is in the way, nothing is claimed, and the registration has to be made by itself.
+_REGISTER_AND_CLAIM = f"""SELECT set_config('wsqueue_claim.answer', CASE
+    WHEN registered AND NOT peers_lapsed THEN {_ACK_AND_CLAIM}::text ELSE '(unregistered,,,,)'
+END, false) FROM {REGISTER}"""
+_READ = "SELECT * FROM wsqueue.read_claim(%(queue)s)"
 
 
 class ClaimResult(NamedTuple):
@@ -106,6 +109,7 @@ class Claims:
         free_bytes = MAX_BYTES - sum(claim.size for claim in self._open)
         block_limit = demand.block_limit if self.takes_entries else 0
         tenant_cap = self._settings.tenant_concurrency or ""
+        limits = demand.want, demand.idle, block_limit, demand.room, free_bytes, tenant_cap, demand.strict_priority
         arguments = {
             "me": self.lease.id,
             "queue": self.queue,
@@ -113,38 +117,59 @@ class Claims:
             "stored_turn": self._stored_turn,
             "phase": phase,
             "quick": demand.quick and not (self._open and time.monotonic() > self._open[0].claimed_at + 2 * TICK),
-            "keep": array(keep),
-            "done": array(unsent.done),
-            "committed": array(unsent.committed),
+            "keep": id_array(keep),
+            "done": id_array(unsent.done),
+            "committed": id_array(unsent.committed),
             "failures": codec.dumps_plain([each._asdict() for each in unsent.failures]) if unsent.failures else None,
             "settled": codec.dumps_plain(unsent.settled) if unsent.settled else None,
             "kept": kept_argument(self.keep, unsent.results),
-            "demand": f"({demand.want},{demand.idle},{block_limit},{demand.room},{free_bytes},{tenant_cap})",
+            "demand": f"({','.join(map(str, limits))})",
             "multiple_of": demand.multiple_of,
             "lookahead": self._settings.poll_interval,
             "suspects": self.lease.suspects(),
         }
-        [(status, taken, crashes, next_due, stored_turn)] = self._database.query(
-            _ACK_AND_CLAIM, arguments, via=self._database.services, timeout=timeout, sent=sent
-        )
-        if status == "lost":
+        if phase == "leaving":  # which claims nothing
+            [row] = self._query(f"SELECT * FROM {_ACK_AND_CLAIM}", arguments, timeout, sent)
+            answer, claim = ClaimAnswer(*row), None
+        elif self.lease.registered:
+            answer, claim = self._call(_CLAIM, arguments, timeout, sent)
+        else:
+            answer, claim = self._register_and_claim(arguments, timeout)
+            if answer.status == "unregistered":
+                self.lease.register(long_lived=False)
+                return ClaimResult(None, "again", 0, None)
+        if answer.status == "lost":
             self.lease.mark_lost()
-            return ClaimResult(None, status, 0, None)
-        self._stored_turn, self._unsent = stored_turn, Unsent()
-        turn = {"me": self.lease.id, "queue": self.queue, "turn": stored_turn}
-        claim = fetch(lambda sql, ids: self._query(sql, {**turn, "ids": array(ids)}), taken) if taken else None
+            return ClaimResult(None, "lost", 0, None)
+        self._stored_turn, self._unsent = answer.stored_turn, Unsent()
         if claim is not None:
             self._open.append(claim)
             self.held += claim.count
-        self.out_of_sync = bool(taken) and claim is None
-        return ClaimResult(claim, status, crashes or 0, next_due)
+        self.out_of_sync = bool(answer.taken) and claim is None
+        return ClaimResult(claim, answer.status, answer.crashes or 0, answer.next_due)
+
+    def _register_and_claim(self, arguments: dict[str, Any], timeout: float) -> tuple[ClaimAnswer, OpenClaim | None]:
+        lease, began = self.lease, time.monotonic()
+        meanwhile = None if self._database.services.empty else lease.start_renewing  # connecting may take long
+        answer, claim = self._call(_REGISTER_AND_CLAIM, arguments | lease.registration(), timeout, meanwhile)
+        if answer.status != "unregistered":
+            lease.confirm(began)
+        return answer, claim
+
+    def _call(
+        self, claiming: str, arguments: Params, timeout: float, sent: Callable[[], None] | None
+    ) -> tuple[ClaimAnswer, OpenClaim | None]:
+        sql = f"{claiming}; {next_transaction(self._database.dsn)}; {_READ}"
+        return read_claim(self._query(sql, arguments, timeout, sent))
 
     def clear_blame(self) -> None:
         """After an eviction that this process has survived, take back the crash that it counted for each message."""
         unsent = self._unsent
         ids = {*unsent.done, *unsent.released, *(failure.id for failure in unsent.failures)}
         ids.update(*unsent.settled_ids, *(claim.message_ids() for claim in self._open))
-        self._query("SELECT wsqueue.clear_blame(%s, %s)", (self.queue, array(ids)))
+        self._query("SELECT wsqueue.clear_blame(%s, %s)", (self.queue, id_array(ids)))
 
-    def _query(self, sql: str, params: Params) -> list[Row]:
-        return self._database.query(sql, params, via=self._database.services)
+    def _query(
+        self, sql: str, params: Params, timeout: float = TIMEOUT, sent: Callable[[], None] | None = None
+    ) -> list[Row]:
+        return self._database.query(sql, params, via=self._database.services, timeout=timeout, sent=sent)

@@ -88,7 +88,8 @@ class Dispatcher(ABC):
 
     def _register(self) -> Claims:
         lease = Lease(self._database, self._settings, self.hurry, self.executor.longest_call)
-        lease.register(long_lived=self.long_lived)
+        if self.long_lived:  # any other saves a round trip, and registers with its first claim
+            lease.register(long_lived=True)
         return Claims(self._database, lease, self._settings)
 
     def _step(self) -> None:
@@ -150,7 +151,9 @@ class Dispatcher(ABC):
         batch = None
         if result.claim is not None:
             fresh_until = math.inf if result.crashes else now + FRESH_FOR  # a suspect may have to wait for its turn
-            batch = ClaimedBatch(self.claims, result.claim, result.crashes, self._settings.ordered, fresh_until)
+            batch = ClaimedBatch(
+                self.claims, result.claim, result.crashes, self._settings.ordered, fresh_until, not self.long_lived
+            )
             self._batches.append(batch)
         self._dispatch(batch, result)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from wsqueue.errors import OrderConflict
 from wsqueue.messaging.consumer.settings import ConsumerSettings
@@ -17,10 +18,10 @@ from wsqueue.postgres.heartbeat import BEAT_TIMEOUT, FailureDetector, Renewal, R
 _TAGS = 2**20  # for each consumer
 _WATCH_INTERVAL = 0.25
 
-
-def array(ids: Iterable[int]) -> str:
-    """The ids as a literal of the type ``bigint[]``."""
-    return "{" + ",".join(map(str, ids)) + "}"
+#: The call that inserts a consumer's row. :meth:`Lease.registration` has its values.
+REGISTER = """wsqueue.register_consumer(
+    %(me)s, %(queue)s, %(name)s, %(concurrency)s, %(ordered)s, %(skip_dead)s, %(max_crashes)s, %(lease)s, %(presence)s
+)"""
 
 
 def evict_lapsed(database: Database, queue: str, me: int = 0) -> None:
@@ -57,6 +58,8 @@ class Lease:
         self._settings = settings
         self._wakeup = wakeup
         self._longest_call = longest_call
+        self._registered_at = math.inf
+        self._renewing = False
         self._tags = itertools.count()
         self._renewed = threading.Condition()  # guards lost and valid_until
         self._renewal = Renewal(f"consumer-{settings.queue}", database, settings.lease, self._request, self._renew)
@@ -66,34 +69,48 @@ class Lease:
         try:
             if long_lived:
                 self._renewal.connect()
-            registered, peers_lapsed = self._insert_row()
+            sent, registered, peers_lapsed = self._insert_row()
             if peers_lapsed and not registered:
                 evict_lapsed(self._database, self._settings.queue, self.id)
-                registered, peers_lapsed = self._insert_row()
+                sent, registered, peers_lapsed = self._insert_row()
             if not registered:
                 queue, ordered = self._settings.queue, self._settings.ordered
                 raise OrderConflict(
                     f"a living consumer of the queue {queue!r} has ordered={not ordered}; stop it, or agree with it"
                 )
-            self._renewal.start()
+            self.confirm(sent)
             if peers_lapsed and not long_lived:  # it would end before its heartbeat had watched them for long enough
                 evict_lapsed(self._database, self._settings.queue, self.id)
         except BaseException:
             self.close()
             raise
 
-    def _insert_row(self) -> tuple[bool, bool]:
-        s, sent = self._settings, time.monotonic()
+    def _insert_row(self) -> tuple[float, bool, bool]:
+        sent = time.monotonic()
         [(registered, peers_lapsed)] = self._database.query(
-            "SELECT * FROM wsqueue.register_consumer(%s, %s, %s, %s, %s, %s, %s, %s, %s)",
-            (
-                *(self.id, s.queue, heartbeat.holder_name(), s.concurrency, s.ordered, s.skip_dead),
-                *(s.max_crashes, s.lease, self._database.listener.presence),
-            ),
-            via=self._database.services,
+            f"SELECT * FROM {REGISTER}", self.registration(), via=self._database.services
         )
-        self.valid_until = sent + heartbeat.certain_for(s.lease)
-        return registered, peers_lapsed
+        return sent, registered, peers_lapsed
+
+    def registration(self) -> dict[str, object]:
+        names = ("queue", "concurrency", "ordered", "skip_dead", "max_crashes", "lease")
+        own = {"me": self.id, "name": heartbeat.holder_name(), "presence": self._database.listener.presence}
+        return own | {name: getattr(self._settings, name) for name in names}
+
+    @property
+    def registered(self) -> bool:
+        return self._registered_at < math.inf
+
+    def confirm(self, sent: float) -> None:
+        """The row has been inserted, by a statement that was sent at this time."""
+        self._registered_at, self.valid_until = time.monotonic(), sent + heartbeat.certain_for(self._settings.lease)
+        self.start_renewing()
+
+    def start_renewing(self) -> None:
+        """It may have to start a thread, which is best done while the server inserts the row."""
+        if not self._renewing:
+            self._renewal.start()
+            self._renewing = True
 
     def suspects(self) -> str | None:
         """The queue's other consumers that have gone silent, for ``wsqueue.evict_dead``."""
@@ -152,7 +169,8 @@ class Lease:
 
     def _accept(self, sent: float, renewed: bool, beats: Mapping[str, str] | None) -> None:
         if not renewed:
-            self.mark_lost()
+            if sent >= self._registered_at:  # an earlier renewal may have come before the row
+                self.mark_lost()
             return
         was_in_doubt, certain_for = self.in_doubt, heartbeat.certain_for(self._settings.lease)
         with self._renewed:

@@ -13,7 +13,6 @@ from wsqueue.errors import Retry, Throttled
 from wsqueue.events import Events
 from wsqueue.messaging.consumer import retries
 from wsqueue.messaging.consumer.assignment import Assignment, Call, by_tenant, tenant_of
-from wsqueue.messaging.consumer.batch import line_of
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import describe
 from wsqueue.messaging.row import ATTEMPTS, ID, TYPE
@@ -103,7 +102,7 @@ class Reporter:
         return Outcome.SPLIT
 
     def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> Outcome:
-        claim, calls, text = assignment.claim, assignment.calls, describe(error)
+        claim, text = assignment.claim, describe(error)
         rests = tenant_of(call) if isinstance(error, Throttled) and assignment.batch.has_tenants else None
         for row in call:
             if blameless:
@@ -114,14 +113,7 @@ class Reporter:
                 assignment.batch.claims.resting[rests] = time.monotonic() + min(report.delay or 0, _LOCAL_REST)
             claim.failures.append(report._replace(rests=rests))
             self._announce(row, error, report.delay)
-        # Later messages of the same lines have to wait for these.
-        ordered = self._settings.ordered
-        held_up = {line_of(row, ordered) for row in call}
-        for _ in range(len(calls)):
-            rows = calls.popleft()
-            claim.release(row for row in rows if line_of(row, ordered) in held_up)
-            if free := [row for row in rows if line_of(row, ordered) not in held_up]:
-                calls.append(free)
+        assignment.release_behind(call)
         return Outcome.DEAD if report.delay is None else Outcome.RETRY
 
     def _announce_split(self, assignment: Assignment, call: Call, error: BaseException) -> None:

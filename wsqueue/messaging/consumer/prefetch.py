@@ -26,6 +26,7 @@ class Demand(NamedTuple):
     room: int = 0  # the most messages that it may get, when whole entries take it past ``want``
     quick: bool = False  # others can expect it to finish its claims in a moment
     multiple_of: int = 1  # the size of a batch, while it waits for one to fill
+    strict_priority: bool = False  # see wsqueue.demand
 
 
 NOTHING = Demand(0, 0)

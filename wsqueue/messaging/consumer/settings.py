@@ -28,9 +28,8 @@ LEASE = 15.0
 
 def check_handler(handler: H) -> H:
     checks.function("handler", handler)
-    lazy = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
-    if any(test(handler) or test(type(handler).__call__) for test in lazy):
-        raise TypeError("handler must be a plain function: calling an async function or a generator would not run it")
+    if inspect.isgeneratorfunction(handler) or inspect.isgeneratorfunction(type(handler).__call__):
+        raise TypeError("handler must be a plain function: calling a generator would not run it")
     return handler
 
 

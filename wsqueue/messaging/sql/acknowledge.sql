@@ -14,7 +14,7 @@ BEGIN
         FROM wsqueue.message WHERE id = ANY (ids) AND queue = of_queue;
         PERFORM wsqueue.lower_floors(of_queue, lowest), wsqueue.notify('queue:' || of_queue);
     END IF;
-    IF keys <> '{}' AND wsqueue.any_parked(of_queue) THEN
+    IF (keys <> '{}') IS TRUE AND wsqueue.any_parked(of_queue) THEN
         PERFORM wsqueue.unpark(of_queue, keys);
     END IF;
     RETURN coalesce(cardinality(ids), 0) - remaining;

@@ -271,16 +271,12 @@ BEGIN
 END
 $$;
 
--- The blocks of entries that a consumer claimed in this turn.
-CREATE OR REPLACE FUNCTION wsqueue.read_entries(me bigint, of_queue text, of_turn bigint, entry_ids bigint[])
-RETURNS SETOF wsqueue.client_block
-LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off AS $$
-BEGIN
-    RETURN QUERY
+-- The blocks of those of these rows that are entries. It is inlined into its caller.
+CREATE OR REPLACE FUNCTION wsqueue.read_entries(of_queue text, row_ids bigint[]) RETURNS SETOF wsqueue.client_block
+LANGUAGE sql STABLE AS $$
     SELECT b.* FROM wsqueue.message e, LATERAL (SELECT * FROM wsqueue.block WHERE block.id = -e.id OFFSET 0) k,
         wsqueue.for_client(k, e.positions) b
-    WHERE e.id = ANY (entry_ids) AND e.queue = of_queue AND wsqueue.is_at_turn(me, of_queue, of_turn);
-END
+    WHERE e.id = ANY (row_ids) AND e.id < 0 AND e.queue = of_queue
 $$;
 
 -- For rows and entries that are put in front of others, from this place on.

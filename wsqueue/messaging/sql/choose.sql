@@ -2,9 +2,10 @@
 
 -- What a consumer asks for. `idle` of the `want` messages could start at once. It can work off an entry of up to
 -- `block_limit` messages quickly enough to take it whole, and has `room` for that many messages in all.
--- `tenant_cap` is the most that it may have of one tenant, or null.
+-- `tenant_cap` is the most that it may have of one tenant, or null. With `strict_priority` it fetches nothing ahead of an
+-- urgent message that is still behind others of its line.
 CREATE TYPE wsqueue.demand AS (
-    want integer, idle integer, block_limit integer, room integer, max_bytes bigint, tenant_cap integer
+    want integer, idle integer, block_limit integer, room integer, max_bytes bigint, tenant_cap integer, strict_priority boolean
 );
 
 -- What stands in a claim's way. `claimed` are the rows that consumers have, and `busy` their keys. `lasting` are those of
@@ -73,8 +74,29 @@ RETURNS TABLE (state wsqueue.state) LANGUAGE sql STABLE AS $$
     ORDER BY m.state LIMIT 1
 $$;
 
--- The ready rows that nobody has, in the order in which they would be claimed: by priority, or else `by_place`. The index
--- sorts by priority first, so for the latter the starts of all priorities are merged.
+-- The first ready rows of an ordered queue. The index sorts by priority first, so the starts of all priorities are merged.
+-- It is not inlined, because every claim would pay for setting up its plan.
+CREATE OR REPLACE FUNCTION wsqueue.scan_by_place(q wsqueue.queue, want integer) RETURNS TABLE (
+    id bigint, seq bigint, key text, priority integer, crashes integer, packed integer, size integer
+) LANGUAGE plpgsql STABLE AS $$
+#variable_conflict use_column
+BEGIN
+    RETURN QUERY
+    SELECT m.* FROM (
+        SELECT 0 AS tenants, * FROM wsqueue.ready_priorities(q, 2147483647)
+        UNION ALL SELECT 1, priority, 0 FROM wsqueue.tenant_priorities(q.name)
+    ) used, LATERAL (
+        SELECT id, seq, key, priority, crashes, packed, wsqueue.size_of(packed_bytes, payload, metadata)
+        FROM wsqueue.message
+        WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = used.tenants AND priority = used.priority
+          AND seq >= used.first_seq
+        ORDER BY seq LIMIT want
+    ) m
+    ORDER BY m.seq;
+END
+$$;
+
+-- The ready rows that nobody has, in the order in which they would be claimed: by priority, or else `by_place`.
 CREATE OR REPLACE FUNCTION wsqueue.scan(q wsqueue.queue, h wsqueue.holds, want integer, by_place boolean) RETURNS TABLE (
     id bigint, seq bigint, key text, priority integer, crashes integer, packed integer, size integer, is_busy boolean,
     held_by wsqueue.state
@@ -85,20 +107,8 @@ CREATE OR REPLACE FUNCTION wsqueue.scan(q wsqueue.queue, h wsqueue.holds, want i
                 THEN (SELECT state FROM wsqueue.holder_of(q.name, m.key, h.holding, m.seq)) END
     FROM wsqueue.ready(q) m
     WHERE NOT by_place AND m.id NOT IN (SELECT unnest(h.claimed))
-    UNION ALL (
-        SELECT m.*, false, NULL FROM (
-            SELECT 0 AS tenants, * FROM wsqueue.ready_priorities(q, 2147483647)
-            UNION ALL SELECT 1, priority, 0 FROM wsqueue.tenant_priorities(q.name)
-        ) used, LATERAL (
-            SELECT id, seq, key, priority, crashes, packed, wsqueue.size_of(packed_bytes, payload, metadata)
-            FROM wsqueue.message
-            WHERE queue = q.name AND state = 'ready' AND num_nonnulls(tenant) = used.tenants AND priority = used.priority
-              AND seq >= used.first_seq
-            ORDER BY seq LIMIT want
-        ) m
-        WHERE by_place
-        ORDER BY m.seq
-    )
+    UNION ALL
+    SELECT *, false, NULL FROM wsqueue.scan_by_place(q, want) WHERE by_place
 $$;
 
 -- In an ordered queue, the place of the first failed message that holds it.
@@ -160,7 +170,7 @@ BEGIN
         held_at := CASE WHEN h.holding IS NOT NULL THEN wsqueue.held_at(q, h.holding) END;
     END IF;
     FOR m IN SELECT * FROM wsqueue.scan(q, h, d.want, by_place) LOOP
-        EXIT WHEN m.seq > held_at;
+        EXIT WHEN m.seq > held_at OR (d.strict_priority AND has_keyed_rows AND m.priority > priorities[cardinality(priorities)]);
         IF m.is_busy OR m.held_by IS NOT NULL THEN
             IF m.held_by IS NULL THEN
                 behind_busy := array_append(behind_busy, m.id);

@@ -66,9 +66,10 @@ BEGIN
 END
 $$;
 
+CREATE TYPE wsqueue.claim_answer AS (status text, taken bigint[], crashes integer, next_due float8, stored_turn bigint);
+
 -- A consumer's one call. It says which rows it still has (`keep`) and what became of the rest, so repeating a call whose
--- answer was lost is safe, and releases what that answer held. Then it claims more. Only ids are returned, because a
--- client that froze while reading payloads would keep the queue locked.
+-- answer was lost is safe, and releases what that answer held. Then it claims more. wsqueue.read_claim has the messages.
 --
 -- `phase` is 'running', 'stopping' or 'leaving'. `quick` says that the consumer will be done in a moment with all that it
 -- has. `last_stored_turn` is the `stored_turn` of its previous answer. `kept` is for history.sql. The status is
@@ -81,27 +82,27 @@ $$;
 CREATE OR REPLACE FUNCTION wsqueue.ack_and_claim(
     me bigint, of_queue text, this_turn bigint, last_stored_turn bigint, phase text, quick boolean,
     keep bigint[], done bigint[], committed bigint[], failures json, settled json, kept jsonb,
-    d wsqueue.demand, lookahead float8, suspects jsonb, multiple_of integer DEFAULT 1,
-    OUT status text, OUT taken bigint[], OUT crashes integer, OUT next_due float8, OUT stored_turn bigint
-) LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
+    d wsqueue.demand, lookahead float8, suspects jsonb, multiple_of integer DEFAULT 1
+) RETURNS wsqueue.claim_answer LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 DECLARE
     q wsqueue.queue := wsqueue.open_queue(of_queue);
     c wsqueue.consumer;
     changed boolean;
     chosen wsqueue.choice;
+    answer wsqueue.claim_answer;
 BEGIN
     SELECT * INTO c FROM wsqueue.consumer WHERE queue = of_queue AND generation = q.generation AND id = me;
     IF NOT FOUND OR c.turn >= this_turn THEN
-        status := 'lost';
-        RETURN;
+        answer.status := 'lost';
+        RETURN answer;
     END IF;
     -- A failover has lost commits that the consumer saw. Its ids may have been given out again, so no report counts.
     IF c.turn < last_stored_turn OR (
         (committed <> '{}' OR settled IS NOT NULL) AND wsqueue.commit_is_lost(c, committed, settled)
     ) THEN
         PERFORM wsqueue.evict(c, crashed => false);
-        status := 'lost';
-        RETURN;
+        answer.status := 'lost';
+        RETURN answer;
     END IF;
 
     changed := cardinality(c.ids) > cardinality(keep) OR settled IS NOT NULL;
@@ -110,35 +111,77 @@ BEGIN
     END IF;
     IF phase = 'leaving' THEN
         PERFORM wsqueue.deregister(c);
-        stored_turn := this_turn;
-        RETURN;
+        answer.stored_turn := this_turn;
+        RETURN answer;
     END IF;
     IF suspects IS NOT NULL THEN
         PERFORM wsqueue.evict_dead(of_queue, suspects);
     END IF;
-    next_due := wsqueue.admit_due(q, lookahead);
+    answer.next_due := wsqueue.admit_due(q, lookahead);
 
     c.quick_until := CASE WHEN quick THEN clock_timestamp() + '0.1 s' END;
     IF q.paused THEN
-        status := 'paused';
+        answer.status := 'paused';
     ELSIF d.want > 0 THEN
         IF q.subscribed THEN
             PERFORM wsqueue.catch_up(of_queue);
         END IF;
         SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
         chosen := CASE WHEN multiple_of > 1 THEN wsqueue.claim_whole_batches(q, c, d, multiple_of) ELSE wsqueue.claim(q, c, d) END;
-        status := chosen.status;
-        taken := chosen.ids;
-        crashes := chosen.crashes;
+        answer.status := chosen.status;
+        answer.taken := chosen.ids;
+        answer.crashes := chosen.crashes;
     END IF;
 
-    stored_turn := c.turn;
-    IF changed OR taken <> '{}' OR c.stopping <> (phase = 'stopping') THEN  -- an idle poll writes nothing
+    answer.stored_turn := c.turn;
+    IF changed OR chosen.ids <> '{}' OR c.stopping <> (phase = 'stopping') THEN  -- an idle poll writes nothing
         UPDATE wsqueue.consumer
-        SET turn = this_turn, stopping = phase = 'stopping', ids = c.ids || taken, keys = c.keys || chosen.keys,
-            handled = c.handled, quick_until = c.quick_until, churn = churn + 8 + coalesce(cardinality(taken), 0),
+        SET turn = this_turn, stopping = phase = 'stopping', ids = c.ids || chosen.ids, keys = c.keys || chosen.keys,
+            handled = c.handled, quick_until = c.quick_until, churn = churn + 8 + coalesce(cardinality(chosen.ids), 0),
             last_tenant = coalesce(chosen.last_tenant, last_tenant), isolated = CASE WHEN isolated = ANY (c.ids) THEN isolated END
-        WHERE queue = of_queue AND generation >= q.generation AND id = me RETURNING turn INTO stored_turn;
+        WHERE queue = of_queue AND generation >= q.generation AND id = me RETURNING turn INTO answer.stored_turn;
+    END IF;
+    RETURN answer;
+END
+$$;
+
+-- A message as a handler gets it: see row.py.
+CREATE TYPE wsqueue.client_row AS (
+    payload text, is_bytes boolean, type text, key text, metadata text, dedupe_id text, priority integer,
+    schema_version integer, error text, tenant text, id bigint, attempts integer, deferrals integer, published_at float8
+);
+
+-- Follows wsqueue.ack_and_claim in the same round trip, but in a transaction of its own, because a client that froze while
+-- reading payloads would keep the queue locked. The answer is handed over in a setting of the session.
+--
+-- A client gets only one result, so three kinds of row share these columns. The first row's payload is the answer, in
+-- JSON. A message is itself. An entry has its block's payloads and metadata, and in `error` the rest, in JSON.
+CREATE OR REPLACE FUNCTION wsqueue.read_claim(of_queue text) RETURNS SETOF wsqueue.client_row
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off SET lock_timeout = '5s' AS $$
+DECLARE
+    answer wsqueue.claim_answer := current_setting('wsqueue_claim.answer')::wsqueue.claim_answer;
+    cleared text := set_config('wsqueue_claim.answer', '', false);
+    r wsqueue.client_row;
+    b wsqueue.client_block;
+BEGIN
+    r.payload := to_json(answer);
+    RETURN NEXT r;
+    IF 0 < ANY (answer.taken) THEN
+        RETURN QUERY
+        SELECT payload, is_bytes, type, key, metadata, dedupe_id, priority, schema_version, NULL, tenant, id, attempts,
+               deferrals, date_part('epoch', coalesce(published_at, queued_at))
+        FROM wsqueue.message WHERE id = ANY (answer.taken) AND queue = of_queue AND (packed IS NULL) IS TRUE;
+    END IF;
+    IF 0 > ANY (answer.taken) THEN
+        FOR b IN SELECT * FROM wsqueue.read_entries(of_queue, answer.taken) LOOP
+            r.id := -b.id;
+            r.payload := b.payloads;
+            r.metadata := b.metadata;
+            b.payloads := NULL;
+            b.metadata := NULL;
+            r.error := to_json(b);
+            RETURN NEXT r;
+        END LOOP;
     END IF;
 END
 $$;

@@ -1,6 +1,7 @@
 -- Consumers: registering, renewing the lease, and evicting the dead.
 
 -- `registered` is false if another consumer disagrees about `ordered`. `peers_lapsed` says that one looks dead.
+-- It is safe to repeat.
 CREATE OR REPLACE FUNCTION wsqueue.register_consumer(
     me bigint, of_queue text, name text, concurrency integer, ordered boolean, skip_dead boolean,
     max_crashes integer, lease float8, presence bigint, OUT registered boolean, OUT peers_lapsed boolean
@@ -30,7 +31,8 @@ BEGIN
     END IF;
     INSERT INTO wsqueue.consumer (
         id, queue, generation, name, concurrency, ordered, skip_dead, max_crashes, lease, presence
-    ) VALUES (me, of_queue, known.generation, name, concurrency, ordered, skip_dead, max_crashes, lease, presence);
+    ) VALUES (me, of_queue, known.generation, name, concurrency, ordered, skip_dead, max_crashes, lease, presence)
+    ON CONFLICT DO NOTHING;
 END
 $$;
 
@@ -47,14 +49,6 @@ BEGIN
     WHERE queue = of_queue AND generation >= (SELECT generation FROM wsqueue.queue WHERE name = of_queue) AND id = me;
     renewed := FOUND;
     beats := (SELECT json_object_agg(id, beat) FROM wsqueue.consumers(of_queue) WHERE id <> me);
-END
-$$;
-
--- Whether the consumer's claim of this turn stands. After a failover that lost it, its ids may belong to other messages.
-CREATE OR REPLACE FUNCTION wsqueue.is_at_turn(me bigint, of_queue text, of_turn bigint) RETURNS boolean
-LANGUAGE plpgsql STABLE SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    RETURN EXISTS (SELECT FROM wsqueue.consumers(of_queue) WHERE id = me AND turn = of_turn);
 END
 $$;
 

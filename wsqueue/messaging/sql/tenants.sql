@@ -254,7 +254,7 @@ BEGIN
         chosen.last_tenant := chosen.last_tenant || jsonb_build_object(of_priority, round.last_tenant);
         chosen.priorities := array_append(chosen.priorities, of_priority);
         chosen.status := CASE WHEN round.more THEN 'again' END;
-        EXIT WHEN round.more OR cardinality(taken) >= d.want;
+        EXIT WHEN round.more OR cardinality(taken) >= d.want OR (d.strict_priority AND taken <> '{}');
     END LOOP;
     -- The priorities that were passed over are empty, and are forgotten.
     chosen.last_tenant := chosen.last_tenant || (
