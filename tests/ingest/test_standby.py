@@ -44,16 +44,19 @@ def until_it_leads(exchange, ingest):
     until_it_reads(exchange, ingest, "stored")
 
 
-def until_a_trade_is_stored(exchange, broker, seconds_from_now):
+def until_every_symbol_is_stored(exchange, broker, seconds_from_now):
+    def symbols():
+        return {message.payload["symbol"] for message in stored(broker) if message.payload["id"] > number}
+
     number = exchange.now() + seconds_from_now * exchange.rate
     eventually(lambda: exchange.now() > number)
-    eventually(lambda: stored(broker)[-1].payload["id"] > number, timeout=60)
+    eventually(lambda: len(symbols()) == exchange.symbols, timeout=60)
 
 
 def until_it_overlaps(exchange, standby):
     """Wait until the leader has stored more of what the standby holds than a stall could put out of order."""
     until_it_reads(exchange, standby, "held")
-    until_a_trade_is_stored(exchange, standby.broker, 1.25)
+    until_every_symbol_is_stored(exchange, standby.broker, 1.25)
 
 
 def missing(exchange, broker):
@@ -390,7 +393,7 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
             leader = eventually(lambda: {child.pid: child for child in members}.get(leader_of(cluster)))
             [standby] = [child for child in members if child is not leader]
             eventually(lambda: is_subscribed(standby, since), timeout=60)  # noqa: B023
-            until_a_trade_is_stored(exchange, broker, 2)
+            until_every_symbol_is_stored(exchange, broker, 2)
             since = time.time()
             fault(leader)
             since = time.time() if fault in (freeze, cut) else since

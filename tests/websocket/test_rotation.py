@@ -118,7 +118,7 @@ def test_if_the_old_connection_ends_during_the_overlap_the_new_one_fills_in():
         source.event("success")
         source.rotate()
         until(lambda: 2 in reading)
-        trades = [trade for _ in range(3) for trade in read_on(source, exchange)]
+        trades = [trade for _ in range(4) for trade in read_on(source, exchange)]
         exchange.clients[0].cut()
         until(lambda: source.kinds() == ["success", "status", "disconnected", "status", "success", "status"])
         assert not exchange.missing(trades + read_on(source, exchange)) and not source.stats()["gaps"]
