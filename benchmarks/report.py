@@ -25,7 +25,9 @@ def _cells(result):
 def show(results):
     table = Table(*HEADINGS, "Floor", "Goal", "Verdict", box=box.SIMPLE_HEAD, show_edge=False)
     for result in results:
-        targets = ["" if each is None else result.target_unit.show(each) for each in (result.row.floor, result.row.goal)]
+        targets = [
+            "" if each is None else result.target_unit.show(each) for each in (result.row.floor, result.row.goal)
+        ]
         table.add_row(*map("\n".join, _cells(result)), *targets, result.verdict, style="red" if result.lost else None)
     console = Console(markup=False)
     if not console.is_terminal:

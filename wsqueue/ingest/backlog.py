@@ -59,7 +59,7 @@ class Backlog:
             self._dropped = Chunk([], oldest.connection, oldest.arrived, coverage=oldest.coverage)
 
     def complete_since(self, coverage: Coverage) -> float | None:
-        """The time from which it holds all of this coverage."""
+        """The time since which the backlog has every item of this coverage, or None while that is still subscribing."""
         return self._dropped.arrived if self._dropped and self._dropped.coverage is coverage else coverage.began
 
     def take_over(self, before: Predecessor, current: Coverage | None, now: float) -> Takeover:

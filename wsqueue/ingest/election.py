@@ -69,7 +69,7 @@ class Election:
         self._term: int | None = None  # once we lead
         self._ending: LeadershipLost | BatchesLost | None = None
         self._prepared = self._confirmed = 0  # the numbers of the latest batches
-        self._under_way: InternalConnection | None = None  # borrowed, until the staged batch has its answer
+        self._under_way: InternalConnection | None = None  # the connection on which the staged batch awaits its answer
         self._staged = Statement("")
         self._renewal = heartbeat.Renewal(f"ingest-{settings.name}", self._database, LEASE, self._request, self._renew)
         self._renewal.start()

@@ -16,7 +16,7 @@ from wsqueue.ingest.settings import IngestSettings
 from wsqueue.postgres import heartbeat
 from wsqueue.websocket.buffer import BufferReader
 
-#: The seconds to wait for the source once it is no longer read.
+#: The timeout for stopping a source that is no longer read.
 SOURCE_STOP = 5.0
 _POLL_INTERVAL = 0.25
 _READ_WAIT = 0.02  # how soon a wake-up is noticed on a quiet feed
@@ -29,8 +29,8 @@ class ConnectedStandby:
     """The ingest's thread makes all calls."""
 
     def __init__(self, settings: IngestSettings, report: IngestReporter, wakeup: threading.Event):
-        self.backlog = Backlog(settings.source.hold_limits, settings.source.overlap)
         self._settings = settings
+        self.backlog = self._empty_backlog()
         self._report = report
         self._wakeup = wakeup
         self._reader: BufferReader | None = None  # while it runs the source
@@ -51,7 +51,7 @@ class ConnectedStandby:
             time.sleep(_HEAD_START)
 
     def _read(self) -> bool:
-        """Returns False if there is no source to wait for."""
+        """Move what the source has read to the backlog. Returns False if the source is not running."""
         if self._reader is None:
             return False
         try:
@@ -64,7 +64,7 @@ class ConnectedStandby:
         return True
 
     def _poll(self) -> bool:
-        """Returns whether it has accepted the lead."""
+        """Look for an offer, and connect or disconnect as the database says. Returns whether it accepted the lead."""
         coverage, now = self._reader and self._reader.coverage, time.time()
         ages: list[float | None] = [None, None, None]
         if coverage:
@@ -99,10 +99,13 @@ class ConnectedStandby:
     def close(self) -> None:
         """Stop the source, and drop what was read."""
         reader, self._reader = self._reader, None
-        self.backlog = Backlog(self._settings.source.hold_limits, self._settings.source.overlap)
+        self.backlog = self._empty_backlog()
         if reader is not None:
             stop_source(self._settings, reader)
             reader.discard()
+
+    def _empty_backlog(self) -> Backlog:
+        return Backlog(self._settings.source.hold_limits, self._settings.source.overlap)
 
 
 def stop_source(settings: IngestSettings, reader: BufferReader) -> None:

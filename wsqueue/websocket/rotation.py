@@ -29,10 +29,10 @@ from wsqueue.websocket.overlap import Overlap
 from wsqueue.websocket.report import SourceReporter
 from wsqueue.websocket.settings import SourceSettings
 
-#: How often a connection looks at a rotation that is under way.
+#: The seconds between a connection's checks on a rotation that is under way.
 TICK = 0.05
 _RETRY = Backoff(2, maximum=300)
-_ID_AGE = 3600.0
+_ID_AGE = 3600.0  # for how long a source remembers an id
 
 
 class Role(enum.Enum):
@@ -89,7 +89,7 @@ class Rotator:
         self._recent = RecentIds(settings.hold_limits.ids, _ID_AGE, indexed=not self._for_ingest)
         self._last_arrival: float | None = None
         self._subscription_changes = 0  # their count when the latest rotation began
-        self._gap_since: float | None = None  # until the gap's end is known
+        self._gap_since: float | None = None  # the start of a gap that is reported once its end is known
 
     # The life of an attempt. Its own thread calls these.
 

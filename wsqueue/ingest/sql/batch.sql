@@ -5,7 +5,7 @@
 -- known to replay, the clock also all but stops while nothing new is stored.
 --
 -- With item_id, an ingest whose feed cannot resume drops duplicates itself, and logs each batch's ids as one row. Its
--- messages then need no rows in the table of dedupe ids, unless that table has to decide.
+-- messages then need no rows in the table of dedupe ids, unless someone else may be storing the same ids.
 
 -- The advisory lock that keeps a batch without such rows apart from publishers, who could not see its ids before its
 -- commit, nor it theirs. Whoever writes dedupe ids shares the lock. The batch takes it alone, or else writes rows too.
@@ -77,7 +77,7 @@ BEGIN
 END
 $$;
 
--- Whether a publisher has given this scope one of these ids.
+-- Whether one of these ids has a row in the table of dedupe ids, as after a publish.
 CREATE OR REPLACE FUNCTION wsqueue.shares_ids(scope text, item_ids text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN

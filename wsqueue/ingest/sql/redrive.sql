@@ -26,9 +26,10 @@ BEGIN
 END
 $$;
 
--- Gives the new messages `ids` consecutive places where the place `old_place` is. For several, room is made by moving
--- the messages before it down, which are few when consumers keep up. Only if that would need places below 1 are those
--- behind it moved up, into the numbers that the new messages drew. Beyond 100,000, only those that may have their keys move.
+-- Gives the new messages `ids` consecutive places in the queue, at `old_place`. To make room for several, the messages
+-- before that place move down, and those are few when consumers keep up. If that would need places below 1, the messages
+-- behind it move up instead, into the places that the new messages had. If more than 100,000 would have to move, only
+-- those do that may share a key with the new ones.
 CREATE OR REPLACE FUNCTION wsqueue.take_place(of_queue text, ids bigint[], old_place bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

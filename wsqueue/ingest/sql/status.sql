@@ -1,7 +1,7 @@
 -- What ingests tell operators with each beat. ingest/status.py makes the reports.
 --
--- The database keeps the time, so an outage of the feed goes on counting when a leader is restarted or replaced. It has
--- tables of its own, because a busy leader's batches keep the ingest's row locked.
+-- The database keeps the time, so an outage of the feed goes on counting when a leader is restarted or replaced. The reports
+-- have tables of their own, because a busy leader's batches keep the ingest's row locked.
 
 CREATE OR REPLACE FUNCTION wsqueue.record_status(feed text, me bigint, leads boolean, status jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
@@ -52,7 +52,8 @@ BEGIN
 END
 $$;
 
--- Whether a run of reconnects is going on. A fresh item ends it, and so do five minutes without another.
+-- Whether the feed keeps reconnecting and gives nothing new. A fresh item ends that, and so do five minutes without a
+-- reconnect.
 CREATE OR REPLACE FUNCTION wsqueue.reconnects_in_vain(f wsqueue.ingest_feed, last_item_at timestamptz) RETURNS boolean
 LANGUAGE sql AS $$
     SELECT (f.reconnected_at > clock_timestamp() - interval '5 min') IS TRUE AND (last_item_at > f.futile_since) IS NOT TRUE
