@@ -17,6 +17,7 @@ from benchmarks import (
     receive,
     record,
     report,
+    send,
     settings,
     status,
     steady,
@@ -29,6 +30,7 @@ from tests.support.cluster import Cluster
 
 SUBJECTS = [
     receive.BENCHMARKS,
+    send.BENCHMARKS,
     ingest.BENCHMARKS,
     pipeline.BENCHMARKS,
     publish.BENCHMARKS,

@@ -6,6 +6,7 @@ with Feed(count=1_000_000) as feed:
 
 import base64
 import hashlib
+import json
 import re
 import socket
 import ssl
@@ -14,11 +15,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 SMALL = 174
 _CHUNK = 4 * 1024 * 1024
+_XOR = [bytes(byte ^ key for byte in range(256)) for key in range(256)]
 _DRAWS = struct.Struct("<IIIBB")
 
 
@@ -41,21 +45,24 @@ def number_of(payload):
 
 
 class Feed:
-    """Serves messages 0 to ``count - 1``. With ``tls``, connect with ``ssl_context``."""
+    """Serves messages 0 to ``count - 1``. With ``tls``, connect with ``ssl_context``.
 
-    def __init__(self, count, size=SMALL, tls=False, fragments=1):
-        self.fragments = fragments
+    With ``echo_every`` it reads the messages instead, and sends back the last and each at that interval.
+    """
+
+    def __init__(self, count, size=SMALL, tls=False, fragments=1, deflate=False, echo_every=None):
         self.count = count
         self.size = size
         self.tls = tls
         self.ssl_context = None
         self.last = message(count - 1, size)
+        self._options = {"fragments": fragments, "deflate": deflate, "echo_every": echo_every}
 
     def __enter__(self):
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, str(self.count), str(self.size), str(self.fragments)]
-            if self.tls:
-                command.append(self._certify(Path(folder) / "server.pem"))
+            certificate = str(self._certify(Path(folder) / "server.pem")) if self.tls else None
+            options = {"count": self.count, "size": self.size, "certificate": certificate, **self._options}
+            command = [sys.executable, __file__, json.dumps(options)]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self.url = f"{'wss' if self.tls else 'ws'}://127.0.0.1:{int(self._process.stdout.readline())}"
         return self
@@ -104,7 +111,45 @@ def _encode(count, size, fragments):
     return memoryview(stream)
 
 
-def _send(sock, stream, tls):
+def _encode_compressed(count, size):
+    """With zlib's defaults and one window for the whole connection, as most servers do it."""
+    deflater, stream = zlib.compressobj(wbits=-zlib.MAX_WBITS), bytearray()
+    for number in range(count):
+        payload = (deflater.compress(message(number, size).encode()) + deflater.flush(zlib.Z_SYNC_FLUSH))[:-4]
+        stream += b"\xc1" + _length(len(payload)) + payload
+    return memoryview(stream)
+
+
+def _send(stream, sock):
+    for start in range(0, len(stream), _CHUNK):
+        sock.sendall(stream[start : start + _CHUNK])
+
+
+def _echo(count, size, every, sock):
+    """All frames are equally long, so those that are not sent back need only be counted."""
+    header = b"\x81" + _length(size)
+    length, scratch = len(header) + 4 + size, memoryview(bytearray(_CHUNK))
+
+    def read(wanted):
+        """Read that many bytes. They are kept only if they fit."""
+        done = 0
+        while done < wanted:
+            if not (got := sock.recv_into(scratch[done % _CHUNK :][: wanted - done])):
+                raise ConnectionError
+            done += got
+        return scratch[:wanted]
+
+    for first in range(0, count, every):
+        read((min(every, count - first) - 1) * length)
+        masked = bytes(read(length)[len(header) :])
+        payload = bytearray(masked[4:])
+        for lane in range(4):
+            payload[lane::4] = payload[lane::4].translate(_XOR[masked[lane]])
+        sock.sendall(header + payload)
+
+
+def _talk(sock, tls, deflate, work):
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with suppress(OSError), tls.wrap_socket(sock, server_side=True) if tls else sock as sock:
         request = b""
         while b"\r\n\r\n" not in request:
@@ -113,19 +158,22 @@ def _send(sock, stream, tls):
             request += block
         key = re.search(rb"(?i)sec-websocket-key: *(\S+)", request)[1]
         accept = base64.b64encode(hashlib.sha1(key + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
+        extensions = b"Sec-WebSocket-Extensions: permessage-deflate\r\n" if deflate else b""
         sock.sendall(
             b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-            b"Sec-WebSocket-Accept: %s\r\n\r\n" % accept
+            b"Sec-WebSocket-Accept: %s\r\n%s\r\n" % (accept, extensions)
         )
-        for start in range(0, len(stream), _CHUNK):
-            sock.sendall(stream[start : start + _CHUNK])
+        work(sock)
         while (block := sock.recv(4096)) and block[0] != 0x88:  # until the client closes
             pass
         sock.sendall(b"\x88\x02\x03\xe8")
 
 
-def _serve(count, size, fragments, certificate=None):
-    stream = _encode(int(count), int(size), int(fragments))
+def _serve(count, size, certificate, fragments, deflate, echo_every):
+    if echo_every:
+        work = partial(_echo, count, size, echo_every)
+    else:
+        work = partial(_send, _encode_compressed(count, size) if deflate else _encode(count, size, fragments))
     tls = None
     if certificate:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -134,7 +182,7 @@ def _serve(count, size, fragments, certificate=None):
 
     def accept():
         while True:
-            threading.Thread(target=_send, args=(listener.accept()[0], stream, tls), daemon=True).start()
+            threading.Thread(target=_talk, args=(listener.accept()[0], tls, deflate, work), daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
     print(listener.getsockname()[1], flush=True)
@@ -142,4 +190,4 @@ def _serve(count, size, fragments, certificate=None):
 
 
 if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+    _serve(**json.loads(sys.argv[1]))
