@@ -1,3 +1,4 @@
+import itertools
 import queue
 import random
 import threading
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from tests.support.feeds import PATIENCE, Scripted, feed, frame
 from tests.websocket.watching import Watched, until
 from wsqueue import Fatal, Processor, RetriesExhausted
-from wsqueue.websocket.keyed_queue import KeyedQueue, QueuedItem
+from wsqueue.websocket.keyed_queue import KeyedQueue
 
 
 @contextmanager
@@ -80,23 +81,94 @@ def test_a_slow_key_holds_up_no_other():
         release.set()
 
 
-@given(st.lists(st.sampled_from([None, "a", "b", "c"]) | st.integers(-2, 4), max_size=60))
-def test_a_key_goes_to_one_call_at_a_time_and_in_order(steps):
+ADDITIONS = st.tuples(st.sampled_from([None, "a", "b", "c"]), st.integers(1, 4))
+
+
+@given(st.lists(ADDITIONS | st.integers(-2, 4), max_size=60))
+def test_a_key_goes_to_one_batch_at_a_time_and_in_order(steps):
     queued, running, added, taken = KeyedQueue(), [], defaultdict(list), defaultdict(list)
-    for number, step in enumerate(steps + [0, 99] * len(steps)):
-        if not isinstance(step, int):
-            queued.add(step, QueuedItem((step, number), 1, 0))
-            added[step].append(number)
+    for number, step in enumerate(steps + [0, 999] * len(steps)):
+        if isinstance(step, tuple):
+            items = [(step[0], number, index) for index in range(step[1])]
+            queued.add(step[0], items, 3, 0)
+            added[step[0]] += items
         elif step > 0:
-            expected, job = min(step, queued.available), queued.take(step)
-            assert len(job.items) == expected
-            assert not {key for key, _ in job.items if key} & {key for other in running for key, _ in other.items}
-            running += [job] * bool(job.items)
-            for key, item in job.items:
-                taken[key].append(item)
+            expected, turn = min(step, queued.available), queued.take_batch(step)
+            [batch] = turn.arguments if turn else [[]]
+            assert len(batch) == expected
+            assert not {item[0] for item in batch if item[0]} & {key for other in running for key in other.keys}
+            running += [turn] * bool(turn)
+            for item in batch:
+                taken[item[0]].append(item)
         elif running:
             queued.finish(running.pop(step % len(running)))
     assert (taken, queued.count, queued.size, queued.available) == (added, 0, 0, 0)
+
+
+@given(st.lists(ADDITIONS | st.sampled_from(["begin", "call", "call", "recount", "finish"]), max_size=80), st.randoms())
+def test_turns_that_stop_anywhere_keep_each_keys_order_and_the_totals(steps, chance):
+    def call(turn):
+        for item in itertools.islice(turn.arguments, 1):
+            taken[item[0]].append(item)
+
+    queued, running, added, taken = KeyedQueue(), [], defaultdict(list), defaultdict(list)
+    for number, step in enumerate(steps + ["finish"] * len(steps) + ["begin", "finish"] * 4 * len(steps)):
+        waiting = {key: len(items) - len(taken[key]) for key, items in added.items()}
+        busy = [key for turn in running for key in turn.keys if key]
+        if isinstance(step, tuple):
+            items = [(step[0], number, index) for index in range(step[1])]
+            queued.add(step[0], items, 3, 0)
+            added[step[0]] += items
+        elif step == "begin":
+            turn = queued.take_singly()
+            assert bool(turn) == any(count for key, count in waiting.items() if key not in busy)
+            if turn:
+                assert not set(turn.keys) & set(busy)
+                running.append(turn)
+                call(turn)
+        elif step == "recount":
+            for turn in running:
+                queued.recount(turn)
+            assert queued.count == queued.size / 3 == sum(waiting.values())
+            assert queued.available == sum(count for key, count in waiting.items() if key not in busy)
+        elif running and step == "call":
+            call(chance.choice(running))
+        elif running:
+            queued.finish(running.pop(chance.randrange(len(running))))
+    assert (taken, queued.count, queued.size, queued.available) == (added, 0, 0, 0)
+
+
+def test_a_key_that_blocks_after_many_quick_calls_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr("wsqueue.websocket.processor_run._TURN_TIME", 3600)
+    release = threading.Event()
+    handler = lambda number: number != 990 or release.wait(2 * PATIENCE)  # noqa: E731
+    with numbers(3000) as source:
+        source.start()
+        until(lambda: source.stats()["buffered"] == 3000)
+        with Processor(source, handler, concurrency=2, key=lambda number: number < 1000) as processor:
+            try:
+                finished(processor, 2990)
+                assert processor.stats() == {"handled": 2990, "failed": 0, "running": 1, "waiting": 9}
+            finally:
+                release.set()
+
+
+def test_no_call_begins_after_a_stops_timeout_even_within_a_turn(monkeypatch):
+    monkeypatch.setattr("wsqueue.websocket.processor_run._TURN_TIME", 3600)
+    with numbers(10) as source:
+        processor = Processor(source, lambda number: number == 3 and processor.stop(0))
+        assert processor.start().wait(PATIENCE)
+    assert processor.stats() == {"handled": 4, "failed": 0, "running": 0, "waiting": 6}
+
+
+def test_with_drop_oldest_a_busy_processor_keeps_few_old_items():
+    release, handled = threading.Event(), []
+    handler = lambda number: release.wait(PATIENCE) and handled.append(number)  # noqa: E731
+    with numbers(3000, buffer_size=100, overflow="drop_oldest") as source, Processor(source, handler):
+        until(lambda: source.stats()["items"] == 3000)
+        release.set()
+    assert handled[-100:] == list(range(2900, 3000))
+    assert len(handled) <= 111
 
 
 def test_a_batch_goes_when_it_is_full_or_has_waited():

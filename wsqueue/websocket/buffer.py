@@ -25,13 +25,14 @@ from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
 from wsqueue.websocket import sharing
-from wsqueue.websocket.callbacks import wrong_result
+from wsqueue.websocket.callbacks import ITEM_SOURCES, wrong_result
 from wsqueue.websocket.chunk import Chunk, Coverage
 from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.locks import held_by_this_thread
 
 # Reading resumes at this fill, not at the first free place, or chunks would shrink to single items.
 _RESUME_AT = 7 / 8
+_NOTHING: Iterator[Any] = iter(())
 _REST = attrgetter("rest")
 
 
@@ -52,6 +53,8 @@ class ItemBuffer:
         self.dropped = 0
         self.reader: BufferReader | None = None
         self.coverage: Coverage | None = None  # of the latest connection that has delivered, or is about to
+        #: The oldest chunk's iterator once :meth:`next_items` has returned it, or an empty one. It needs no lock.
+        self.head: Iterator[Any] = _NOTHING
         # Guards all of the buffer's state. Reentrant, because a signal handler may stop the source during a read.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)  # notified when there are items, or none will come
@@ -169,8 +172,8 @@ class ItemBuffer:
         """The iterator of the oldest chunk. Another reader may empty it first."""
         with self._lock:
             self._await(1, deadline)
-            head = self._chunks[0]
-            return head.rest
+            self.head = rest = self._chunks[0].rest
+            return rest
 
     def take(self, least: int, limit: int, deadline: Deadline, waiting: AbstractContextManager[object]) -> list[Any]:
         """Up to ``limit`` items, once there are ``least`` or no more can be waited for. It runs inside ``waiting``."""
@@ -213,6 +216,7 @@ class ItemBuffer:
     def put_back(self, chunks: Iterable[Chunk]) -> None:
         """Return chunks that were taken to the front of the buffer."""
         with self._lock:
+            self.head = _NOTHING
             for chunk in reversed(list(chunks)):
                 count, size = self._fill()
                 bytes_before = self._added_bytes - size - chunk.size
@@ -253,6 +257,7 @@ class ItemBuffer:
             if left := length_hint(head.rest):
                 return self.added - head.items_through + left, self._added_bytes - head.bytes_before
             self._chunks.popleft()
+            self.head = _NOTHING
         return 0, 0
 
     def _most_wanted(self) -> int:
@@ -348,6 +353,11 @@ class BufferReader:
         return self._buffer.reader is self
 
     @property
+    def capacity(self) -> int:
+        """The source's ``buffer_size``."""
+        return self._buffer.max_items
+
+    @property
     def coverage(self) -> Coverage | None:
         return self._buffer.coverage
 
@@ -366,7 +376,7 @@ class BufferReader:
             return [message]
         with self.on_frame_lock:
             made = self._on_frame(message, ws)
-            if made is not None and not isinstance(made, (list, Iterator)):
+            if made is not None and not isinstance(made, ITEM_SOURCES):
                 raise wrong_result(made)
             return list(made or ())
 

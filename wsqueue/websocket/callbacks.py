@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import TypeVar
 
 from wsqueue.backoff import Backoff
@@ -12,6 +13,9 @@ from wsqueue.websocket import frames
 from wsqueue.websocket.protocol import ConnectionEnded
 
 T = TypeVar("T")
+
+#: What on_frame may return besides None. The check for an Iterator is slow, so the usual one is named before it.
+ITEM_SOURCES = (list, GeneratorType, Iterator)
 
 _RETRY_BACKOFF = Backoff()
 
