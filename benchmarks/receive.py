@@ -80,7 +80,7 @@ def _number(text):
 
 
 def _symbol(text):
-    return text.split('"', 14)[13]
+    return text.partition("SYM")[2][:2]
 
 
 def with_websockets(feed):

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from tests.support.feeds import feed, server_context
+
 PATCHES = {
     "gevent": "from gevent import monkey; monkey.patch_all()",
     "eventlet": "import warnings; warnings.simplefilter('ignore'); import eventlet; eventlet.monkey_patch()",
@@ -87,3 +89,30 @@ def test_a_transactions_connection_keeps_its_timeout(spawn, library):
             print("timeout expired" in str(error))
     """
     assert spawn(code).finish() == ["True"]
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("library", PATCHES)
+def test_a_source_sends_and_a_processor_handles(spawn, library, secure):
+    code = f"""
+        {PATCHES[library]}
+        import queue, ssl, sys
+        from wsqueue import Processor, WebSocketSource
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        source, got = WebSocketSource(sys.argv[1], ssl_context=context), queue.Queue()
+        source.subscribe("first", "hello")
+        sent = ["x" * size for size in (5, 20_000, 2_000_000, 5)]
+        with Processor(source, got.put, concurrency=2, key=type):
+            print(got.get(timeout=30), source.request("ask", "ask".__eq__))
+            for text in sent:
+                source.send(text)
+            print([got.get(timeout=30) for _ in sent] == sent)
+    """
+
+    def echo(connection):
+        for message in connection:
+            connection.send(message)
+
+    with feed(echo, ssl=server_context() if secure else None, compression=None, max_size=None) as url:
+        assert spawn(code, url).finish() == ["hello ask", "True"]

@@ -2,20 +2,26 @@
 
 from itertools import pairwise
 
-from wsqueue.websocket.frames import Close, MessageBatch, Parser, ProtocolError
+from wsqueue.websocket.frames import Close, MessageBatch, ProtocolError
+from wsqueue.websocket.parser import Parser
 
 
 def cut(stream, points):
     return [stream[start:stop] for start, stop in pairwise([0, *sorted(points), len(stream)])]
 
 
-def parse(blocks, *, limit=1 << 20, deflate=True, most=1000, budget=1 << 30):
+def feed(parser, block):
+    parser.space(len(block))[: len(block)] = block
+    parser.filled(len(block))
+
+
+def parse(blocks, *, limit=1 << 20, deflate=True, tolerant=False, most=1000, budget=1 << 30):
     """The messages, pings and close that the blocks hold, and the ProtocolError that ends them or None."""
-    parser = Parser(limit, deflate=deflate)
+    parser = Parser(limit, deflate=deflate, tolerant=tolerant)
     found = []
     try:
         for block in blocks:
-            parser.feed(block)
+            feed(parser, block)
             while (part := parser.parse(most, budget)) is not None:
                 if isinstance(part, MessageBatch):
                     assert 0 < len(part.messages) <= most

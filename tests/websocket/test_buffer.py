@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.feeds import PATIENCE, PING, PONG, TEXT, Scripted, feed, frame, sending
+from tests.support.feeds import CLOSE, PATIENCE, PING, PONG, TEXT, Scripted, feed, frame, sending
 from tests.websocket.watching import Watched, until
 from wsqueue import Fatal, RetriesExhausted, SourceClosed, WSQueueError
 from wsqueue.core.deadline import Deadline
@@ -333,3 +333,46 @@ def test_a_stopping_source_still_sends_until_its_reader_is_done():
         reader.done()
         assert source.wait(PATIENCE)
         assert acknowledged.get(timeout=PATIENCE) == ["stored a"]
+
+
+def test_get_checks_its_timeout_even_when_an_item_is_waiting():
+    with serving(numbers(3)) as server, Watched(server.url) as source:
+        holds(source, 3)
+        assert source.get(1) == "0"
+        for timeout in (True, -1, -1, "1"):
+            with pytest.raises((TypeError, ValueError), match="timeout"):
+                source.get(timeout)
+        assert source.get(1) == "1"
+
+
+def test_get_begins_with_what_was_put_back():
+    with serving(numbers(4)) as server, Watched(server.url) as source:
+        holds(source, 4)
+        assert source.get() == "0"
+        reader = source.attach_reader(settle_before_connect=False)
+        reader.put_back(reader.get(2, MIB, 0))
+        reader.close()
+        assert [source.get() for _ in range(3)] == ["1", "2", "3"]
+
+
+def test_large_messages_among_pings_and_small_ones_keep_their_order_up_to_the_close(net):
+    sent = [text.ljust((20_000, 3, 70_000, 20_000, 600_000)[int(text) % 5]) for text in numbers(100)]
+
+    def script(peer):
+        peer.upgrade(then=b"".join(frame(text) + frame(b"", PONG) for text in sent) + frame(b"", CLOSE))
+        peer.stay()
+
+    with net.scripted(script) as server, net.source(server.url, max_retries=0) as source:
+        items = []
+        with pytest.raises(RetriesExhausted):
+            items.extend(source)
+    assert items == sent
+
+
+@pytest.mark.parametrize("buffer_size", [1, 10], ids=["full", "idle"])
+def test_a_waiting_source_gives_back_the_memory_that_it_read_a_large_message_into(buffer_size):
+    drivers = []
+    options = {"buffer_size": buffer_size, "on_connect": lambda ws: drivers.append(ws._driver)}
+    with serving([bytes(4 * MIB)]) as server, Watched(server.url, **options) as source:
+        holds(source, 1)
+        until(lambda: not drivers[0]._read_buffer.enlarged)

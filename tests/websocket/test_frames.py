@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.feeds import BINARY, CLOSE, CONTINUATION, PING, PONG, TEXT, frame, header
-from tests.websocket.streams import check_any_bytes, cut, parse
-from wsqueue.websocket.frames import Close, Parser, Ping
+from tests.websocket.streams import check_any_bytes, cut, feed, parse
+from wsqueue.websocket.frames import Close, Ping
+from wsqueue.websocket.parser import Parser
 
 MIB = 1 << 20
 
@@ -159,5 +160,35 @@ def test_tiny_fragments_take_no_more_memory_than_their_bytes():
 
 def test_a_batch_stops_inflating_at_its_budget():
     parser = Parser(MIB, deflate=True)
-    parser.feed(frame(deflate(bytes(100_000)), compressed=True) * 100)
+    feed(parser, frame(deflate(bytes(100_000)), compressed=True) * 100)
     assert len(parser.parse(1000, 250_000).messages) == 3
+
+
+def test_a_compressed_run_goes_on_after_unusual_messages():
+    deflater = zlib.compressobj(wbits=-15)
+    payloads = [b"a", b"\xff", b"b", b"c" * 300_000, b"d", b"e" * (MIB + 1), b"f"]
+    stream = b"".join(frame(deflate(payload, deflater), TEXT, compressed=True) for payload in payloads)
+    found, error = parse([stream], tolerant=True)
+    said = [each if isinstance(each, str) else each.error.code for each in found]
+    assert (said, error) == (["a", 1007, "b", "c" * 300_000, "d", 1009, "f"], None)
+    found, error = parse([stream])
+    assert (found, error.code) == (["a"], 1007)
+
+
+@pytest.mark.parametrize("tolerant", [False, True])
+def test_a_large_message_shows_progress_as_it_arrives_and_its_memory_is_given_back(tolerant):
+    parser, text = Parser(4 * MIB, tolerant=tolerant), "é" * MIB
+    *pieces, last = cut(frame(text) + frame("next"), range(100, 2 * MIB, 300_000))
+    for piece in pieces:
+        before = parser.progress
+        feed(parser, piece)
+        assert parser.parse(10, MIB) is None and parser.progress > before
+        parser.buffer.shrink()
+    feed(parser, last)
+    assert parser.parse(10, MIB).messages == [text] and parser.buffer.enlarged
+    parser.buffer.shrink()
+    assert not parser.buffer.enlarged and parser.parse(10, MIB).messages == ["next"]
+
+
+def test_what_an_earlier_read_left_in_the_buffer_is_not_parsed_again():
+    assert parse([frame("a") * 10, frame("b"), frame("cd")[:1], frame("cd")[1:]]) == ([*"a" * 10, "b", "cd"], None)

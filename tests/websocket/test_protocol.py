@@ -3,13 +3,14 @@
 import pytest
 
 from tests.support.feeds import CLOSE, PING, PONG, TEXT, frame
-from wsqueue.websocket import frames
+from wsqueue.websocket.encoding import encode_message
 from wsqueue.websocket.keepalive import Keepalive
+from wsqueue.websocket.parser import Parser
 from wsqueue.websocket.protocol import OUTBOX_LIMIT, ConnectionState, Protocol
 
 
 def protocol(received=b"", *, ping_interval=None, ping_timeout=None, idle_timeout=None):
-    made = Protocol(frames.Parser(1000), Keepalive(ping_interval, ping_timeout, idle_timeout))
+    made = Protocol(Parser(1000), Keepalive(ping_interval, ping_timeout, idle_timeout))
     made.receive_data(received)
     return made
 
@@ -38,7 +39,7 @@ def test_during_congestion_only_the_latest_ping_is_answered_and_none_is_sent():
     ws = protocol(frame(b"1", PING) + frame(b"2", PING))
     ws.send_frame(bytes(OUTBOX_LIMIT))
     ws.send_ping()
-    assert (messages(ws), ws.congested, ws.unwritten) == ([], True, OUTBOX_LIMIT)
+    assert (messages(ws), ws.congested, len(ws.outbox)) == ([], True, OUTBOX_LIMIT)
     ws.data_sent(OUTBOX_LIMIT)
     assert written(ws) == [(PONG, b"2")]
 
@@ -63,10 +64,10 @@ def test_the_messages_before_the_end_come_first_and_can_still_be_answered(end, c
 @pytest.mark.parametrize(("code", "payload"), [(1000, b"\x03\xe8"), (1005, b""), (1006, b"\x0f\xa0")])
 def test_the_close_frame_is_the_last_frame(code, payload):
     ws = protocol(frame(b"", PING))
-    assert ws.send_frame(frames.encode_message("first"))
+    assert ws.send_frame(encode_message("first"))
     ws.send_close(code)
     ws.send_close(1011)
-    assert not ws.send_frame(frames.encode_message("late"))
+    assert not ws.send_frame(encode_message("late"))
     assert (messages(ws), written(ws)) == ([], [(TEXT, b"first"), (CLOSE, payload)])
     assert ws.state is ConnectionState.CLOSING
 
@@ -79,7 +80,7 @@ def test_after_a_failed_write_nothing_is_sent_and_messages_still_arrive():
     ws.send_close(1000)
     ws.advance(5)
     ws.check_timers()
-    assert (ws.state, ws.unwritten, messages(ws), ws.ending) == (ConnectionState.CLOSED, 0, ["a"], None)
+    assert (ws.state, len(ws.outbox), messages(ws), ws.ending) == (ConnectionState.CLOSED, 0, ["a"], None)
     ws.receive_eof("reset")
     assert (ws.ending.code, str(ws.ending)) == (1006, "the connection was lost: reset")
 

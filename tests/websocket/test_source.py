@@ -208,7 +208,7 @@ def test_stop_is_prompt_while_a_callback_sends_to_a_server_that_does_not_read(ne
         assert list(source) == ["a", "b"]
 
 
-@pytest.mark.parametrize("lock", ["source._buffer._lock", "source.latest_run.established._driver._outbox_changed"])
+@pytest.mark.parametrize("lock", ["source._buffer._lock", "source.latest_run.established._driver.writer.lock"])
 def test_a_signal_handler_may_stop_the_source_in_the_middle_of_a_read_or_a_send(spawn, lock):
     with feed(sending("a")) as url:
         child = spawn(

@@ -10,7 +10,7 @@ from wsqueue.core import checks
 from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import ConnectError, WSQueueError
-from wsqueue.websocket import frames
+from wsqueue.websocket import encoding, frames
 from wsqueue.websocket.driver import ProtocolDriver
 from wsqueue.websocket.replies import Request
 
@@ -40,8 +40,8 @@ class Connection:
         Returning means that the frame is queued. Raises :class:`ConnectError` if the connection has ended, or if
         the server leaves no room for the frame within ``timeout``.
         """
-        deadline = Deadline(checks.optional_seconds("timeout", timeout, zero=True))
-        self._driver.send(frames.encode_message(data), deadline)
+        seconds = SEND_TIMEOUT if timeout is SEND_TIMEOUT else checks.optional_seconds("timeout", timeout, zero=True)
+        self._driver.send(encoding.encode_message(data), seconds)
 
     def request(
         self, frame: object, match: Callable[[Any], object], timeout: Duration | None = REQUEST_TIMEOUT
@@ -53,7 +53,7 @@ class Connection:
         """
         timeout = checks.optional_seconds("timeout", timeout)
         request = Request(checks.function("match", match))
-        self._driver.request(frames.encode_message(frame), request, Deadline(timeout))
+        self._driver.request(encoding.encode_message(frame), request, timeout)
         if request.reply is not None:
             return request.reply
         if request.done.is_set():
@@ -67,7 +67,7 @@ class Connection:
         Raises :class:`TimeoutError` after ``timeout``, which is the source's ``connect_timeout`` unless given.
         """
         timeout = self._recv_timeout if timeout is None else checks.seconds("timeout", timeout, zero=True)
-        if self._driver.established or threading.current_thread() is not self._driver.io_thread:
+        if self._driver.established or threading.get_ident() != self._driver.io_thread:
             raise WSQueueError("ws.recv() works only inside on_connect: later messages go to on_frame")
         deadline = Deadline(timeout)
         while not (ending := self._driver.local_ending()):

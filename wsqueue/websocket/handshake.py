@@ -79,9 +79,7 @@ def open_connection(
             _tunnel(transport, target, proxy, deadline)
         if target.scheme == "wss":
             transport.start_tls(settings.tls(), target.host.removesuffix("."), deadline)
-        result = _upgrade(_HandshakeSocket(transport, target, deadline), target, headers, settings)
-        transport.skip_blank_lines = not result.rest
-        return result
+        return _upgrade(_HandshakeSocket(transport, target, deadline), target, headers, settings)
     except OSError as error:
         late = isinstance(error, TimeoutError)
         why = f"no answer within connect_timeout ({settings.connect_timeout:g} s)" if late else error
@@ -158,7 +156,7 @@ def _upgrade(
     elif extensions and not _DEFLATE_ANSWER.fullmatch(extensions):
         problem = "gave the extension permessage-deflate an invalid parameter"
     else:
-        return HandshakeResult(subprotocol, bool(extensions), rest.lstrip(b"\r\n"))  # no frame begins so
+        return HandshakeResult(subprotocol, bool(extensions), rest)
     raise HandshakeError(f"{target} {problem}", status, answer)
 
 

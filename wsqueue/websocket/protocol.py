@@ -15,8 +15,9 @@ from __future__ import annotations
 import enum
 
 from wsqueue.errors import ConnectError
-from wsqueue.websocket import frames
+from wsqueue.websocket import encoding, frames
 from wsqueue.websocket.keepalive import Keepalive
+from wsqueue.websocket.parser import Parser
 
 #: With this many bytes unwritten, the connection is congested.
 OUTBOX_LIMIT = 1024 * 1024
@@ -37,21 +38,34 @@ class ConnectionState(enum.Enum):
     CLOSED = enum.auto()  # nothing more is written
 
 
+OPEN = ConnectionState.OPEN  # looking up a member is slow before Python 3.12
+
+
 class Protocol:
-    def __init__(self, parser: frames.Parser, keepalive: Keepalive):
+    def __init__(self, parser: Parser, keepalive: Keepalive):
         self.state = ConnectionState.OPEN
         self.ending: ConnectionEnded | None = None
         self._parser = parser
         self._keepalive = keepalive
         self._progress = parser.progress
-        self._outbox = bytearray()
+        self.outbox = bytearray()  # the bytes to write. Only this class changes it
         self._deferred_pong: bytes | None = None  # the payload of the latest ping that came during congestion
 
     # Receiving
 
-    def receive_data(self, data: bytes) -> None:
+    def read_space(self, size: int) -> memoryview:
+        """Where to put the next ``size`` bytes. It is longer while a large message is arriving."""
+        return self._parser.space(size)
+
+    def data_read(self, count: int) -> None:
+        """Report how many bytes were put into :meth:`read_space`."""
         self._keepalive.received_bytes()
-        self._parser.feed(data)
+        self._parser.filled(count)
+
+    def receive_data(self, data: bytes) -> None:
+        """Copy bytes that were read elsewhere."""
+        self.read_space(len(data))[: len(data)] = data
+        self.data_read(len(data))
 
     def receive_eof(self, reason: str) -> None:
         """Report that the stream has ended. Call it only once :meth:`next_messages` has returned None."""
@@ -76,52 +90,48 @@ class Protocol:
             elif self.congested:
                 self._deferred_pong = found.payload  # RFC 6455 allows answering only the latest, which bounds memory
             else:
-                self.send_frame(frames.encode(frames.PONG, found.payload))
+                self.send_frame(encoding.encode(frames.PONG, found.payload))
         return None
 
     # Sending
 
     @property
-    def unwritten(self) -> int:
-        return len(self._outbox)
-
-    @property
     def congested(self) -> bool:
-        return len(self._outbox) >= OUTBOX_LIMIT
+        return len(self.outbox) >= OUTBOX_LIMIT
 
     def send_frame(self, frame: bytes) -> bool:
         """Queue an encoded frame. Returns False, and queues nothing, unless the state is OPEN."""
-        if self.state is not ConnectionState.OPEN:
+        if self.state is not OPEN:
             return False
-        self._outbox += frame
+        self.outbox += frame
         return True
 
     def send_ping(self) -> None:
         if not self.congested:
-            self.send_frame(frames.encode(frames.PING, b""))
+            self.send_frame(encoding.encode(frames.PING, b""))
 
     def send_close(self, code: int) -> None:
         """Queue the close frame behind all others. 1006 may not be sent, and becomes the code for a reconnect."""
-        if self.send_frame(frames.encode_close(frames.RECONNECTING if code == frames.ABNORMAL else code)):
+        if self.send_frame(encoding.encode_close(frames.RECONNECTING if code == frames.ABNORMAL else code)):
             self.state = ConnectionState.CLOSING
 
     def abort(self) -> None:
         """Drop what is unwritten, and write no more. Receiving goes on."""
         self.state = ConnectionState.CLOSED
-        self._outbox.clear()
+        self.outbox.clear()
         self._keepalive.wrote(some=False, everything=True)
 
     def data_to_send(self, limit: int) -> bytearray:
         """The next bytes to write. They stay queued until :meth:`data_sent` counts them."""
-        return self._outbox[:limit]
+        return self.outbox[:limit]
 
     def data_sent(self, count: int) -> None:
         """Report how many bytes the socket took, which may be none."""
-        del self._outbox[:count]
+        del self.outbox[:count]
         if self._deferred_pong is not None and not self.congested:
-            self.send_frame(frames.encode(frames.PONG, self._deferred_pong))
+            self.send_frame(encoding.encode(frames.PONG, self._deferred_pong))
             self._deferred_pong = None
-        self._keepalive.wrote(some=count > 0, everything=not self._outbox)
+        self._keepalive.wrote(some=count > 0, everything=not self.outbox)
 
     # Time
 

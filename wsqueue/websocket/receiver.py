@@ -14,9 +14,9 @@ from typing import Any
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import ConnectError, Fatal
-from wsqueue.websocket import frames
+from wsqueue.websocket import encoding, frames
 from wsqueue.websocket.buffer import BufferReader, ItemBuffer
-from wsqueue.websocket.callbacks import call, retry_delay, wrong_result
+from wsqueue.websocket.callbacks import ITEM_SOURCES, call, retry_delay, wrong_result
 from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
 from wsqueue.websocket.identity import Identifier
@@ -135,7 +135,7 @@ class Receiver:
 
     def _send_heartbeat(self, make: Callable[[], object]) -> None:
         if not self._driver.congested and (data := make()) is not None:
-            self._driver.write(frames.encode_message(data))
+            self._driver.writer.write_now(encoding.encode_message(data))
 
     def _deliver(self, batch: frames.MessageBatch, room: int) -> None:
         arrived = time.time()
@@ -184,7 +184,7 @@ class Receiver:
                     try:
                         made = [message] if ingest and type(message) is BadMessage else on_frame(message, ws)
                         if made is not None:
-                            if not isinstance(made, (list, Iterator)):
+                            if not isinstance(made, ITEM_SOURCES):
                                 raise wrong_result(made)
                             size += message.__sizeof__()
                             if not ingest:
@@ -234,7 +234,7 @@ class Receiver:
             items = [BadMessage(message, error)] if ingest else []
             if isinstance(error, ConnectError) and driver.congested:
                 # Its send timed out. Without this, on_frame would wait as long for every further message.
-                driver.abort()
+                driver.writer.abort()
                 self._failure = self._failure or ConnectionEnded("the server is not reading")
         if items:
             origins = [message, *repeat(None, len(items) - 1)]

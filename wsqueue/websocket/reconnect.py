@@ -64,10 +64,10 @@ class ReconnectLoop(Run):
 
     def connection_for_sending(self) -> Connection | None:
         """As :attr:`established`, but during a rotation a callback gets the connection that it was called for."""
-        for attempt in self._attempts.copy().values():
-            if attempt.thread is threading.current_thread() and attempt.role is Role.CANDIDATE:
-                return attempt.established
-        return self.established
+        candidate = self._rotator.candidate
+        if candidate is not None and candidate.thread is threading.current_thread():
+            return candidate.established
+        return self._rotator.current.established
 
     def reconnect(self) -> None:
         for attempt in (self._rotator.candidate, self._rotator.current):
@@ -87,8 +87,8 @@ class ReconnectLoop(Run):
         return f"a callback or a reader is still at work, and {self._buffer.fill()[0]} items are unread"
 
     def join(self, deadline: Deadline) -> bool:
-        drivers = [driver for attempt in self._attempts.copy().values() if (driver := attempt.driver)]
-        if self._buffer.locked_by_this_thread() or any(driver.locked_by_this_thread() for driver in drivers):
+        writers = [driver.writer for attempt in self._attempts.copy().values() if (driver := attempt.driver)]
+        if self._buffer.locked_by_this_thread() or any(writer.locked_by_this_thread() for writer in writers):
             return False  # a signal handler has interrupted a read or a send, and the run needs that lock to end
         reader = self._buffer.reader
         is_reader = reader is not None and threading.current_thread() in reader.threads
@@ -222,7 +222,7 @@ class ReconnectLoop(Run):
         driver.established = True
         self._counters.connections += 1
         self._rotator.establish(attempt, Coverage(opened))
-        driver.start_subscribing(partial(self._rotator.subscribed, attempt))
+        driver.writer.start_subscribing(partial(self._rotator.subscribed, attempt))
         self._rotator.announce(attempt)
         stable = Deadline(STABLE_AFTER)
         try:
@@ -237,7 +237,7 @@ class ReconnectLoop(Run):
         """A connection that was replaced finishes its sends and requests. Its other messages come on the new one."""
         limit = Deadline(_RETIRE_LIMIT)
         with suppress(ConnectionEnded):
-            while not driver.seal_if_idle() and not self.stopping.is_set() and not limit.passed:
+            while not driver.writer.seal_if_idle() and not self.stopping.is_set() and not limit.passed:
                 driver.receive(sys.maxsize, READ_AHEAD, TICK)
 
     def _conclude(self, attempt: ConnectAttempt, ending: BaseException) -> None:

@@ -29,7 +29,7 @@ class Request:
 class PendingRequests:
     """One connection's requests, the oldest first. Whoever removes one from :attr:`waiting` decides how it ends."""
 
-    def __init__(self, lock: threading.Condition):
+    def __init__(self, lock: threading.RLock):
         self.waiting: dict[Request, None] = {}
         self._lock = lock  # guards changes to waiting. It is not held while ``match`` runs.
 

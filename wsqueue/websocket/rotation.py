@@ -116,7 +116,7 @@ class Rotator:
                 # From now on only the candidate subscribes. A subscription that began on both connections at once
                 # would have no overlap, so its first events might come on just one of them.
                 if (driver := self.current.driver) is not None:
-                    driver.pause_subscribing()
+                    driver.writer.pause_subscribing()
 
     def withdraw(self, attempt: ConnectAttempt, delay: float = 0) -> bool:
         """Give up a candidate, and try no other for ``delay``. Returns False if the attempt is no candidate."""
@@ -128,7 +128,7 @@ class Rotator:
             current.rotation_requested = False
             current.rotate_at = max(current.rotate_at, time.monotonic() + max(delay, _RETRY(current.failed_rotations)))
             if (driver := current.driver) is not None:
-                driver.resume_subscribing()
+                driver.writer.resume_subscribing()
             self._end_rotation()
         return True
 

@@ -10,7 +10,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from wsqueue.websocket import frames
+from wsqueue.websocket import encoding
 from wsqueue.websocket.replies import Request
 from wsqueue.websocket.subscriptions import SubscriptionSync
 
@@ -32,12 +32,12 @@ class SendQueue:
 
     @property
     def waiting(self) -> bool:
-        return self.size > 0 or (self.subscriptions is not None and self.subscriptions.behind)
+        return self.size > 0 or (self.subscriptions is not None and bool(self.subscriptions.changed))
 
     @property
     def subscribed(self) -> bool:
         """Whether all subscriptions have had their turn, and all that ``on_connect`` sent."""
-        return self.subscriptions is not None and not self.subscriptions.behind and not self._from_on_connect
+        return self.subscriptions is not None and not self.subscriptions.changed and not self._from_on_connect
 
     def start_subscribing(self, subscriptions: SubscriptionSync) -> None:
         self.subscriptions, self._from_on_connect = subscriptions, len(self._sends)
@@ -68,7 +68,7 @@ class SendQueue:
         outgoing = None
         may_subscribe = not self._from_on_connect and (self._subscriptions_turn or not self._sends or not self.interval)
         if may_subscribe and self.subscriptions and (data := self.subscriptions.next_frame()) is not None:
-            outgoing, self._subscriptions_turn = Outgoing(frames.encode_message(data)), False
+            outgoing, self._subscriptions_turn = Outgoing(encoding.encode_message(data)), False
         elif self._sends:
             outgoing, self._subscriptions_turn = self._remove(0), True
         if outgoing is not None:

@@ -6,7 +6,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from wsqueue.backoff import Backoff, BackoffArgument, retry_delay
 from wsqueue.core import checks, fork, frontend
@@ -14,18 +14,16 @@ from wsqueue.core.checks import Duration
 from wsqueue.core.deadline import Deadline
 from wsqueue.core.service import Service
 from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
-from wsqueue.websocket import address, frames, sharing
+from wsqueue.websocket import address, encoding, frames, sharing
 from wsqueue.websocket.address import Headers
 from wsqueue.websocket.buffer import BufferReader, ItemBuffer
 from wsqueue.websocket.connection import REQUEST_TIMEOUT, SEND_TIMEOUT, Connection
-from wsqueue.websocket.driver import SendRefused
 from wsqueue.websocket.overlap import HoldLimits
 from wsqueue.websocket.reconnect import ReconnectLoop
 from wsqueue.websocket.report import SourceCounters, SourceReporter
 from wsqueue.websocket.settings import SourceSettings
 from wsqueue.websocket.subscriptions import Subscription, Subscriptions
-
-T = TypeVar("T")
+from wsqueue.websocket.writer import SendRefused
 
 _MIB = 1024 * 1024
 # A rotation or a standby must hold seconds of the feed, where the buffer only evens out bursts.
@@ -129,6 +127,7 @@ class WebSocketSource(Service):
         self.item_id = item_id
         self.overlap = self._settings.overlap
         self.hold_limits = self._settings.hold_limits
+        self._valid_timeout: Duration | None = None  # the latest that get() was given
         self._reset()
         super().__init__()
 
@@ -164,7 +163,11 @@ class WebSocketSource(Service):
         Raises :class:`queue.Empty` after ``timeout``. Once the source has ended and its buffer is empty, raises its
         fatal error or :class:`SourceClosed`.
         """
-        deadline = _deadline(timeout)
+        fork.notice()
+        if timeout is self._valid_timeout:  # checking it again would take longer than all the rest
+            for item in self._buffer.head:
+                return item
+        deadline, self._valid_timeout = _deadline(timeout), timeout
         while True:
             for item in self._buffer.next_items(deadline):
                 return item
@@ -191,25 +194,31 @@ class WebSocketSource(Service):
 
     def send(self, data: object, timeout: Duration | None = SEND_TIMEOUT) -> None:
         """:meth:`Connection.send` on the connection that is up. Raises :class:`ConnectError` if there is none."""
-        self._on_connection(lambda ws: ws.send(data, timeout))
+        ws = self._connection()
+        try:
+            ws.send(data, timeout)
+        except SendRefused:
+            if self._connection() is ws:
+                raise
+            self.send(data, timeout)  # a rotation has replaced the connection just now
 
     def request(
         self, frame: object, match: Callable[[Any], object], timeout: Duration | None = REQUEST_TIMEOUT
     ) -> str | bytes:
         """:meth:`Connection.request` on the connection that is up. Raises :class:`ConnectError` if there is none."""
-        return self._on_connection(lambda ws: ws.request(frame, match, timeout))
+        ws = self._connection()
+        try:
+            return ws.request(frame, match, timeout)
+        except SendRefused:
+            if self._connection() is ws:
+                raise
+            return self.request(frame, match, timeout)
 
-    def _on_connection(self, send: Callable[[Connection], T]) -> T:
+    def _connection(self) -> Connection:
         fork.notice()
-        run, tried = self.latest_run, None
-        while run is not None and (ws := run.connection_for_sending()) is not None:
-            try:
-                return send(ws)
-            except SendRefused:  # a rotation may have replaced it just now
-                if ws is tried:
-                    raise
-                tried = ws
-        raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
+        if (run := self.latest_run) is None or (ws := run.connection_for_sending()) is None:
+            raise ConnectError(f"{self.name} cannot send: it is not connected (send logins from on_connect)")
+        return ws
 
     def subscribe(self, name: str, frame: object, *, unsubscribe: object = None) -> None:
         """Send ``frame`` now if there is a connection, and after every ``on_connect``. It does not wait.
@@ -287,7 +296,7 @@ def _deadline(timeout: Duration | None) -> Deadline:
 def _message(argument: str, data: object) -> frames.Data:
     """The data as it is now, whatever its owner changes in it later."""
     try:
-        frames.encode_message(message := frames.as_message(data))
+        encoding.encode_message(message := encoding.as_message(data))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{argument} must be text, bytes or a JSON value: {error}") from None
     return message
@@ -297,7 +306,7 @@ def _heartbeat(heartbeat: object) -> Callable[[], object] | None:
     if heartbeat is None or callable(heartbeat):
         return checks.optional_function("heartbeat", heartbeat)
     try:
-        frames.encode_message(heartbeat)
+        encoding.encode_message(heartbeat)
     except (TypeError, ValueError) as error:
         raise type(error)(f"heartbeat must be text, bytes, a JSON value or a callable: {error}") from None
     return lambda: heartbeat

@@ -45,25 +45,22 @@ class SubscriptionSync:
         self.paused = False
         self._wanted = wanted
         self._sent: dict[str, Subscription] = {}
-        self._changed: OrderedDict[str, None] = OrderedDict.fromkeys(list(wanted))
+        #: The names that wait for their turn.
+        self.changed: OrderedDict[str, None] = OrderedDict.fromkeys(list(wanted))
         self._put_off: dict[str, None] = {}
-
-    @property
-    def behind(self) -> bool:
-        return bool(self._changed)
 
     def note_change(self, name: str) -> None:
         self._put_off.pop(name, None)
-        self._changed[name] = None
+        self.changed[name] = None
 
     def resume(self) -> None:
         self.paused = False
-        self._changed, self._put_off = OrderedDict(self._put_off | self._changed), {}
+        self.changed, self._put_off = OrderedDict(self._put_off | self.changed), {}
 
     def next_frame(self) -> Data | None:
         """The next frame, which then counts as sent."""
-        while self._changed:
-            name = next(iter(self._changed))
+        while self.changed:
+            name = next(iter(self.changed))
             wanted, sent = self._wanted.get(name), self._sent.get(name)
             if wanted is not None and sent is not None and wanted.frame == sent.frame:
                 self._sent[name] = wanted
@@ -76,7 +73,7 @@ class SubscriptionSync:
                 continue
             elif wanted is not None:
                 self._sent[name] = wanted
-                del self._changed[name]
+                del self.changed[name]
                 return wanted.frame
-            del self._changed[name]
+            del self.changed[name]
         return None

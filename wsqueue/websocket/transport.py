@@ -17,8 +17,6 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.core.selector import READ, WRITE, Waker
 from wsqueue.core.service import start_thread
 
-READ_SIZE = 256 * 1024
-
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 if sys.platform == "win32":
@@ -44,7 +42,6 @@ class Transport:
     def __init__(self, waker: Waker, stopping: threading.Event):
         self.waker = waker
         self.stopping = stopping
-        self.skip_blank_lines = False  # set between the upgrade and the first frame, where some servers send one
         self._open = False
         self._failure: OSError | None = None  # met after some bytes were read, and raised by the next read
         fork.register(self._after_fork)
@@ -110,9 +107,10 @@ class Transport:
             self._await(WRITE, deadline)
 
     def read_some(self, size: int, deadline: Deadline) -> bytes:
-        while not (block := self.read(size)):
+        space = memoryview(bytearray(size))
+        while not (count := self.read_into(space)):
             self._await(READ, deadline)
-        return block
+        return bytes(space[:count])
 
     def _await(self, events: int, deadline: Deadline) -> bool:
         """One wait while opening, which a stop or the deadline ends with an exception."""
@@ -122,36 +120,32 @@ class Transport:
             raise TimeoutError
         return self.waker.wait(deadline.left(), self._sock if events else None, events)
 
-    def wait(self, timeout: float, *, read: bool, write: bool) -> None:
-        """Wait for the socket or a wake-up. Call read() first: data buffered by TLS does not end the wait."""
-        self.waker.wait(timeout, self._sock, READ * read | WRITE * write)
+    def wait(self, timeout: float, *, read: bool, write: bool) -> bool:
+        """Wait for the socket or a wake-up, and return whether the socket is ready.
 
-    def read(self, size: int = READ_SIZE) -> bytes:
-        """What has arrived, which may be nothing. Raises an OSError at the end of the stream."""
+        Read until nothing comes first: data that TLS has buffered does not end the wait.
+        """
+        return self.waker.wait(timeout, self._sock, READ * read | WRITE * write)
+
+    def read_into(self, space: memoryview) -> int:
+        """Read what has arrived, which may be nothing. Raises an OSError at the end of the stream."""
         if self._failure is not None:
             raise self._failure
-        blocks = []
-        wanted = size
+        total = 0
         try:
-            while wanted > 0:
-                # TLS gives one record at a time. Asking for a whole one leaves nothing behind in its buffer.
-                if not (block := self._sock.recv(size)):
+            while total < len(space):
+                if not (count := self._sock.recv_into(space[total:])):
                     raise ConnectionError("the server hung up")
-                blocks.append(block)
-                wanted -= len(block)
-                if not isinstance(self._sock, ssl.SSLSocket):
+                total += count
+                if not isinstance(self._sock, ssl.SSLSocket):  # TLS gives one record at a time
                     break
         except _WOULD_BLOCK:
             pass
         except OSError as error:
-            if not blocks:
+            if not total:
                 raise
             self._failure = error
-        data = b"".join(blocks)
-        if self.skip_blank_lines:
-            data = data.lstrip(b"\r\n")
-            self.skip_blank_lines = not data
-        return data
+        return total
 
     def write(self, data: bytes | bytearray) -> int:
         """Write what the socket takes now. After 0, TLS needs the next call to begin with the same bytes."""
