@@ -221,10 +221,10 @@ def test_a_frozen_database_keeps_timeouts_and_a_late_grant_is_paid_back(make, pr
             limiter.run(pytest.fail, "q", timeout=0.2)
         assert 0.2 <= time.monotonic() - start < 4  # before the statement's own timeout
         start = time.monotonic()
-        for _ in range(20):  # now that it is known to be silent, nobody waits for an answer
+        for _ in range(40):  # now that it is known to be silent, nobody waits for an answer
             with pytest.raises(RateLimitTimeout):
                 limiter.run(pytest.fail, "q", timeout=0)
-        assert time.monotonic() - start < 1.5
+        assert time.monotonic() - start < 3
     asked = limiter.stats()["round_trips"]
     proxy.thaw()
     eventually(lambda: limiter.stats()["round_trips"] > asked and quotas(broker.database)[0]["used"] == 1)
@@ -323,7 +323,9 @@ def test_it_works_behind_a_pooler_in_transaction_mode(make, server, schema, in_t
     ids=["timeout", "max_waiting", "handler_timeout"],
 )
 @pytest.mark.parametrize("obstacle", ["pause", "quota"])
-def test_a_consumer_loses_no_message_to_a_long_pause_or_a_spent_quota(make, broker, queue, consumer, obstacle):
+def test_a_consumer_loses_no_message_to_a_long_pause_or_a_spent_quota(
+    make, broker, slow_database, queue, consumer, obstacle
+):
     limiter = make(RatePool(Limit(3, per=HOUR)), broker=broker, q=queue)
     limiter.run(int, "q", cost=3, timeout=None) if obstacle == "quota" else limiter.pause("api", HOUR)
     for number in range(3):

@@ -47,7 +47,7 @@ def test_publishers_of_one_name_at_the_same_time_leave_one_message(broker):
 
 @pytest.mark.parametrize("commit", [False, True])
 def test_an_open_cancel_holds_up_only_its_own_message(broker, dsn, commit):
-    broker.publish("t", "named", delay=1, name="n")
+    broker.publish("t", "named", delay=3, name="n")  # time enough to cancel it on a machine that stalls
     with closing(psycopg2.connect(dsn)) as conn:
         assert broker.cancel("default", "n", conn=conn)
         broker.publish("t", "other", delay=0.001)

@@ -19,8 +19,8 @@ MESSAGE = Message("t", 1)
 # It waits inside the transaction of its third tick, if told to.
 CHILD = """
 import sys, time, types, wsqueue
-from wsqueue.messaging import scheduler
-scheduler.FROZEN_AFTER = 0.5
+from wsqueue.messaging import schedule, scheduler
+scheduler.FROZEN_AFTER, schedule.GRACE = 0.5, 3 * schedule.GRACE
 
 def publishing(message, count=iter(range(10**6))):
     if next(count) == 2 and sys.argv[3] == "hang":
@@ -32,6 +32,12 @@ service = wsqueue.Scheduler(broker, wsqueue.Schedule("s", 0.05, wsqueue.Message(
 print("started")
 service.wait()
 """
+
+
+@pytest.fixture(autouse=True)
+def long_grace(monkeypatch):
+    """Or a scheduler that starts during a stall of one second would take the others' ticks for missed."""
+    monkeypatch.setattr("wsqueue.messaging.schedule.GRACE", timedelta(seconds=3))
 
 
 def ticks(broker, queue="default"):

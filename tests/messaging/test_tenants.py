@@ -192,18 +192,21 @@ def test_a_rest_ends_by_itself_and_drain_does_not_wait_for_it(broker):
     assert testing.drain(broker, "default", handler) == 3
 
 
+# With 600 s, a call that waited for as long as it may, instead of being refused at once, would outlast the test.
+@pytest.mark.parametrize("first_wait", [1, 600])
 @pytest.mark.parametrize("shared", [False, True])
-def test_only_the_first_limiter_call_of_a_tenants_handler_is_refused_at_once(broker, shared):
+def test_only_the_first_limiter_call_of_a_tenants_handler_is_refused_at_once(broker, monkeypatch, shared, first_wait):
+    monkeypatch.setattr("wsqueue.messaging.consumer.assignment.TENANT_FIRST_WAIT", first_wait)
+    monkeypatch.setattr("wsqueue.limiter.postgres.backend.ANSWER_TIME", 20 * 10**9)
     pools = {"hourly": RatePool(Limit(1, per=3600)), "brief": RatePool(Limit(1, per=1.3))}
     refused = []
 
     def handler(message):
-        began = time.monotonic()
         try:
             for _ in range(message.payload):
                 limiter.run(int, message.type, key=message.tenant)
         except RateLimitTimeout as error:
-            refused.append((message.tenant, round(error.retry_after, -2), time.monotonic() - began < 0.9))
+            refused.append((message.tenant, round(error.retry_after, -2)))
             raise
 
     with RateLimiter(pools, {name: CallQueue(name) for name in pools}, broker=broker if shared else None) as limiter:
@@ -211,7 +214,7 @@ def test_only_the_first_limiter_call_of_a_tenants_handler_is_refused_at_once(bro
         broker.publish("brief", 2, tenant="twice")
         with Consumer(broker, "default", handler, concurrency=1):
             reaches(broker, handled=2, delayed=1)
-    assert refused == [("spent", 3600, True)]
+    assert refused == [("spent", 3600)]
 
 
 def test_a_failed_key_holds_only_its_line_among_tenants(broker):
