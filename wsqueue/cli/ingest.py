@@ -132,32 +132,43 @@ def ingest(
             watched.report()
 
 
-class _IdFields:
-    """Greetings and pongs lack the fields. But if no frame has them, every rotation would store its overlap twice."""
+class _Expectation:
+    """Warns once if no frame has the field that an option names. Some frames, such as greetings and pongs, lack it."""
+
+    def __init__(self, what: str):
+        self._what = what
+        self._settled = False  # it was found or reported
+        self._misses = 0
+
+    def note(self, found: bool) -> None:
+        self._settled |= found
+        self._misses += not found
+        if self._misses == _FIELD_EXPECTED_WITHIN:
+            self.report()
+
+    def report(self) -> None:
+        if self._misses and not self._settled:
+            self._settled = True
+            log.warning("none of the first %d frames has the %s", self._misses, self._what)
+
+
+class _IdFields(_Expectation):
+    """If no frame had them, every rotation would store its overlap twice."""
 
     def __init__(self, paths: tuple[str, ...]):
+        super().__init__(f"--id-field {' and '.join(paths)}")
         self._paths = paths
-        self._settled = False  # they were found or reported
-        self._frames = 0
 
     def __call__(self, frame: str | bytes) -> list[Any] | None:
         payload = _payload(frame)
         parts = [fields.pick(payload, path) for path in self._paths]
-        if None not in parts:
-            self._settled = True
-            if float in map(type, parts):  # its text, because a float would round it
-                payload = json.loads(frame, parse_float=str)
-                return [fields.pick(payload, path) for path in self._paths]
-            return parts
-        self._frames += 1
-        if self._frames == _FIELD_EXPECTED_WITHIN:
-            self.report()
-        return None
-
-    def report(self) -> None:
-        if self._frames and not self._settled:
-            self._settled = True
-            log.warning("none of the first %d frames has the --id-field %s", self._frames, " and ".join(self._paths))
+        self.note(None not in parts)
+        if None in parts:
+            return None
+        if float in map(type, parts):  # its text, because a float would round it
+            payload = json.loads(frame, parse_float=str)
+            return [fields.pick(payload, path) for path in self._paths]
+        return parts
 
 
 class _PositionField:
@@ -178,9 +189,8 @@ class _PositionField:
             problem = f"none of the first {self._frames} frames has the --position-field {self._field!r}"
             if self._broker.checkpoint(self._feed) is None:
                 raise Fatal(problem)
-            log.warning(
-                "%s, so the checkpoint has not moved", problem
-            )  # the field has worked, and the feed may be idle
+            # The field has worked before, so the feed may only be idle.
+            log.warning("%s, so the checkpoint has not moved", problem)
         return position
 
     def report(self) -> None:
@@ -207,7 +217,7 @@ def _in_url(position: Any) -> str:
 def _payload(frame: str | bytes) -> Any:
     """The JSON value in a text or binary frame, or None."""
     try:
-        return Message.from_json(DEFAULT_TYPE, frame if isinstance(frame, str) else frame.decode()).payload
+        return codec.parse(frame if isinstance(frame, str) else frame.decode())
     except (SerializationError, UnicodeDecodeError):
         return None
 
@@ -236,25 +246,16 @@ class _Transform:
         self._dedupe_id.report()
 
 
-class _Field:
-    """An option that names a field, which warns once if no frame has that."""
+class _Field(_Expectation):
+    """``--key-field`` or ``--dedupe-field``."""
 
     def __init__(self, option: str, path: str | None):
+        super().__init__(f"{option} {path!r}")
         self._option = option
         self._path = path
-        self._settled = path is None  # it was found or reported
-        self._misses = 0
 
     def pick(self, payload: Any) -> str | None:
-        if (value := fields.pick(payload, self._path)) is not None:
-            self._settled = True
-            return check_key(self._option, value)
-        self._misses += 1
-        if self._misses == _FIELD_EXPECTED_WITHIN:
-            self.report()
-        return None
-
-    def report(self) -> None:
-        if self._misses and not self._settled:
-            self._settled = True
-            log.warning("none of the first %d frames has the %s %r", self._misses, self._option, self._path)
+        if self._path is None:
+            return None
+        self.note((value := fields.pick(payload, self._path)) is not None)
+        return None if value is None else check_key(self._option, value)
