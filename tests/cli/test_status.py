@@ -11,7 +11,7 @@ from tests.support import eventually
 from tests.support.cluster import Cluster
 from wsqueue import Broker, CallQueue, Consumer, Ingest, Limit, Message, RateLimiter, RatePool, Retry, WebSocketSource
 from wsqueue.messaging import Schedule, Scheduler
-from wsqueue.monitoring import health, snapshot
+from wsqueue.monitoring import formatting, health, snapshot
 from wsqueue.testing import Feed
 
 
@@ -100,7 +100,7 @@ def test_watch_shows_rates_and_outlives_an_outage(launch, cluster):
     [(None, "-"), (-0.2, "0 s"), (0.26, "0.3 s"), (59, "59 s"), (90, "1.5 min"), (86400 * 400, "400 d")],
 )
 def test_a_duration_has_one_unit(seconds, text):
-    assert health.duration(seconds) == text
+    assert formatting.duration(seconds) == text
 
 
 def test_a_forgotten_prepared_transaction_is_named(monkeypatch):
@@ -195,4 +195,4 @@ def test_status_shows_each_subscribers_lag_and_the_busiest_tenants(cli, broker):
     ],
 )
 def test_a_setting_is_shown_exactly(seconds, text):
-    assert health.exact(seconds) == text
+    assert formatting.exact(seconds) == text

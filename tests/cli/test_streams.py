@@ -10,7 +10,7 @@ from tests.messaging.conftest import drain, payloads, reaches
 from tests.streams.conftest import age, numbered
 from tests.support import eventually
 from wsqueue import Consumer, Message
-from wsqueue.monitoring import health
+from wsqueue.monitoring import formatting
 from wsqueue.testing import Feed
 
 
@@ -158,4 +158,4 @@ def test_status_shows_streams_and_says_when_nobody_does_their_upkeep(cli, broker
 
 @pytest.mark.parametrize(("count", "text"), [(0, "0 B"), (999, "999 B"), (1540, "1.5 kB"), (25 * 10**15, "25000 TB")])
 def test_a_size_has_one_unit(count, text):
-    assert health.size(count) == text
+    assert formatting.size(count) == text

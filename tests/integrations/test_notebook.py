@@ -145,7 +145,7 @@ def test_watch_has_a_row_for_each_queue_with_its_total_and_backlog(broker):
     watch._sample()
     drain(broker, "a", print)
     a, b = Page(watch._sample()).rows
-    assert (a["total"], a["in hand"], b["total"], b["in hand"]) == ("2", "0", "0", "1")
+    assert (a["total"], a["backlog"], b["total"], b["backlog"]) == ("2", "0", "0", "1")
     assert watch.stats()["rate.0"] > watch.stats()["rate.1"] == 0
 
 

@@ -231,7 +231,7 @@ class LocalLines(Lines):
             return False
         state = self.state(call.key)
         state.account.add_to(WHOLE, call.cost, self.time)
-        self.pool.add_beside(state, call.queue, call.cost, self.time)
+        self.pool.add_to_share_and_common(state, call.queue, call.cost, self.time)
         state.running += self.model.pool.max_concurrency is not None
         self.model.grant(call, self.now)
         self.leave(call, self.waiting.pop(call))

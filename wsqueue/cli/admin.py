@@ -13,7 +13,7 @@ from wsqueue.messaging import codec
 from wsqueue.messaging.admin import DeadSelection
 from wsqueue.messaging.admin.dead_letters import parse_group
 from wsqueue.monitoring import reports
-from wsqueue.monitoring.health import counted
+from wsqueue.monitoring.formatting import counted
 from wsqueue.postgres.steps import script
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from wsqueue.messaging.admin import DeadGroup, Search
 from wsqueue.messaging.admin.dead_letters import parse_group
 from wsqueue.messaging.admin.search import KEPT, LAST_AFTER, STATES
 from wsqueue.messaging.message import check_key
-from wsqueue.monitoring.health import counted, moment
+from wsqueue.monitoring.formatting import counted, moment
 
 _FIELDS = "id queue type key state priority schema_version dedupe_id tenant attempts published_at queued_at due"
 _FIELDS += " finished_at error errors result metadata"

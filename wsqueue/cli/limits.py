@@ -16,7 +16,7 @@ from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.limiter import Limit, quotas
 from wsqueue.limiter.postgres import admin
-from wsqueue.monitoring.health import duration, limit_text
+from wsqueue.monitoring.formatting import duration, limit_text
 from wsqueue.postgres.database import Database
 
 _LIMIT = re.compile(

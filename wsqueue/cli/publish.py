@@ -15,7 +15,7 @@ from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.messaging import Message, codec
 from wsqueue.messaging.message import check_key
-from wsqueue.monitoring.health import counted
+from wsqueue.monitoring.formatting import counted
 
 _PROGRESS_LINES = 100_000  # between two reports to a log
 

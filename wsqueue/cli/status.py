@@ -18,8 +18,9 @@ from wsqueue.cli import connect, output, streams
 from wsqueue.cli.group import CommandError
 from wsqueue.core import checks
 from wsqueue.errors import DatabaseUnavailable
-from wsqueue.monitoring import health, snapshot
-from wsqueue.monitoring.health import Thresholds, duration, moment
+from wsqueue.monitoring import formatting, health, snapshot
+from wsqueue.monitoring.formatting import duration, moment
+from wsqueue.monitoring.health import Thresholds
 from wsqueue.monitoring.snapshot import Snapshot
 
 
@@ -121,7 +122,7 @@ def _report(now: Snapshot, before: Snapshot | None, thresholds: Thresholds) -> G
         ticks = [(s.name, s.recurrence, s.queue, moment(s.last_tick), moment(s.next_tick)) for s in now.schedules]
         parts += "", output.table("schedule, when, queue, last tick, next tick", ticks)
     if now.quotas:
-        limits = [(q.pool, health.limit_text(vars(q)), q.left, duration(q.paused or None)) for q in now.quotas]
+        limits = [(q.pool, formatting.limit_text(vars(q)), q.left, duration(q.paused or None)) for q in now.quotas]
         parts += "", output.table("pool, limit, >left, >paused", limits)
     remarks = dict.fromkeys([health.holdback(now.old_transaction)] if now.old_transaction else [], "yellow")
     if remarks := remarks | dict.fromkeys(health.problems(now, thresholds), "red"):

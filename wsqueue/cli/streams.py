@@ -19,7 +19,7 @@ from wsqueue.cli import confirm, connect, moments, output, units
 from wsqueue.cli.group import CommandError
 from wsqueue.messaging import Stream
 from wsqueue.messaging.admin import StreamSnapshot
-from wsqueue.monitoring.health import counted, duration, retention, size
+from wsqueue.monitoring.formatting import counted, duration, retention, size
 
 _FIELDS = "id published_at type key priority schema_version dedupe_id tenant metadata"
 

@@ -112,7 +112,7 @@ def entered(scope: Scope) -> Iterator[None]:
 
 @contextmanager
 def without_transaction() -> Iterator[None]:
-    """In the block a publish joins none of the scopes around it, while their time limit and their stop still count."""
+    """A publish in the block joins no outer transaction. The handler's deadline and cancellation still apply."""
     outer, inner = current.get(), Scope()
     inner.nest_in(outer)
     inner.outer = None

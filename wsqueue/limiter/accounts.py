@@ -19,7 +19,7 @@ class Account:
     def __init__(self, rules: Rules, units: Collection[str], calendar: Calendar):
         self.rules = rules
         self._calendar = calendar
-        self._logs: dict[tuple[str, str], GrantLog] = {}  # by queue and unit, but for the next
+        self._logs: dict[tuple[str, str], GrantLog] = {}  # by queue and unit, except the key's plain log
         self.log = GrantLog(rules.windows.get((WHOLE, PLAIN), ()), rules, calendar)
         self.units = tuple([(unit, self._log(WHOLE, unit)) for unit in units]) if units else ()
 

@@ -156,10 +156,10 @@ class PoolState(Generic[W]):
         reason = state.account.rules.too_costly(queue, cost)
         return reason if reason or self.all_keys is None else self.all_keys.rules.too_costly(queue, cost)
 
-    # Charging. A key's logs for all queues are not charged by add_beside(), because its caller does that more quickly.
+    # Charging.
 
-    def add_beside(self, state: KeyState[W], queue: str, cost: Cost, now: int) -> None:
-        """Record a grant in its queue's share and in the account of all keys."""
+    def add_to_share_and_common(self, state: KeyState[W], queue: str, cost: Cost, now: int) -> None:
+        """Record a grant in its queue's share and in the account of all keys. The caller charges the key's own logs."""
         if queue in self._shares:
             state.account.add_to(queue, cost, now)
         if self.all_keys is not None:

@@ -23,7 +23,7 @@ RETRY_UNKNOWN = 1.0
 
 #: How a backend finds a charge again.
 R = TypeVar("R")
-#: That, and the amounts that still stand.
+#: A charge, and its amounts that have not been refunded.
 Charged = tuple[R, dict[str, int]]
 
 

@@ -15,7 +15,7 @@ from wsqueue.limiter.keys import KeyId
 from wsqueue.limiter.rules import PLAIN, Units
 from wsqueue.limiter.settings import amount, check_unit
 
-#: Beyond twice the time that an answer took, how long the calls that started meanwhile are taken to need for theirs.
+#: Calls that started while one was under way are expected to be answered within twice its duration, plus this.
 ANSWER_MARGIN = SECOND // 4
 
 

@@ -79,7 +79,7 @@ class MemoryBackend(Backend[Mark]):
                         call = WaitingCall(queue, whole, key, now, max_wait)
                         self._wait_for_turn(call, state)
                         now = clock()
-                    self._pool.add_beside(state, queue.name, whole, now)
+                    self._pool.add_to_share_and_common(state, queue.name, whole, now)
                     total = (log := state.log).total + cost
                 else:
                     now = clock()

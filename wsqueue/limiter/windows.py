@@ -27,7 +27,7 @@ Mark = tuple[int, int]
 
 
 class Observation(NamedTuple):
-    """A service's word, given at ``since``: until that time, the log's total may not pass ``most``."""
+    """What a service reported at ``since``: until that time, the log's total may not pass ``most``."""
 
     until: int
     most: int

@@ -79,12 +79,12 @@ class Scheduler(Service):
 
 @dataclass
 class _Timer:
-    """When a run looks at a schedule next."""
+    """When a run next checks whether a schedule has a tick to publish."""
 
     schedule: Schedule
     due: Deadline = field(default_factory=lambda: Deadline(0))
     failures: int = 0  # in a row
-    #: Whether the row has had this definition. Two that differ must not overwrite each other at every look.
+    #: Whether the row has had this definition. Two that differ must not overwrite each other at every check.
     announced: bool = False
 
 
@@ -95,7 +95,7 @@ class SchedulerRun(Run):
         self._broker, self._database = broker, broker.database
         self._events, self._counts = events, counts
         self._timers = {each.name: _Timer(each) for each in schedules}
-        # Not the handlers' pool, where slow ones could keep a tick waiting.
+        # Not the handlers' pool, where slow handlers could keep a tick waiting.
         self._pool = self._database.transaction_pool(1)
         self._database.prepare()
         for each in schedules:
@@ -111,7 +111,7 @@ class SchedulerRun(Run):
             while not self.stopping.is_set():
                 everything = refresh.passed
                 try:
-                    self._look([name for name, timer in self._timers.items() if everything or timer.due.passed])
+                    self._publish_due([name for name, timer in self._timers.items() if everything or timer.due.passed])
                 except DatabaseUnavailable as error:
                     self.stopping.wait(self.outage.failed(error))
                     continue
@@ -151,14 +151,14 @@ class SchedulerRun(Run):
                 names.append(name)
         return found
 
-    def _look(self, names: list[str]) -> None:
+    def _publish_due(self, names: list[str]) -> None:
         found, read_at = self._read(names), time.monotonic()
         for name, now, state in found:
             if self.stopping.is_set():
                 return
             timer = self._timers[name]
             plan = timer.schedule.plan(state, self._started[name], now)
-            restate = not timer.announced or now > state.next_tick + GRACE  # whoever wrote another definition has gone
+            restate = not timer.announced or now > state.next_tick + GRACE  # no scheduler runs the stored definition
             changed = plan.ticks or plan.skips or (restate and plan.state != state)
             try:
                 won = not changed or self._commit(timer.schedule, state, plan)
@@ -213,12 +213,12 @@ class SchedulerRun(Run):
         timer.failures += 1
         timer.due = Deadline(_AFTER_FAILURE(timer.failures))
         self._counts["failures"] += 1
-        name, passing = timer.schedule.name, isinstance(error, DatabaseUnavailable)
+        name, transient = timer.schedule.name, isinstance(error, DatabaseUnavailable)
         log.log(
-            logging.WARNING if passing else logging.ERROR,
+            logging.WARNING if transient else logging.ERROR,
             "the schedule %r could not publish, and tries again: %s",
             *(name, error),
-            exc_info=None if passing or timer.failures > 1 else error,
+            exc_info=None if transient or timer.failures > 1 else error,
         )
         self._events.emit("schedule.failed", name=name, error=type(error).__name__)
 

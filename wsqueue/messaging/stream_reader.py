@@ -24,7 +24,7 @@ _NOT_IN_STREAMS = [None] * (RESULT - STATE)
 _WINDOW = "SELECT after, through, start::text FROM wsqueue.stream_window(%s, %s, %s)"
 _FOLLOW_START = "SELECT wsqueue.follow_start(%s, %s)::text"
 _PAGE = "SELECT * FROM wsqueue.stream_page(%s, %s, %s, %s, %s, %s, %s, %s)"
-# The end is read first. Whoever has drawn an id below it and has not committed is then among the publishers.
+# The end is read first. A transaction that has drawn an id below it and has not committed is then among the publishers.
 _FRONTIER = """
 SELECT through, wsqueue.stream_publishers(%(stream)s) FROM wsqueue.stream_window(%(stream)s, NULL, NULL)
 """

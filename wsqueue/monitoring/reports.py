@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.messaging import Broker
-from wsqueue.monitoring.health import counted
+from wsqueue.monitoring.formatting import counted
 
 #: An overloaded database is the very reason to pause, so the report does without a count that takes longer.
 COUNT_TIMEOUT = 3.0

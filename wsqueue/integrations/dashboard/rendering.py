@@ -16,7 +16,7 @@ from werkzeug.wrappers import Request, Response
 
 from wsqueue.messaging import Broker
 from wsqueue.messaging.admin.search import KEPT, STATES
-from wsqueue.monitoring import health
+from wsqueue.monitoring import formatting, health
 
 _LONGEST_INDENTED = 20_000  # indenting deeply nested JSON multiplies its size
 
@@ -48,9 +48,11 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(duration=health.duration, counted=health.counted, moment=health.moment)
-    environment.filters.update(size=health.size, retention=health.retention, number="{:,}".format, indented=_indented)
-    environment.filters.update(limit=lambda quota: health.limit_text(vars(quota)), json=_json)
+    environment.filters.update(duration=formatting.duration, counted=formatting.counted, moment=formatting.moment)
+    environment.filters.update(
+        size=formatting.size, retention=formatting.retention, number="{:,}".format, indented=_indented
+    )
+    environment.filters.update(limit=lambda quota: formatting.limit_text(vars(quota)), json=_json)
     environment.filters.update(feed_state=health.feed_state, standbys=health.standbys)
     environment.globals.update(dom_id=_dom_id, states=(*STATES, KEPT))
     return environment

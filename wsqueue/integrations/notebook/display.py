@@ -10,7 +10,7 @@ from wsqueue.core.service import Service
 from wsqueue.errors import WSQueueError
 from wsqueue.limiter import RateLimiter
 from wsqueue.messaging import Broker, Stream
-from wsqueue.monitoring import health
+from wsqueue.monitoring import formatting, health
 
 #: The longest that showing an object waits for the database.
 DATABASE_TIMEOUT = 2.0
@@ -75,10 +75,10 @@ def stream(shown: Stream) -> str:
         return table(title(shown), (), (), "It does not exist yet. With a retention, its first use creates it.")
     row = {
         "messages": found.messages,
-        "size": health.size(found.bytes),
-        "oldest": health.duration(found.oldest_age),
-        "newest": health.duration(found.newest_age),
-        "keeps": health.retention(found.retain, found.max_bytes),
+        "size": formatting.size(found.bytes),
+        "oldest": formatting.duration(found.oldest_age),
+        "newest": formatting.duration(found.newest_age),
+        "keeps": formatting.retention(found.retain, found.max_bytes),
         "subscribers": ", ".join(found.subscribers) or None,
     }
     return table(title(shown), list(row), [list(row.values())], health.neglect(found, health.Thresholds()) or "")

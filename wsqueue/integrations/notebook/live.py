@@ -79,7 +79,7 @@ class Watch(Service):
                     rows.append([reading.label, series.rate, plot, reading.total, reading.backlog])
             except WSQueueError as error:
                 problems.append(str(error))
-        return display.table("", ("", "per second", "", "total", "in hand"), rows, " ".join(problems))
+        return display.table("", ("", "per second", "", "total", "backlog"), rows, " ".join(problems))
 
 
 class _Reading(NamedTuple):

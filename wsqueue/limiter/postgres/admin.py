@@ -1,4 +1,4 @@
-"""Looking at shared pools and changing them, without a limiter."""
+"""Inspecting shared pools and changing them, without a limiter."""
 
 from __future__ import annotations
 
@@ -56,16 +56,16 @@ def quotas(
     """
     timeout = checks.optional_seconds("timeout", timeout)
     found: list[dict[str, Any]] = []
-    questions = []
+    lookups = []
     for row in pools(database, None if pool is None else checks.name("pool", pool), key, timeout):
         for limit, source in row.in_force():
             window = encode_window(windows([limit])[0], row.now, row.clock_offset)
             owner = _ALL_KEYS if limit.all_keys else digest(key)
-            questions.append((row.name, owner, limit.unit or PLAIN, window, row.now))
+            lookups.append((row.name, owner, limit.unit or PLAIN, window, row.now))
             times = {"per": window[1] / 1e6, "paused": row.paused / 1e6, "idle": row.idle / 1e6}
             found.append({"pool": row.name, **vars(limit), "source": source, **times})
-    if questions:
-        params = [json.dumps(questions, ensure_ascii=False)]
+    if lookups:
+        params = [json.dumps(lookups, ensure_ascii=False)]
         usage = database.query("SELECT * FROM wsqueue.limiter_usage(%s)", params, timeout=timeout)
         for quota, (used, observed) in zip(found, usage, strict=True):
             observed = None if observed is None else max(0, observed)

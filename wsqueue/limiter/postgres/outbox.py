@@ -108,9 +108,9 @@ class Outbox:
             len(self._pauses), len(self._debts), len(self._reports), [c for _, c in corrections.values()]
         )
 
-    def delivered(self, delivery: OutboxBatch, times: list[int]) -> None:
-        del self._pauses[: delivery.pauses], self._debts[: delivery.debts], self._reports[: delivery.reports]
-        for charges, at in zip(delivery.charged, times, strict=True):
+    def delivered(self, batch: OutboxBatch, times: list[int]) -> None:
+        del self._pauses[: batch.pauses], self._debts[: batch.debts], self._reports[: batch.reports]
+        for charges, at in zip(batch.charged, times, strict=True):
             for charge in charges:
                 charge.at = at
 

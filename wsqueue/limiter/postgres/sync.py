@@ -97,7 +97,7 @@ class Sync(NamedTuple):
 
     body: dict[str, Any]
     requests: list[AcquireRequest]
-    delivery: OutboxBatch
+    outbox_batch: OutboxBatch
     sent: int
 
 
@@ -264,8 +264,8 @@ class SyncState:
     def answered(self, sync: Sync, answer: dict[str, Any], now: int, *, listening: bool) -> list[SharedCall]:
         """Apply the answer. Returns the calls to wake: those that were granted, or refused for the first time."""
         self._to_pool_time, self._clock_offset = answer["now"] - now // MICROSECOND, answer["offset"]
-        if sync.delivery is not NOTHING:
-            self.outbox.delivered(sync.delivery, answer.get("charged", []))
+        if sync.outbox_batch is not NOTHING:
+            self.outbox.delivered(sync.outbox_batch, answer.get("charged", []))
         if "upkeep" in sync.body:
             self._upkeep_at, self._more_to_prune = now + HEARTBEAT, answer["more_to_prune"]
             self._history_reported, self._history = self._history, 0

@@ -125,7 +125,7 @@ END
 $$;
 
 -- Takes these blocks out of their stream. One that a queue still has an entry for stays until that is gone.
-CREATE OR REPLACE FUNCTION wsqueue.let_go(block_ids bigint[]) RETURNS void
+CREATE OR REPLACE FUNCTION wsqueue.detach_blocks(block_ids bigint[]) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM wsqueue.block k WHERE id = ANY (block_ids) AND NOT EXISTS (SELECT FROM wsqueue.message WHERE id = -k.id OFFSET 0);
@@ -136,7 +136,7 @@ BEGIN
 END
 $$;
 
--- Lets go of up to `most` sealed blocks that are too old, or beyond `max_bytes`.
+-- Detaches up to `most` sealed blocks that are too old, or beyond `max_bytes`.
 CREATE OR REPLACE FUNCTION wsqueue.expire_blocks(INOUT s wsqueue.stream, most integer, OUT more boolean)
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -157,14 +157,14 @@ BEGIN
         s.expired_to := greatest(s.expired_to, least(k.last_at, clock_timestamp()));
     END LOOP;
     IF expired <> '{}' THEN
-        PERFORM wsqueue.let_go(expired);
+        PERFORM wsqueue.detach_blocks(expired);
     END IF;
     more := cardinality(expired) > most / 2;
 END
 $$;
 
 -- A bounded step of one stream's upkeep, unless somebody has the stream locked. Returns whether there is more to do.
-CREATE OR REPLACE FUNCTION wsqueue.keep_stream(of_stream text) RETURNS boolean
+CREATE OR REPLACE FUNCTION wsqueue.maintain_stream(of_stream text) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     before wsqueue.stream;
@@ -177,7 +177,7 @@ BEGIN
     END IF;
     SELECT * INTO before FROM wsqueue.stream WHERE name = of_stream;
     IF NOT FOUND THEN  -- these committed after the stream was deleted
-        PERFORM wsqueue.let_go(ARRAY(SELECT id FROM wsqueue.block WHERE shared AND stream = of_stream));
+        PERFORM wsqueue.detach_blocks(ARRAY(SELECT id FROM wsqueue.block WHERE shared AND stream = of_stream));
         RETURN false;
     END IF;
     FOR behind IN SELECT queue FROM wsqueue.subscription WHERE stream = of_stream AND wsqueue.is_owed(queue) LOOP
@@ -222,10 +222,10 @@ BEGIN
             more := true;
             EXIT;
         END IF;
-        more := wsqueue.keep_stream(next_stream) OR more;
+        more := wsqueue.maintain_stream(next_stream) OR more;
     END LOOP;
 
-    -- Whoever lets go of a block adds a row here, so the last one's row is seen after all of them have committed.
+    -- Each stream or queue that is done with a block adds a row here, so the last such row is seen after all have committed.
     WITH taken AS (
         DELETE FROM wsqueue.released_block
         WHERE ctid = ANY (ARRAY(SELECT ctid FROM wsqueue.released_block LIMIT 4000 FOR UPDATE SKIP LOCKED)) RETURNING id

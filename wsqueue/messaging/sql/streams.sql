@@ -152,7 +152,7 @@ BEGIN
 END
 $$;
 
--- What wsqueue.store_one is for a queue.
+-- Stores one message in a stream, as wsqueue.store_one does in a queue.
 CREATE OR REPLACE FUNCTION wsqueue.append_one(
     destination text, payload text, is_bytes boolean, type text, key text, metadata text, dedupe_id text, priority integer,
     schema_version integer, tenant text, dedupe_window float8, notify boolean, brief boolean, created_in xid8
@@ -188,7 +188,8 @@ BEGIN
 END
 $$;
 
--- What wsqueue.store is for a queue. A message with an `error` does not enter the stream: it becomes a dead letter in the
+-- Stores batches in a stream, as wsqueue.store does in a queue.
+-- A message with an `error` does not enter the stream: it becomes a dead letter in the
 -- queue of the same name.
 CREATE OR REPLACE FUNCTION wsqueue.append(
     destination text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
@@ -279,6 +280,6 @@ BEGIN
     END IF;
     DELETE FROM wsqueue.stream WHERE name = s.name;
     DELETE FROM wsqueue.dedupe WHERE queue = wsqueue.dedupe_scope(s.name, true);
-    PERFORM wsqueue.let_go(ARRAY(SELECT id FROM wsqueue.block WHERE shared AND stream = s.name));
+    PERFORM wsqueue.detach_blocks(ARRAY(SELECT id FROM wsqueue.block WHERE shared AND stream = s.name));
 END
 $$;

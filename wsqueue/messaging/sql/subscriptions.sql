@@ -18,7 +18,7 @@ BEGIN
 END
 $$;
 
--- What is owed to the queue, as entries, for those who only look.
+-- What is owed to the queue, as entries, for queries that count or list messages without catching up.
 CREATE OR REPLACE FUNCTION wsqueue.owed_entries(of_queue text) RETURNS SETOF wsqueue.message
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
 BEGIN
@@ -136,7 +136,8 @@ BEGIN
 END
 $$;
 
--- Refuses a moment from which on some message has expired, or, if `strictly`, would have. '-infinity' is the earliest.
+-- Refuses `since` if a message from then on has expired. With `strictly`, it refuses any moment beyond the retention.
+-- '-infinity' stands for the earliest that is kept.
 CREATE OR REPLACE FUNCTION wsqueue.require_kept(s wsqueue.stream, since timestamptz, strictly boolean) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE

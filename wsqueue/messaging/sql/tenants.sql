@@ -226,7 +226,7 @@ BEGIN
 END
 $$;
 
--- What wsqueue.choose is for a queue without tenants.
+-- Chooses the rows of a claim in a queue with tenants, as wsqueue.choose does in one without.
 CREATE OR REPLACE FUNCTION wsqueue.choose_fairly(q wsqueue.queue, c wsqueue.consumer, d wsqueue.demand, h wsqueue.holds)
 RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
 DECLARE

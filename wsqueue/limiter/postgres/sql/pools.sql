@@ -197,7 +197,7 @@ LANGUAGE sql AS $$
 $$;
 
 -- For each [pool, key, unit, window, now]: what the window holds, and the room that observations leave, or null.
-CREATE OR REPLACE FUNCTION wsqueue.limiter_usage(_questions jsonb) RETURNS TABLE (used bigint, observed bigint)
+CREATE OR REPLACE FUNCTION wsqueue.limiter_usage(_lookups jsonb) RETURNS TABLE (used bigint, observed bigint)
 LANGUAGE sql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 AS $$
@@ -205,7 +205,7 @@ AS $$
            nullif(wsqueue.limiter_available(log, jsonb_path_query_array(
                wsqueue.limiter_restrictions(each->>0, each->>1, now)->(each->>2), 'strict $[*] ? (@[1] != 0)'
            ), now, refunds), 1e18)
-    FROM jsonb_array_elements(_questions) WITH ORDINALITY AS question(each, n), LATERAL (
+    FROM jsonb_array_elements(_lookups) WITH ORDINALITY AS lookup(each, n), LATERAL (
         SELECT wsqueue.limiter_log(each->>0, each->>1, '', each->>2) AS log, (each->4)::bigint AS now, coalesce(
             (SELECT refunds FROM wsqueue.limiter_pool WHERE pool = each->>0 ORDER BY version DESC LIMIT 1), '{}'
         ) AS refunds
