@@ -32,6 +32,8 @@ TIMEOUT = 30.0
 READ_ONLY = "25006"
 
 _LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
+_SENDING = (extensions.POLL_WRITE,)
+_BUSY = (extensions.POLL_WRITE, extensions.POLL_READ)
 
 # SQLSTATEs that are worth a retry: a broken connection, a read-only server, a deadlock, exhausted resources,
 # a lock timeout, a cancelled statement or a shutdown, an I/O error, and an internal error, as poolers report theirs.
@@ -102,9 +104,9 @@ class Statement:
         self._text = b""
         self._quoted_for: Any = None
 
-    def text(self, raw: Any) -> bytes:
-        if raw is not self._quoted_for:
-            self._text, self._quoted_for = raw.cursor().mogrify(*self._parts), raw
+    def text(self, cursor: Any) -> bytes:
+        if cursor.connection is not self._quoted_for:
+            self._text, self._quoted_for = cursor.mogrify(*self._parts), cursor.connection
         return self._text
 
 
@@ -195,6 +197,7 @@ class InternalConnection(BaseConnection):
         super().__init__(dsn)
         self._explain = explain
         self._cursor: Any = None  # of the statement under way
+        self._state: int = extensions.POLL_OK  # what the driver last said about that statement
 
     def open(self, deadline: Deadline) -> None:
         with self._translating_errors():
@@ -219,7 +222,7 @@ class InternalConnection(BaseConnection):
         """Get a large statement ready for :meth:`send`, while the server may still be busy with the one before."""
         statement = Statement(sql, params)
         if self.raw is not None:
-            statement.text(self.raw)
+            statement.text(self.raw.cursor())
         return statement
 
     def send(self, statement: Statement, deadline: Deadline) -> None:
@@ -233,15 +236,15 @@ class InternalConnection(BaseConnection):
             milliseconds = int(deadline.left(_LONGEST_STATEMENT) * 1000) + 1000
             self._cursor.execute(
                 b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = %d; %b%b"
-                % (milliseconds, self._role_sql, statement.text(self.raw))
+                % (milliseconds, self._role_sql, statement.text(self._cursor))
             )
-            self._wait(deadline, until=(extensions.POLL_OK, extensions.POLL_READ))
+            self._poll_while(_SENDING, self.raw.poll(), deadline)
         except BaseException as error:
             self._fail_statement(error, deadline)
 
     def receive(self, deadline: Deadline) -> list[Row]:
         try:
-            self._wait(deadline)
+            self._poll_while(_BUSY, self._state, deadline)
             cursor, self._cursor = self._cursor, None
             rows: list[Row] = [] if cursor.description is None else cursor.fetchall()
             return rows
@@ -273,12 +276,13 @@ class InternalConnection(BaseConnection):
                 self._connect(deadline)
             self._cursor = self.raw.cursor()
             self._cursor.execute(sql)
+            self._state = self.raw.poll()
         self.receive(deadline)
 
     def _usable(self) -> bool:
         """Whether the idle connection is still good. A server that has hung up makes its socket readable."""
         fork.notice()
-        if self.raw is not None and (self.raw.closed or self._ready(selector.READ, 0)):
+        if self.raw is not None and (self.raw.closed or selector.is_ready(self.raw.fileno(), selector.READ, 0)):
             self.close()
         return self.raw is not None
 
@@ -286,15 +290,14 @@ class InternalConnection(BaseConnection):
         with self._connecting() as connector:
             self.raw = connector.asynchronous(deadline)
 
-    def _ready(self, event: int, timeout: float) -> bool:
-        return bool(selector.ready({self.raw.fileno(): event}, timeout))
-
-    def _wait(self, deadline: Deadline, until: Container[int] = (extensions.POLL_OK,)) -> None:
-        while (state := self.raw.poll()) not in until:
+    def _poll_while(self, states: Container[int], state: int, deadline: Deadline) -> None:
+        while state in states:
             event = selector.READ if state == extensions.POLL_READ else selector.WRITE
-            while not self._ready(event, deadline.left(LONGEST_WAIT)):
+            while not selector.is_ready(self.raw.fileno(), event, deadline.left(LONGEST_WAIT)):
                 if deadline.passed:
                     raise DatabaseUnavailable(f"{self.dsn} did not answer in time")
+            state = self.raw.poll()
+        self._state = state
 
 
 class PinnedConnection(InternalConnection):
@@ -310,7 +313,7 @@ class PinnedConnection(InternalConnection):
 
     def notifications(self, timeout: float) -> set[str] | None:
         """Wait for notifications and return their payloads, or None after a silence of ``timeout``."""
-        if not self.raw.notifies and not self._ready(selector.READ, timeout):
+        if not self.raw.notifies and not selector.is_ready(self.raw.fileno(), selector.READ, timeout):
             return None
         with self._translating_errors():
             self.raw.poll()

@@ -32,7 +32,7 @@ def cooperate() -> None:
 def _wait(raw: Any) -> None:
     while (state := raw.poll()) != extensions.POLL_OK:
         event = selector.READ if state == extensions.POLL_READ else selector.WRITE
-        while not selector.ready({raw.fileno(): event}, LONGEST_WAIT):
+        while not selector.is_ready(raw.fileno(), event, LONGEST_WAIT):
             pass
 
 
