@@ -57,25 +57,3 @@ CREATE TABLE wsqueue.ingest_id_log (
     PRIMARY KEY (name, through)
 );
 ALTER TABLE wsqueue.ingest_id_log ALTER ids SET STORAGE EXTERNAL;  -- compressing would take longer than writing
-
--- A role gets for the log what it has for the table of ingests. One that publishes with dedupe ids must read the log too.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    FOR granted IN
-        SELECT relname, string_agg(privilege_type, ', ') AS privileges,
-               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM pg_class, aclexplode(relacl)
-        WHERE oid IN ('wsqueue.ingest'::regclass, 'wsqueue.dedupe'::regclass) AND grantee <> relowner
-        GROUP BY relname, grantee
-    LOOP
-        IF granted.relname = 'ingest' THEN
-            EXECUTE format('GRANT %s ON wsqueue.ingest_id_log TO %s', granted.privileges, granted.role);
-        ELSE
-            EXECUTE format('GRANT SELECT ON wsqueue.ingest_id_log TO %s', granted.role);
-            EXECUTE format('GRANT SELECT (name, id_scope, dedupe_clock) ON wsqueue.ingest TO %s', granted.role);
-        END IF;
-    END LOOP;
-END
-$$;

@@ -65,22 +65,3 @@ CREATE TABLE wsqueue.limiter_observation (
     PRIMARY KEY (log, until)
 );
 CREATE INDEX limiter_observation_by_end ON wsqueue.limiter_observation (until);
-
--- A role gets for each new table what it has for limiter_grant.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    FOR granted IN
-        SELECT string_agg(privilege_type, ', ') AS privileges,
-               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.limiter_grant'::regclass AND grantee <> relowner
-        GROUP BY grantee
-    LOOP
-        EXECUTE format(
-            'GRANT %s ON wsqueue.limiter_pool, wsqueue.limiter_retention, wsqueue.limiter_override,'
-            ' wsqueue.limiter_observation TO %s', granted.privileges, granted.role
-        );
-    END LOOP;
-END
-$$;

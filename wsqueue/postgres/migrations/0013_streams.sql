@@ -44,25 +44,3 @@ CREATE INDEX block_span ON wsqueue.block USING gist (tstzrange(published_at, las
 
 -- Shared blocks that a stream or a queue has let go of. Upkeep deletes those that nothing else holds.
 CREATE TABLE wsqueue.released_block (id bigint NOT NULL);
-
--- A role gets for each new table what it has for the table of messages, except that a publisher cannot declare streams.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    FOR granted IN
-        SELECT string_agg(privilege_type, ', ') AS privileges, bool_or(privilege_type = 'SELECT') AS reads,
-               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.message'::regclass AND grantee <> relowner
-        GROUP BY grantee
-    LOOP
-        EXECUTE format('GRANT %s ON wsqueue.block TO %s', granted.privileges, granted.role);
-        EXECUTE format('GRANT SELECT ON wsqueue.stream, wsqueue.subscription TO %s', granted.role);
-        CONTINUE WHEN NOT granted.reads;
-        EXECUTE format(
-            'GRANT %s ON wsqueue.receipt, wsqueue.stream, wsqueue.subscription, wsqueue.released_block,'
-            ' wsqueue.ingest_tail, wsqueue.ingest_dedupe, wsqueue.ingest_redrive TO %s', granted.privileges, granted.role
-        );
-    END LOOP;
-END
-$$;

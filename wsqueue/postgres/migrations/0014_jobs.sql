@@ -54,22 +54,3 @@ CREATE INDEX history_ids ON wsqueue.history USING gist (int8range(id, last_id, '
 CREATE INDEX history_keys ON wsqueue.history USING gin (key_hashes) WITH (gin_pending_list_limit = 1024)
     WHERE key_hashes IS NOT NULL;
 CREATE INDEX history_expires ON wsqueue.history (expires);
-
--- A role that may read messages gets for these tables what it has for that one.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    FOR granted IN
-        SELECT string_agg(privilege_type, ', ') AS privileges,
-               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.message'::regclass AND grantee <> relowner
-        GROUP BY grantee HAVING bool_or(privilege_type = 'SELECT')
-    LOOP
-        EXECUTE format(
-            'GRANT %s ON wsqueue.tenant_rest, wsqueue.tenant_shortlist, wsqueue.named_delay, wsqueue.history TO %s',
-            granted.privileges, granted.role
-        );
-    END LOOP;
-END
-$$;

@@ -42,18 +42,3 @@ CREATE TABLE wsqueue.ingest_standby (
     beat timestamptz NOT NULL,
     PRIMARY KEY (name, id)
 );
-
--- A role gets for these tables what it has for that of the ingests.
-DO $$
-DECLARE
-    granted record;
-BEGIN
-    FOR granted IN
-        SELECT string_agg(privilege_type, ', ') AS privileges,
-               CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
-        FROM pg_class, aclexplode(relacl) WHERE oid = 'wsqueue.ingest'::regclass AND grantee <> relowner GROUP BY grantee
-    LOOP
-        EXECUTE format('GRANT %s ON wsqueue.ingest_feed, wsqueue.ingest_standby TO %s', granted.privileges, granted.role);
-    END LOOP;
-END
-$$;
