@@ -1,3 +1,5 @@
+import contextvars
+import threading
 import traceback
 from contextlib import closing, suppress
 from urllib.parse import quote
@@ -10,9 +12,11 @@ from sqlalchemy import URL, create_engine, make_url
 
 from tests.support import eventually, free_port
 from wsqueue import Broker, Consumer, DatabaseUnavailable
+from wsqueue.core.deadline import Deadline
 from wsqueue.monitoring.snapshot import operator_broker
 from wsqueue.postgres.connections import InternalConnection
 from wsqueue.postgres.dsn import Dsn
+from wsqueue.postgres.transaction_connection import TransactionConnection
 
 SECRET = "hunter2"
 
@@ -174,3 +178,28 @@ def test_a_password_that_reads_as_a_port_is_not_shown():
     with pytest.raises(ValueError, match="port in dsn must be a number") as caught:
         Broker(without_host)
     assert "hunter2" not in told(caught.value)
+
+
+def test_a_function_that_hangs_is_an_outage_and_is_not_called_again_meanwhile(dsn):
+    def hanging():
+        asked.append(tenant.get())
+        released.wait(60)
+        return dsn
+
+    asked, released, tenant = [], threading.Event(), contextvars.ContextVar("tenant")
+    tenant.set("acme")
+    with closing(InternalConnection(Dsn(hanging))) as connection:
+        for _ in range(3):
+            with pytest.raises(DatabaseUnavailable, match="function did not return in time"):
+                connection.query("SELECT 1", timeout=0.01)
+        assert eventually(lambda: asked) == ["acme"]
+        released.set()
+        assert connection.query("SELECT 1") == [(1,)]
+
+
+def test_a_function_that_hangs_holds_no_transaction_for_ever(monkeypatch):
+    monkeypatch.setattr("wsqueue.postgres.dsn.FUNCTION_TIMEOUT", 0.01)
+    released = threading.Event()
+    with pytest.raises(DatabaseUnavailable, match="function did not return in time"):
+        TransactionConnection(Dsn(lambda: released.wait(60))).open(Deadline(None))
+    released.set()

@@ -116,7 +116,7 @@ class Connector:
         raise self._failure()
 
     def _targets(self, deadline: Deadline) -> tuple[deque[Target], Deadline]:
-        login = self._dsn.login()
+        login = self._dsn.login(deadline, self._check)
         named = addresses.endpoints(login.options)
         deadline = Deadline(deadline.left(login.connect_timeout * max(len(named), 1)))
         try:

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import contextvars
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from psycopg2.extensions import make_dsn
 
 from wsqueue.core import checks
+from wsqueue.core.deadline import Deadline
+from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseUnavailable
 from wsqueue.postgres import dsn_syntax
+from wsqueue.postgres.addresses import CHECK_INTERVAL
 from wsqueue.postgres.dsn_syntax import Options
+
+#: The most seconds that a connection waits for a dsn function.
+FUNCTION_TIMEOUT = 30.0
+_NEVER = Deadline(None)
 
 # A peer that vanished is noticed within half a minute, also in the middle of a statement.
 _DEFAULTS = {
@@ -30,6 +41,31 @@ class Login(NamedTuple):
     connect_timeout: float
 
 
+class _FunctionCall:
+    """A user's function cannot be interrupted, so it runs on a thread that can be left behind."""
+
+    def __init__(self, function: Callable[[], object]):
+        self.deadline = Deadline(FUNCTION_TIMEOUT)
+        self.answer: Future[object] = Future()
+        self.pid = os.getpid()  # a forked child does not have the thread
+        context = contextvars.copy_context()
+
+        def work() -> None:
+            try:
+                self.answer.set_result(context.run(function))
+            except BaseException as error:
+                self.answer.set_exception(error)
+
+        try:
+            start_thread("resolver", work)
+        except RuntimeError:  # no thread starts while the interpreter exits
+            work()
+
+    @property
+    def under_way(self) -> bool:
+        return self.pid == os.getpid() and not self.answer.done() and not self.deadline.passed
+
+
 class Dsn:
     """A checked DSN, or a function that gives one. ``str()`` names the server and the database, and is safe to log.
 
@@ -43,6 +79,7 @@ class Dsn:
         self.last_reached: object = None
         self._argument = argument
         self._function = checks.function(argument, dsn) if callable(dsn) else None
+        self._overdue: _FunctionCall | None = None  # the latest call that someone has given up waiting for
         self._latest = None
         if not callable(dsn) or example is not None:
             self._latest = _login(example if callable(dsn) else dsn, argument)
@@ -51,13 +88,24 @@ class Dsn:
     def of(cls, dsn: Any, argument: str = "dsn") -> Dsn:
         return dsn if isinstance(dsn, Dsn) else cls(dsn, argument)
 
-    def login(self) -> Login:
-        """Asks the function, if there is one. Its failure counts as an outage, so that services try again."""
+    def login(self, deadline: Deadline = _NEVER, check: Callable[[], None] = lambda: None) -> Login:
+        """Asks the function, if there is one. Its failure counts as an outage, so that services try again.
+
+        ``check()`` is called while that takes time, and may raise.
+        """
         if self._function is None:
             assert self._latest is not None
             return self._latest
+        call = self._overdue
+        if call is None or not call.under_way:  # else a function that hangs would get a thread at every attempt
+            call = _FunctionCall(self._function)
+        while not wait([call.answer], deadline.left(CHECK_INTERVAL)).done:
+            check()
+            if deadline.passed or call.deadline.passed:
+                self._overdue = call
+                raise DatabaseUnavailable(f"the {self._argument} function did not return in time")
         try:
-            answer = self._function()
+            answer = call.answer.result()
         except Exception as error:
             raise DatabaseUnavailable(f"the {self._argument} function raised {type(error).__name__}") from error
         try:
