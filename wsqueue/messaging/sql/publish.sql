@@ -15,17 +15,16 @@ LANGUAGE sql AS $$
 $$;
 
 -- The same for a transaction that may publish any number of times. Once it has a lock it just notifies, or it would pile
--- locks up.
+-- locks up. It is inlined into its callers.
 CREATE OR REPLACE FUNCTION wsqueue.announce(queue text, brief boolean) RETURNS boolean
-LANGUAGE plpgsql AS $$
-BEGIN
-    RETURN CASE
-        WHEN brief THEN wsqueue.try_announce(queue, true)
-        WHEN current_setting('wsqueue_transaction.announced', true) = 'on' THEN wsqueue.notify('queue:' || queue) IS NOT NULL
-        WHEN wsqueue.try_announce(queue, false) THEN set_config('wsqueue_transaction.announced', 'on', true) IS NOT NULL
+LANGUAGE sql AS $$
+    SELECT CASE
+        WHEN NOT brief AND current_setting('wsqueue_transaction.announced', true) = 'on'
+            THEN wsqueue.notify('queue:' || queue) IS NOT NULL
+        WHEN wsqueue.try_announce(queue, brief)
+            THEN CASE WHEN brief THEN true ELSE set_config('wsqueue_transaction.announced', 'on', true) IS NOT NULL END
         ELSE false
-    END;
-END
+    END
 $$;
 
 -- A new message's id. The transaction gets its own id first, because wsqueue.find_publishers knows a publisher by that.
@@ -102,20 +101,22 @@ BEGIN
     IF name IS NOT NULL THEN
         ignored := wsqueue.move_name(into_queue, name, id, due_at);
     END IF;
-    IF notify THEN
-        ignored := wsqueue.announce(into_queue, brief);
-    END IF;
+    ignored := CASE WHEN notify THEN wsqueue.announce(into_queue, brief) END;
     RETURN id;
 END
 $$;
 
--- The same for a JSON payload with no option. Parsing the other arguments would take a twentieth of a publish's time.
+-- The same for a JSON payload with no option, which is a tenth quicker without the other arguments.
 CREATE OR REPLACE FUNCTION wsqueue.store_plain(into_queue text, payload text, type text, notify boolean, brief boolean)
 RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    id bigint := wsqueue.draw_id();
+    ignored boolean;
 BEGIN
-    RETURN wsqueue.store_one(
-        into_queue, payload, false, type, NULL, NULL, NULL, 0, 1, NULL, NULL, notify, brief, NULL, NULL, NULL, NULL
-    );
+    INSERT INTO wsqueue.message (id, seq, queued_at, state, queue, payload, is_bytes, type, priority, schema_version)
+    VALUES (id, id, clock_timestamp(), 'ready', into_queue, payload, false, type, 0, 1);
+    ignored := CASE WHEN notify THEN wsqueue.announce(into_queue, brief) END;
+    RETURN id;
 END
 $$;
 
@@ -253,11 +254,17 @@ CREATE OR REPLACE FUNCTION wsqueue.publish(
     delay interval DEFAULT NULL, dedupe_id text DEFAULT NULL, schema_version integer DEFAULT 1,
     metadata jsonb DEFAULT NULL, dedupe_window interval DEFAULT '1 hour', tenant text DEFAULT NULL, name text DEFAULT NULL
 ) RETURNS bigint LANGUAGE plpgsql AS $$
+DECLARE
+    body text := wsqueue.check_message(
+        'queue', queue, type, payload, key, priority, dedupe_id, schema_version, metadata, dedupe_window, tenant, delay, name
+    );
+    is_bytes boolean := pg_typeof(payload) = 'bytea'::regtype;
 BEGIN
+    IF num_nonnulls(key, delay, dedupe_id, metadata, tenant, name) = 0 AND priority = 0 AND schema_version = 1 AND NOT is_bytes THEN
+        RETURN wsqueue.store_plain(queue, body, type, true, false);
+    END IF;
     RETURN wsqueue.store_one(
-        queue, wsqueue.check_message(
-            'queue', queue, type, payload, key, priority, dedupe_id, schema_version, metadata, dedupe_window, tenant, delay, name
-        ), pg_typeof(payload) = 'bytea'::regtype, type, key, metadata::text, dedupe_id, priority, schema_version, tenant,
+        queue, body, is_bytes, type, key, metadata::text, dedupe_id, priority, schema_version, tenant,
         date_part('epoch', dedupe_window), true, false, clock_timestamp() + nullif(delay, '0'), name, NULL, NULL
     );
 END
