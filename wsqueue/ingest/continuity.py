@@ -18,8 +18,8 @@ from wsqueue.ingest.backlog import Backlog, LoggedIds, Predecessor
 from wsqueue.ingest.election import Election, LeadershipLost
 from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
-from wsqueue.websocket.buffer import BufferReader
 from wsqueue.websocket.chunk import Coverage
+from wsqueue.websocket.reader import BufferReader
 
 #: For how long a leader that has connected again leaves its offer open.
 OFFER_TIME = 2.0

@@ -29,11 +29,11 @@ from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.messaging import codec
 from wsqueue.messaging.row import DEDUPE_ID, ERROR
-from wsqueue.websocket.buffer import BufferReader
 from wsqueue.websocket.callbacks import retry_delay
 from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
 from wsqueue.websocket.identity import DUPLICATE
+from wsqueue.websocket.reader import BufferReader
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from wsqueue.ingest.letters import OpenedLetter, open_letter
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.messaging.message import describe
 from wsqueue.messaging.row import RecordList
-from wsqueue.websocket.buffer import BufferReader
 from wsqueue.websocket.callbacks import retry_delay
 from wsqueue.websocket.connection import RedriveConnection
+from wsqueue.websocket.reader import BufferReader
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from wsqueue.ingest.backlog import Backlog
 from wsqueue.ingest.report import IngestReporter
 from wsqueue.ingest.settings import IngestSettings
 from wsqueue.postgres import heartbeat
-from wsqueue.websocket.buffer import BufferReader
+from wsqueue.websocket.reader import BufferReader
 
 #: The timeout for stopping a source that is no longer read.
 SOURCE_STOP = 5.0

@@ -15,22 +15,25 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import chain, islice
 from operator import attrgetter, length_hint
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import SourceClosed, WSQueueError
 from wsqueue.websocket import sharing
-from wsqueue.websocket.callbacks import ITEM_SOURCES, wrong_result
 from wsqueue.websocket.chunk import Chunk, Coverage
 from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.locks import held_by_this_thread
 
-# Reading resumes at this fill, not at the first free place, or chunks would shrink to single items.
+if TYPE_CHECKING:
+    from wsqueue.websocket.reader import BufferReader
+
+# A full buffer must drain to this share of its limits before the source reads on. Resuming as soon as one item had
+# been taken would shrink the chunks to single items.
 _RESUME_AT = 7 / 8
 _NOTHING: Iterator[Any] = iter(())
 _REST = attrgetter("rest")
@@ -62,9 +65,9 @@ class ItemBuffer:
         self._added_bytes = 0
         self._run: Run | None = None  # the latest run of the source
         self._ended = False
-        self._producer: Run | None = None  # has had a connection and may still add, even if a later run has begun
+        self._producer: Run | None = None  # the run that may still add items, even if a later one has begun
         self._wanted: dict[object, int] = {}  # what each take() waits for, which may be more than the limits
-        self._waiting_run: Run | None = None  # waits for the buffer to empty or to have room
+        self._waiting_run: Run | None = None  # the run to wake when the buffer is empty or has room
         self._resume_bytes = -1  # the size at which that run can read ahead again
         self._size_when_full: int | None = None  # while it is full, the size at which it became so
         self._discarded: Run | None = None  # a run whose items are no longer wanted
@@ -78,7 +81,7 @@ class ItemBuffer:
         with self._lock:
             self._run, self._ended, self.coverage = run, False, None
 
-    def vacant(self, run: Run) -> bool:
+    def may_produce(self, run: Run) -> bool:
         """Whether no earlier run may still add items. After False, the run is woken when that has changed."""
         with self._lock:
             if self._producer in (None, run):
@@ -86,7 +89,7 @@ class ItemBuffer:
             self._wake_later(run)
             return False
 
-    def occupy(self, run: Run) -> bool:
+    def become_producer(self, run: Run) -> bool:
         """Make this run the producer, unless a later run has begun."""
         with self._lock:
             if self._run is run:
@@ -185,7 +188,7 @@ class ItemBuffer:
                     self._wanted[token] = least
                     while not items:
                         self._await(least, deadline)
-                        # No Python code runs inside this call, so Ctrl-C cannot come between an item's two places.
+                        # No Python code runs inside this call, so Ctrl-C cannot lose an item on its way into the list.
                         items.extend(islice(chain.from_iterable(map(_REST, self._chunks)), limit))
                     self._wake_if_room()
                 finally:
@@ -264,7 +267,7 @@ class ItemBuffer:
         return max(self._wanted.values(), default=0)
 
     def _await(self, least: int, deadline: Deadline, reader: BufferReader | None = None) -> None:
-        """Wait for ``least`` items. At the deadline or the end any will do, and with none this raises."""
+        """Wait for ``least`` items. At the deadline or the source's end, one is enough, and none raises."""
         while True:
             if reader is not None and reader is not self.reader:
                 raise SourceClosed(f"this reader of {self.name} is closed")
@@ -298,87 +301,3 @@ class ItemBuffer:
         if self._waiting_run is not None:
             self._waiting_run.wake()
             self._waiting_run = None
-
-
-class BufferReader:
-    """How a service that owns a source reads it: in chunks, and saying when it has dealt with them.
-
-    While a reader is attached, a stopping source keeps its connection open for sending until the reader is done or
-    the stop's deadline is near. With ``settle_before_connect`` it also waits for that before each attempt. With
-    ``for_ingest``, a message that cannot be used becomes a ``BadMessage`` among the items.
-    """
-
-    def __init__(
-        self,
-        buffer: ItemBuffer,
-        stop: Callable[[Deadline], None],
-        on_frame: Callable[[Any, Any], object] | None,
-        *,
-        settle_before_connect: bool,
-        for_ingest: bool,
-    ):
-        self.settle_before_connect = settle_before_connect
-        self.for_ingest = for_ingest
-        #: While set, no failure to connect ends the source, and it leaves the feed time between its attempts.
-        self.standing_by = False
-        self.on_frame_lock = threading.Lock()  # keeps the source's calls of on_frame apart from a redrive's
-        self._on_frame = on_frame
-        self.busy = False  # whether get() has returned anything since the last done()
-        #: The threads that a stopping source waits for, and that therefore must not wait for it.
-        self.threads: set[threading.Thread] = set()
-        #: Asks the source to stop by a deadline, without blocking.
-        self.stop_source = stop
-        self._buffer = buffer
-        buffer.attach(self)
-
-    def get(self, limit: int, limit_bytes: int, timeout: float | None) -> list[Chunk]:
-        """At most ``limit`` items of about ``limit_bytes``, once there is any. Raises as the source's ``get``."""
-        self.threads.add(threading.current_thread())
-        return self._buffer.take_chunks(self, max(limit, 1), limit_bytes, Deadline(timeout))
-
-    def done(self) -> None:
-        """Say that everything got so far has been dealt with."""
-        self._buffer.release(self, detach=False)
-
-    def put_back(self, chunks: Iterable[Chunk]) -> None:
-        """Leave items that were got, and not dealt with, for the next reader."""
-        self._buffer.put_back(chunks)
-
-    def discard(self) -> int:
-        """Drop what a stopped source has read, even if it is still adding. Returns how many items were buffered."""
-        return self._buffer.discard()
-
-    @property
-    def attached(self) -> bool:
-        return self._buffer.reader is self
-
-    @property
-    def capacity(self) -> int:
-        """The source's ``buffer_size``."""
-        return self._buffer.max_items
-
-    @property
-    def coverage(self) -> Coverage | None:
-        return self._buffer.coverage
-
-    @property
-    def empty(self) -> bool:
-        return not self._buffer.fill()[0]
-
-    @property
-    def drained(self) -> bool:
-        """Whether the buffer is empty, and the source holds no message that it has yet to add."""
-        return not self._buffer.producing and not self._buffer.fill()[0]
-
-    def call_on_frame(self, message: object, ws: object) -> list[Any]:
-        """The items of one message, from any thread."""
-        if self._on_frame is None:
-            return [message]
-        with self.on_frame_lock:
-            made = self._on_frame(message, ws)
-            if made is not None and not isinstance(made, ITEM_SOURCES):
-                raise wrong_result(made)
-            return list(made or ())
-
-    def close(self) -> None:
-        self._buffer.release(self, detach=True)

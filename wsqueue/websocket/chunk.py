@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from wsqueue.websocket.identity import DUPLICATE
 
-# What a chunk itself takes, which outweighs its message if it has only one.
+# The bytes of a Chunk object and its lists. That is more than its messages take if it has only one small one.
 _OVERHEAD = 300
 
 

@@ -12,7 +12,6 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 from wsqueue.core import fork
@@ -24,6 +23,7 @@ from wsqueue.websocket.keepalive import Keepalive
 from wsqueue.websocket.lag import Lag
 from wsqueue.websocket.parser import Parser
 from wsqueue.websocket.protocol import ConnectionEnded, Protocol
+from wsqueue.websocket.read_buffer import keep_freed_memory
 from wsqueue.websocket.replies import Request
 from wsqueue.websocket.settings import SourceSettings
 from wsqueue.websocket.transport import Transport
@@ -39,15 +39,6 @@ _FEW_MESSAGES, _LARGE_BATCH = 200, 1024 * 1024
 _LAST_SENDS_TIME = 1.0  # how long a close waits for the sends that send_interval holds back
 _SHRINK_INTERVAL = 1.0  # how often a read buffer that has grown for a large message is given back
 _READ_AHEAD_TIME = 0.02  # bounds one call of read_ahead, which a flood of pings could otherwise keep busy
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Keep glibc from returning each batch's memory to the system, only to fault it in again for the next batch.
-
-    Its threshold for that is twice the largest block that the process has freed. This block is never touched.
-    """
-    bytes(4 * _LARGE_BATCH)
 
 
 class ProtocolDriver:
@@ -108,7 +99,7 @@ class ProtocolDriver:
             self.writer.send(frame, timeout, request)
 
     def _send_from_callback(self, frame: bytes, deadline: Deadline, request: Request | None) -> None:
-        """This does not raise if the server has gone: the messages that it sent before are still to be delivered."""
+        """If the server has gone, the frame is dropped without an error, so that its last messages are delivered."""
         writer = self.writer
         while writer.full:
             if deadline.passed:
@@ -156,7 +147,7 @@ class ProtocolDriver:
             self.writer.forget(request)
 
     def _read_until_done(self, request: Request, deadline: Deadline) -> None:
-        """Inside a callback nobody else reads. The other messages are kept for later."""
+        """A callback has the I/O thread, so its request must do the reading. Other messages are kept for later."""
         limit = self._settings.hold_limits.bytes
         while request.reply is None and not deadline.passed:
             if ending := self.local_ending() or self._protocol.ending:
@@ -193,7 +184,7 @@ class ProtocolDriver:
         return batch
 
     def receive(self, limit: int, limit_bytes: int, timeout: float) -> MessageBatch | None:
-        """Read at most once, and return the next messages if there are any. Raises ConnectionEnded after the last."""
+        """Wait at most once, and return the next messages if there are any. Raises ConnectionEnded after the last."""
         protocol = self._protocol
         began = time.monotonic()
         if batch := self.already_read(limit, limit_bytes):
@@ -226,7 +217,7 @@ class ProtocolDriver:
 
     def _extend(self, batch: MessageBatch, limit: int, limit_bytes: int) -> MessageBatch:
         """Add what further reads find at once. With few messages to a read, waking the reader is the main cost."""
-        _keep_freed_memory()
+        keep_freed_memory(4 * _LARGE_BATCH)
         messages, size, bad = batch
         for _ in range(_LARGE_BATCH // _READ_SIZE):
             if len(messages) >= limit or size >= limit_bytes or self._protocol.ending is not None:

@@ -112,7 +112,7 @@ def _tunnel(transport: Transport, target: Address, proxy: Address, deadline: Dea
     lines = [f"CONNECT {target.authority} HTTP/1.1", f"Host: {target.authority}", _USER_AGENT]
     if proxy.authorization:
         lines.append(f"Proxy-Authorization: {proxy.authorization}")
-    status, headers, _ = _ask(transport, "\r\n".join([*lines, "", ""]).encode(), deadline)
+    status, headers, _ = _http_request(transport, "\r\n".join([*lines, "", ""]).encode(), deadline)
     if not 200 <= status < 300:
         raise HandshakeError(f"the proxy {proxy} refused a tunnel to {target}: {_describe(status)}", status, headers)
 
@@ -132,7 +132,7 @@ def _upgrade(
         lines.append(f"Sec-WebSocket-Extensions: {_DEFLATE_OFFER}")
     valid = True
     try:
-        # websocket-client looks the URL's host up in a cookie jar that the whole process shares. This one is in none.
+        # websocket-client sends the host's cookies from a jar that the process shares. A random host has none.
         websocket.WebSocket().connect(  # type: ignore[no-untyped-call]
             f"ws://{uuid.uuid4().hex}/",
             socket=exchange,
@@ -161,7 +161,7 @@ def _upgrade(
 
 
 class _HandshakeSocket:
-    """The socket that websocket-client shakes hands on.
+    """Stands in for the socket during websocket-client's handshake.
 
     It brings what the library lacks: a deadline, a size limit, and the whole path (the library drops ``;params``).
     The library sees only Sec-WebSocket-Accept, to verify it, so it stores no cookie and follows no redirect.
@@ -177,7 +177,7 @@ class _HandshakeSocket:
     def send(self, request: bytes) -> int:
         ours = request.replace(b"/", self._target.resource.encode(), 1)
         try:
-            self._outcome = response = _ask(self._transport, ours, self._deadline)
+            self._outcome = response = _http_request(self._transport, ours, self._deadline)
         except OSError as error:
             self._outcome = error  # the library would turn it into one of its own
         else:
@@ -201,7 +201,7 @@ class _HandshakeSocket:
         return self._outcome
 
 
-def _ask(transport: Transport, request: bytes, deadline: Deadline) -> _HttpResponse:
+def _http_request(transport: Transport, request: bytes, deadline: Deadline) -> _HttpResponse:
     """Send an HTTP request and read the head of its response."""
     with suppress(ConnectionError, ssl.SSLEOFError):  # if the server has hung up, what it said first tells why
         transport.write_all(request, deadline)

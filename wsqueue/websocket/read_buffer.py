@@ -6,8 +6,11 @@ It is an anonymous map rather than a bytearray: a slice of it is ``bytes``, and 
 from __future__ import annotations
 
 import mmap
+import os
+from functools import cache
 
 _USUAL_SIZE = 512 * 1024
+_ACCESS = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE  # a forked child must not share it
 
 
 class ReadBuffer:
@@ -15,7 +18,7 @@ class ReadBuffer:
 
     def __init__(self) -> None:
         self.start = self.end = 0
-        self.data = _allocate(_USUAL_SIZE)
+        self.data = mmap.mmap(-1, _USUAL_SIZE, access=_ACCESS)
         self.view = memoryview(self.data)
         self._copy: bytes | None = None
 
@@ -53,11 +56,16 @@ class ReadBuffer:
 
     def _replace(self, size: int) -> None:
         unparsed = self.view[self.start : self.end]
-        self.data = _allocate(size)
+        self.data = mmap.mmap(-1, size, access=_ACCESS)
         self.view = memoryview(self.data)
         self.start, self.end, self._copy = 0, len(unparsed), None
         self.view[: self.end] = unparsed
 
 
-def _allocate(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, which also holds after a fork
+@cache
+def keep_freed_memory(size: int) -> None:
+    """Keep glibc from returning each batch's memory to the system, only to fault it in again for the next batch.
+
+    It keeps up to twice the largest block that the process has freed, so free one of this size. It is never touched.
+    """
+    bytes(size)

@@ -15,13 +15,14 @@ from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.core.service import Run
 from wsqueue.errors import ConnectError, Fatal
 from wsqueue.websocket import encoding, frames
-from wsqueue.websocket.buffer import BufferReader, ItemBuffer
+from wsqueue.websocket.buffer import ItemBuffer
 from wsqueue.websocket.callbacks import ITEM_SOURCES, call, retry_delay, wrong_result
 from wsqueue.websocket.chunk import Chunk
 from wsqueue.websocket.frames import BadMessage
 from wsqueue.websocket.identity import Identifier
 from wsqueue.websocket.lag import READ_AHEAD
 from wsqueue.websocket.protocol import ConnectionEnded
+from wsqueue.websocket.reader import BufferReader
 from wsqueue.websocket.report import SourceReporter
 from wsqueue.websocket.rotation import TICK, ConnectAttempt, Role, Rotator
 from wsqueue.websocket.settings import SourceSettings
@@ -52,7 +53,7 @@ class Receiver:
         self._buffer = buffer
         self._settings = settings
         self._counters = report.counters
-        self._report = report.bad_message
+        self._report_bad_message = report.bad_message
         self._id = uuid.uuid4().hex
         self._identifier = None if settings.item_id is None else Identifier(settings.name, settings.item_id)
         self._heartbeat = settings.heartbeat
@@ -144,7 +145,7 @@ class Receiver:
         if batch.bad:
             for message in batch.messages:
                 if isinstance(message, BadMessage):
-                    self._report(message.error, str(message.error))
+                    self._report_bad_message(message.error, str(message.error))
         if self._settings.on_frame is None:
             if not self._driver.reconnect_requested:
                 self._add(batch.messages, arrived, batch.size)
@@ -230,7 +231,7 @@ class Receiver:
             except Exception as again:
                 error = again
         if items is None:
-            self._report(error, f"on_frame raised {type(error).__name__}")
+            self._report_bad_message(error, f"on_frame raised {type(error).__name__}")
             items = [BadMessage(message, error)] if ingest else []
             if isinstance(error, ConnectError) and driver.congested:
                 # Its send timed out. Without this, on_frame would wait as long for every further message.

@@ -1,6 +1,7 @@
 """A source's thread: connect, deliver, report how it ended, back off, and connect again.
 
-A rotation runs the same loop on a second thread. Whichever of the two is left with the current attempt goes on.
+A rotation runs the same loop on a second thread. The thread whose attempt ends up as the current one goes on, and the
+other ends.
 """
 
 from __future__ import annotations
@@ -37,8 +38,8 @@ log = logging.getLogger(__name__)
 #: A connection that stayed up this long resets the backoff. A server that accepts and hangs up at once does not.
 STABLE_AFTER = 10.0
 _CLOSE_LIMIT = 10.0
-# A standby's least waits. They keep its attempts apart from the leader's, so that a feed which closes one connection
-# for the other is told from one that has cut both.
+# A standby waits at least this long between attempts, and longer after a connection that was short-lived. That keeps
+# its attempts apart from the leader's, so the ingest can tell a feed that allows only one connection from an outage.
 _STANDBY_WAIT, _UNWELCOME_STANDBY_WAIT, _SHORT_LIVED = 1.0, 3.0, 2.0
 _RETIRE_LIMIT = 60.0  # how long a connection that was replaced stays open for its replies
 
@@ -138,7 +139,7 @@ class ReconnectLoop(Run):
         while not self.stopping.is_set():
             reader = self._buffer.reader
             settle = reader is not None and reader.settle_before_connect
-            if self._buffer.vacant(self) and (not settle or self._buffer.settled(self)):
+            if self._buffer.may_produce(self) and (not settle or self._buffer.settled(self)):
                 return True
             waker.wait(threading.TIMEOUT_MAX)
         return False
@@ -185,7 +186,7 @@ class ReconnectLoop(Run):
             upgrade = open_connection(transport, target, headers, proxy, self._settings)
             reader = self._buffer.reader
             driver = ProtocolDriver(transport, upgrade, self._settings, tolerant=bool(reader and reader.for_ingest))
-            if attempt.role is Role.CURRENT and not self._buffer.occupy(self):
+            if attempt.role is Role.CURRENT and not self._buffer.become_producer(self):
                 raise ConnectAborted
             attempt.driver, attempt.url = driver, str(target)
             self._counters.upgrades += 1

@@ -16,9 +16,10 @@ from wsqueue.core.service import Service
 from wsqueue.errors import ConnectError, SourceClosed, WSQueueError
 from wsqueue.websocket import address, encoding, frames, sharing
 from wsqueue.websocket.address import Headers
-from wsqueue.websocket.buffer import BufferReader, ItemBuffer
+from wsqueue.websocket.buffer import ItemBuffer
 from wsqueue.websocket.connection import REQUEST_TIMEOUT, SEND_TIMEOUT, Connection
 from wsqueue.websocket.overlap import HoldLimits
+from wsqueue.websocket.reader import BufferReader
 from wsqueue.websocket.reconnect import ReconnectLoop
 from wsqueue.websocket.report import SourceCounters, SourceReporter
 from wsqueue.websocket.settings import SourceSettings
@@ -26,7 +27,7 @@ from wsqueue.websocket.subscriptions import Subscription, Subscriptions
 from wsqueue.websocket.writer import SendRefused
 
 _MIB = 1024 * 1024
-# A rotation or a standby must hold seconds of the feed, where the buffer only evens out bursts.
+# A rotation or a standby holds up to this many times buffer_size, because it must keep seconds of the feed.
 _HELD_BUFFERS = 10
 _BACKOFF = Backoff()
 _NEVER = Deadline(None)
@@ -294,7 +295,7 @@ def _deadline(timeout: Duration | None) -> Deadline:
 
 
 def _message(argument: str, data: object) -> frames.Data:
-    """The data as it is now, whatever its owner changes in it later."""
+    """Check and serialise the data now, so that later changes to it have no effect."""
     try:
         encoding.encode_message(message := encoding.as_message(data))
     except (TypeError, ValueError) as error:

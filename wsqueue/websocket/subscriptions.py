@@ -41,21 +41,21 @@ class SubscriptionSync:
     """One connection's progress towards ``wanted``."""
 
     def __init__(self, wanted: Mapping[str, Subscription]):
-        #: While set, new and replaced subscriptions are put off. Removals still go out.
+        #: While set, new and replaced subscriptions are deferred. Removals still go out.
         self.paused = False
         self._wanted = wanted
         self._sent: dict[str, Subscription] = {}
         #: The names that wait for their turn.
         self.changed: OrderedDict[str, None] = OrderedDict.fromkeys(list(wanted))
-        self._put_off: dict[str, None] = {}
+        self._deferred: dict[str, None] = {}
 
     def note_change(self, name: str) -> None:
-        self._put_off.pop(name, None)
+        self._deferred.pop(name, None)
         self.changed[name] = None
 
     def resume(self) -> None:
         self.paused = False
-        self.changed, self._put_off = OrderedDict(self._put_off | self.changed), {}
+        self.changed, self._deferred = OrderedDict(self._deferred | self.changed), {}
 
     def next_frame(self) -> Data | None:
         """The next frame, which then counts as sent."""
@@ -65,7 +65,7 @@ class SubscriptionSync:
             if wanted is not None and sent is not None and wanted.frame == sent.frame:
                 self._sent[name] = wanted
             elif wanted is not None and self.paused:
-                self._put_off[name] = None
+                self._deferred[name] = None
             elif sent is not None:
                 del self._sent[name]
                 if sent.unsubscribe is not None:
