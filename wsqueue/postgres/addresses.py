@@ -58,7 +58,7 @@ class Target(NamedTuple):
 
 
 def endpoints(options: Options) -> list[Endpoint]:
-    """Those that the options, their service or the environment name. None if only libpq can tell."""
+    """The endpoints that the options, their service or the environment name. Empty if only libpq can tell."""
     if (service := _service(options.get("service", os.environ.get("PGSERVICE")))) is None:
         return []
     known = {**service, **options}
@@ -73,7 +73,7 @@ def endpoints(options: Options) -> list[Endpoint]:
 
 
 def _service(name: str | None) -> Options | None:
-    """A section of the connection service file. None if that is where libpq was built to look, or is not plain."""
+    """A section of the connection service file. None if only libpq can find or read it."""
     if not name:
         return {}
     windows = os.path.join(os.environ.get("APPDATA", ""), "postgresql")

@@ -48,13 +48,13 @@ class Connector:
         self._interrupted = True
 
     def disown(self) -> None:
-        """For a forked child."""
+        """In a forked child, drop the sockets of the parent's attempts."""
         for raw in self._attempts:
             with suppress(psycopg2.Error, OSError):
                 fork.disown(raw.fileno())
 
     def asynchronous(self, deadline: Deadline) -> Any:
-        """An address that is slow is not given up when the next is tried, because it may be the only one that works."""
+        """A connection that does not block. A slow attempt goes on beside the next, as it may yet succeed."""
         targets, deadline = self._targets(deadline)
         next_start = Deadline(0)
         try:
@@ -130,7 +130,7 @@ class Connector:
             raise DatabaseUnavailable(f"connecting to {self._dsn} was interrupted")
 
     def _refusal(self) -> ServerRefused | None:
-        """What a server has said explains more than an address where there is none."""
+        """The error for a server's refusal, if there was one. It says more than an unreachable address does."""
         if full := next(filter(_FULL.search, self._failures), None):
             return ServerRefused(self._describe(full), full=True)
         said = next(filter(_FROM_SERVER.search, self._failures), None)

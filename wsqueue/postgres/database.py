@@ -43,10 +43,10 @@ def check_schema(schema: str) -> str:
 class Database:
     """Connects on first use, and prepares the schema then.
 
-    Users' transactions draw on ``transactions``, and single statements on a pool of their own. The statements of
-    services, and upkeep's, draw on ``services``. That pool has no limit, so that none waits for another's lock, and
-    each service borrows one connection at a time. ``renewals`` is the heartbeat's connection. Whatever else must
-    not wait for the others brings its own :meth:`connection` or :meth:`pool`.
+    Users' transactions use the pool ``transactions``, and single statements a pool of their own. Services and upkeep
+    use ``services``. That pool has no limit, so that no service waits behind another that is blocked on a lock, and
+    each service borrows one connection at a time. ``renewals`` is the heartbeat's connection. Any other user that must
+    not wait for these pools gets its own :meth:`connection` or :meth:`pool`.
     """
 
     def __init__(self, dsn: Dsn, *, schema: str, pool_size: int, migrate: bool, listen_dsn: Dsn | None = None):
@@ -113,7 +113,7 @@ class Database:
     def _borrow(
         self, pool: Pool[InternalConnection], deadline: Deadline, before_waiting: Callable[[], None] | None
     ) -> tuple[Pool[InternalConnection], InternalConnection]:
-        """A pool that has no connection, and that the server gives none, takes turns with the services."""
+        """If the pool has no connection and the server refuses it one, borrow from the services instead."""
         may_share = pool is not self.services and pool is not self.renewals
         if not (may_share and pool.refused and self.services.can_serve_caller()):
             try:
@@ -132,13 +132,13 @@ class Database:
         self.installation.migrate()
 
     def close_unused(self) -> None:
-        """Close what a burst of work has left open. Each pool keeps a connection, while the limit has room for it."""
+        """Close what a burst of work has left open. Each pool keeps one connection, up to IDLE_CONNECTIONS in all."""
         since = time.monotonic() - IDLE_TIME
         room = IDLE_CONNECTIONS - 3  # the listener's, the heartbeat's, and one for the services
         for pool in self._pools.pools():
             if pool is not self.services and pool is not self.renewals:
                 room -= min(room, 1, pool.trim(min(room, 1), since))
-        self.services.trim(1 + min(room, 1), since)  # with a second, a claim that meets the poll need not connect
+        self.services.trim(1 + min(room, 1), since)  # a second one serves a claim that overlaps with the poll
 
     def close(self) -> None:
         for pool in self._pools.pools():

@@ -125,7 +125,7 @@ class Dsn:
 
     @property
     def identity(self) -> str | Dsn:
-        """Two that have the same identity lead to the same database. This asks no function."""
+        """DSNs with the same identity lead to the same database. A dsn function is not called for this."""
         return self.text if self._function is None else self
 
     def __str__(self) -> str:

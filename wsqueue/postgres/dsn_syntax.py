@@ -104,7 +104,7 @@ def _keywords(text: str) -> _Pairs:
 
 
 def _check_typed_names(pairs: _Pairs, argument: str) -> None:
-    """What follows a password may be the rest of it, if its space or ampersand was not escaped."""
+    """Never quotes the name after a password: with a space or & unescaped, that is the rest of the password."""
     for (name, _), (previous, value) in zip(pairs, [("", ""), *pairs], strict=False):
         if previous.endswith("password") and not value.startswith("'") and not _known(name):
             raise ValueError(f"libpq does not know the parameter that follows {previous} in {argument}")

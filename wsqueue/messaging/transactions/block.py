@@ -56,7 +56,7 @@ def block(database: Database, orphans: Orphans, isolation: str | None) -> Iterat
 
 @contextmanager
 def savepoint(raw: Any) -> Iterator[None]:
-    """Undo the block's work, and no more, if it raises."""
+    """If the block raises, undo its work and leave the rest of the transaction intact."""
     execute_command(raw, "SAVEPOINT wsqueue")
     try:
         yield

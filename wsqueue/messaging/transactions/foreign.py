@@ -108,5 +108,5 @@ class ForeignTransaction:
                 manager.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
             finally:
                 self._orm.unwatch()
-                # Both lead back here. The cycle would leave the session and the messages to the garbage collector.
+                # Both refer back to this object, and the cycle would keep the session and the messages alive.
                 self._orm.on_late_begin = self.guard.new_tag = None

@@ -22,7 +22,7 @@ def scope_of(database: Database) -> Scope | None:
 
 
 def _same(one: Database, other: Database | None) -> bool:
-    """A DSN cannot tell, because of aliases and poolers. So the server is asked, once for each pair of brokers."""
+    """Whether both are in one database. Aliases and poolers hide that, so the server is asked, once for each pair."""
     if other is None:
         return False
     known = _compared.get(one) or _compared.setdefault(one, weakref.WeakKeyDictionary())
