@@ -95,6 +95,7 @@ def by_flask(dsn, ours):
 
 @contextmanager
 def by_django(dsn, ours):
+    import django
     from django.conf import settings
     from django.db import connection, transaction
 
@@ -103,6 +104,7 @@ def by_django(dsn, ours):
     where = psycopg2.extensions.parse_dsn(dsn)
     database = {"NAME": where.pop("dbname"), **{name.upper(): value for name, value in where.items()}}
     settings.configure(DATABASES={"default": {"ENGINE": "django.db.backends.postgresql", **database}})
+    django.setup()
     transaction.set_autocommit(False)
     send = partial(WSQueue().publish, "trade") if ours else lambda payload: _select(connection, _SEND, _text(payload))
     yield send, transaction.commit

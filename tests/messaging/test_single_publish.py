@@ -9,6 +9,7 @@ import psycopg2
 import pytest
 
 from tests.messaging.conftest import drain, payloads
+from tests.support.pgbouncer import PgBouncer
 from wsqueue import Broker, Message
 from wsqueue.messaging.publisher import PLAIN_INSERTS
 
@@ -21,7 +22,7 @@ AWKWARD = "it's 100% \\ $$ %s wsqueue. é"
 MESSAGES = [
     {"type": AWKWARD, "payload": {"text": AWKWARD}},
     {"type": "t", "payload": b""},
-    {"type": "t", "payload": "x" * 5000, "key": AWKWARD, "tenant": AWKWARD, "metadata": {"m": AWKWARD}},
+    {"type": "t", "payload": "é'\\%s" * 2000, "key": AWKWARD, "tenant": AWKWARD, "metadata": {"m": AWKWARD}},
     {"type": "t", "payload": None, "priority": Urgency.HIGH, "schema_version": 0},
     {"type": "t", "payload": bytes(range(256)), "dedupe_id": AWKWARD},
 ]
@@ -51,6 +52,25 @@ def test_an_applications_connection_stores_every_field(broker, theirs):
     ids = [broker.publish(**each, queue=AWKWARD, conn=theirs) for each in MESSAGES]
     theirs.commit()
     assert_stored(broker, AWKWARD, ids)
+
+
+def test_a_long_payload_survives_a_connection_in_another_encoding(broker, dsn):
+    with closing(psycopg2.connect(dsn, client_encoding="LATIN1")) as conn, conn:
+        broker.publish("t", "é" * 5000, conn=conn)
+    assert payloads(drain(broker)) == ["é" * 5000]
+
+
+@pytest.mark.parametrize("driver", [psycopg2, psycopg])
+def test_an_applications_connection_publishes_through_a_pooler_in_transaction_mode(broker, server, driver):
+    count = 2 * PLAIN_INSERTS
+    with PgBouncer(server, default_pool_size=1) as pooler, closing(driver.connect(pooler.dsn)) as conn:
+        for n in range(count):
+            broker.publish("t", n, conn=conn)
+            conn.commit()
+        cursor = conn.cursor()
+        cursor.execute("SELECT count(*) FROM pg_prepared_statements")
+        assert cursor.fetchone() == (0,)
+    assert payloads(drain(broker)) == list(range(count))
 
 
 def test_the_brokers_own_connection_and_a_stream_store_every_field(broker):

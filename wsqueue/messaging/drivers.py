@@ -8,7 +8,7 @@ from typing import Any
 import psycopg2.extensions
 
 from wsqueue.postgres import steps
-from wsqueue.postgres.connections import Params, Row
+from wsqueue.postgres.connections import Params, Row, quote_long_texts
 from wsqueue.postgres.supervised import SupervisedConnection, opening_cursor
 
 _IDLE = 0  # libpq's transaction status
@@ -54,7 +54,7 @@ def _inside(conn: Any) -> Any:
 
 
 def _django_connection(wrapper: Any) -> Any:
-    """Django checks a connection only as it makes one of its own cursors."""
+    """Check the connection's health, which Django does only as it makes one of its own cursors."""
     wrapper.close_if_health_check_failed()
     if wrapper.connection is not None and wrapper.connection.closed and wrapper.autocommit:  # so not in atomic()
         wrapper.close()
@@ -93,6 +93,12 @@ def text_of(statement: Any, cursor: Any) -> str:
     if hasattr(statement, "interpolations"):  # a template string, which psycopg takes from Python 3.14 on
         return " ? ".join(statement.strings)
     return statement if isinstance(statement, str) else ""  # the driver refuses anything else
+
+
+def for_long_texts(raw: Any, params: Params) -> Params:
+    """The values in the form that this connection sends most quickly, if some of them may be long."""
+    is_psycopg2 = isinstance(raw, psycopg2.extensions.connection)
+    return quote_long_texts(params) if is_psycopg2 and raw.encoding == "UTF8" else params
 
 
 def execute(raw: Any, sql: str, params: Params = None) -> Row | None:

@@ -17,13 +17,13 @@ from wsqueue.messaging.calls import Calls, Destination, Sql
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message, Publishable
 from wsqueue.messaging.middleware import MiddlewareChain
-from wsqueue.messaging.row import RecordList
+from wsqueue.messaging.row import PAYLOAD, RecordList
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
 from wsqueue.messaging.transactions.block import savepoint
 from wsqueue.messaging.transactions.joining import scope_of
 from wsqueue.messaging.transactions.orphans import Orphans
-from wsqueue.postgres.connections import TIMEOUT, Params, Row, SqlError, Statement
+from wsqueue.postgres.connections import LONG_TEXT, TIMEOUT, Params, Row, SqlError, Statement
 from wsqueue.postgres.database import Database
 
 CHUNK_MESSAGES = 2000
@@ -70,7 +70,8 @@ class Publisher:
             [row] = self._database.query(*self._calls.one(to, record, brief, name))
         else:
             insert = self._calls.plain_insert(to, record, brief, name) if self._is_new(raw) else None
-            row = self._run_on(raw, *insert or self._calls.one(to, record, brief, name))
+            sql, values = insert or self._calls.one(to, record, brief, name)
+            row = self._run_on(raw, sql, values, short=len(record[PAYLOAD]) <= LONG_TEXT)
         message_id: int | None = row[0]
         if self._events.subscribers:
             self._events.emit("message.published", **{to.kind: to.name}, count=int(message_id is not None))
@@ -126,8 +127,10 @@ class Publisher:
         self._publishes[raw] = count + 1
         return guard.guard_of(raw) is None  # a guard takes only SELECTs, and its connection lives long
 
-    def _run_on(self, raw: Any, sql: str, values: Params) -> Row:
+    def _run_on(self, raw: Any, sql: str, values: Params, *, short: bool = False) -> Row:
         self._database.prepare()
+        if not short:
+            values = drivers.for_long_texts(raw, values)
         try:
             return guard.execute(raw, self._database.sql(sql), values) or ()
         except Exception as error:

@@ -30,8 +30,12 @@ Row = tuple[Any, ...]
 TIMEOUT = 30.0
 #: The SQLSTATE of a write on a server that a failover has demoted. Only a new connection leads to the new primary.
 READ_ONLY = "25006"
+#: See :func:`quote_long_texts`.
+LONG_TEXT = 4096
 
 _LONGEST_STATEMENT = 2e6  # seconds: near the most that statement_timeout takes
+# The functions rely on a fresh snapshot after each lock, whatever the database's default is.
+_READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
 _SENDING = (extensions.POLL_WRITE,)
 _BUSY = (extensions.POLL_WRITE, extensions.POLL_READ)
 
@@ -70,12 +74,25 @@ def id_array(ids: Iterable[int] | None) -> str | None:
 
 def next_transaction(dsn: Dsn) -> str:
     """SQL by which a query commits its statements so far, and goes on in a new transaction."""
-    role = "" if dsn.role is None else f"; SET LOCAL role = {literal(dsn.role)}"
-    return f"BEGIN; COMMIT; SET TRANSACTION ISOLATION LEVEL READ COMMITTED{role}"  # a lone COMMIT would log a warning
+    return f"BEGIN; COMMIT; {_take_role(dsn)}{_READ_COMMITTED}"  # a lone COMMIT would log a warning
+
+
+def _take_role(dsn: Dsn, scope: str = "LOCAL") -> str:
+    """SQL that takes the DSN's role, if it has one."""
+    return "" if dsn.role is None else f"SET {scope} role = {literal(dsn.role)}; "
+
+
+def interrupt_until_ended(thread: threading.Thread, interrupt: Callable[[], None]) -> None:
+    """Wait up to a second for a thread that was told to end, and keep interrupting its waits for the database."""
+    for _ in range(20):  # a single interruption would miss a connection that is just being opened
+        interrupt()
+        thread.join(0.05)
+        if not thread.is_alive():
+            return
 
 
 class _LongText:
-    """A value in dollar quotes, which are several times quicker to write than escapes. The connection speaks UTF-8."""
+    """A value in dollar quotes, which are several times quicker to write than escapes."""
 
     def __init__(self, text: str):
         self._text = text
@@ -83,7 +100,7 @@ class _LongText:
     @classmethod
     def of(cls, text: str) -> _LongText | str:
         """The text as it is, if it is short or cannot be quoted in this way."""
-        return cls(text) if len(text) > 4096 and "$" not in text and "\0" not in text else text
+        return cls(text) if len(text) > LONG_TEXT and "$" not in text and "\0" not in text else text
 
     def __conform__(self, protocol: object) -> _LongText:
         return self
@@ -92,15 +109,18 @@ class _LongText:
         return b"$$%b$$" % self._text.encode()
 
 
+def quote_long_texts(params: Params) -> Params:
+    """The same values, in a form that a psycopg2 connection in UTF-8 sends more quickly."""
+    if isinstance(params, dict):
+        return {name: _LongText.of(each) if type(each) is str else each for name, each in params.items()}
+    return params and [_LongText.of(each) if type(each) is str else each for each in params]
+
+
 class Statement:
-    """SQL and its values. How they are quoted depends on the connection, so that is done again for a new one."""
+    """SQL and its values. Quoting depends on the connection, so the values are quoted again for a new one."""
 
     def __init__(self, sql: str, params: Params = None):
-        if isinstance(params, dict):
-            params = {name: _LongText.of(each) if type(each) is str else each for name, each in params.items()}
-        elif params:
-            params = [_LongText.of(each) if type(each) is str else each for each in params]
-        self._parts = sql, params
+        self._parts = sql, quote_long_texts(params)
         self._text = b""
         self._quoted_for: Any = None
 
@@ -117,7 +137,7 @@ class BaseConnection(ABC):
         self.dsn = dsn
         self.raw: Any = None  # psycopg2's connection, while there is one
         self._connector: Connector | None = None  # while one is being opened
-        self._role_sql = self._take_role().encode()
+        self._role_sql = _take_role(dsn)
         fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
@@ -149,14 +169,6 @@ class BaseConnection(ABC):
                 raw.fileno()  # raises if it was closed meanwhile, when the number may be another socket's
                 twin.shutdown(socket.SHUT_RDWR)
 
-    def cut_until_ended(self, user: threading.Thread) -> None:
-        """Wait up to a second for a thread that was told to end, and do not let it wait on this connection."""
-        for _ in range(20):  # one cut would miss a connection that is just being opened
-            self.cut()
-            user.join(0.05)
-            if not user.is_alive():
-                return
-
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
@@ -173,10 +185,6 @@ class BaseConnection(ABC):
         if isinstance(translated, DatabaseUnavailable):
             self.close()
         raise translated from None
-
-    def _take_role(self, scope: str = "LOCAL") -> str:
-        """SQL that takes the DSN's role, if it has one."""
-        return "" if self.dsn.role is None else f"SET {scope} role = {literal(self.dsn.role)}; "
 
     @contextmanager
     def _connecting(self) -> Iterator[Connector]:
@@ -196,6 +204,7 @@ class InternalConnection(BaseConnection):
     def __init__(self, dsn: Dsn, explain: Callable[[str, float], None] | None = None):
         super().__init__(dsn)
         self._explain = explain
+        self._opening = f"{_READ_COMMITTED}; {self._role_sql}".encode()
         self._cursor: Any = None  # of the statement under way
         self._state: int = extensions.POLL_OK  # what the driver last said about that statement
 
@@ -231,12 +240,10 @@ class InternalConnection(BaseConnection):
             if not self._usable():
                 self._connect(deadline)
             self._cursor = self.raw.cursor()
-            # The functions rely on a fresh snapshot after each lock, whatever the database's default is. And a server
-            # that waits for a lock does not notice that we have given up, so it gets the deadline too.
+            # A server that waits for a lock does not notice that we have given up, so it gets the deadline too.
             milliseconds = int(deadline.left(_LONGEST_STATEMENT) * 1000) + 1000
             self._cursor.execute(
-                b"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = %d; %b%b"
-                % (milliseconds, self._role_sql, statement.text(self._cursor))
+                b"%bSET LOCAL statement_timeout = %d; %b" % (self._opening, milliseconds, statement.text(self._cursor))
             )
             self._poll_while(_SENDING, self.raw.poll(), deadline)
         except BaseException as error:
@@ -263,7 +270,7 @@ class InternalConnection(BaseConnection):
         """Run one statement that no transaction may hold, such as ``CREATE INDEX CONCURRENTLY``."""
         if self.dsn.role is None:
             return self._run_alone(sql, deadline)
-        self._run_alone(self._take_role("SESSION"), deadline)
+        self._run_alone(_take_role(self.dsn, "SESSION"), deadline)
         try:
             return self._run_alone(sql, deadline)
         finally:
@@ -301,7 +308,7 @@ class InternalConnection(BaseConnection):
 
 
 class PinnedConnection(InternalConnection):
-    """A connection that does not reconnect, for work that rests on the connection: LISTEN, or a longer transaction."""
+    """A connection that does not reconnect, for LISTEN or a transaction of several round trips."""
 
     _opened = False
 

@@ -13,7 +13,7 @@ from wsqueue.core.deadline import Deadline
 from wsqueue.core.outage import Outage
 from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseError
-from wsqueue.postgres.connections import InternalConnection, PinnedConnection
+from wsqueue.postgres.connections import InternalConnection, PinnedConnection, interrupt_until_ended
 from wsqueue.postgres.dsn import Dsn
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class _ListenerThread:
     def end(self) -> None:
         self._ending.set()
         self._witness.cut()
-        self._connection.cut_until_ended(self._thread)
+        interrupt_until_ended(self._thread, self._connection.cut)
 
     def _work(self) -> None:
         outage, delay, retrial = Outage(self._warn), 0.0, FIRST_RETRIAL

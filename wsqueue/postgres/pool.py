@@ -13,14 +13,14 @@ from typing import Any, Generic, TypeVar
 from wsqueue.core import fork
 from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseUnavailable
-from wsqueue.postgres.connections import BaseConnection
+from wsqueue.postgres.connections import BaseConnection, interrupt_until_ended
 from wsqueue.postgres.connector import ServerRefused
 
 C = TypeVar("C", bound=BaseConnection)
 
-#: A pool that the server has refused a connection asks for one more this often.
+#: After the server has refused a new connection, a pool waits this long before it tries to open another.
 RETRY_INTERVAL = 1.0
-#: A pool that grows slowly stops holding threads back once none of its connections has come back for this long.
+#: A pool ignores its ``pace`` once a thread has waited this long and no connection has been returned meanwhile.
 STUCK_AFTER = 0.1
 #: The server counts a connection that we have closed until its process has ended, which takes at most about this long.
 _EXIT_TIME = 0.25
@@ -44,13 +44,13 @@ class _Loan(Generic[C]):
 
 
 class Pool(Generic[C]):
-    """Serves waiting threads in turn, so that busy ones cannot keep the connections among themselves.
+    """Serves waiting threads in turn, so that a few busy threads cannot starve the others.
 
     If the server refuses a further connection, threads wait for those that the pool has.
 
     :param size: the most connections, or None for no limit.
     :param pace: the seconds between two new connections, so that a burst of short statements shares a few.
-    :param essential: never give up the last connection for another pool.
+    :param essential: it keeps its last connection when another pool needs room on a full server.
     :param group: the pools to ask for room, when the server is full and this one has no connection at all.
     """
 
@@ -75,9 +75,9 @@ class Pool(Generic[C]):
         self._lock = threading.Lock()  # guards everything below
         self._idle: list[tuple[C, float]] = []  # all open, each with the time of its return, the latest last
         self._lent: dict[C, _Loan[C]] = {}  # with those that are being opened
-        self._waiters: deque[_Loan[C]] = deque()  # empty unless _idle is
+        self._waiters: deque[_Loan[C]] = deque()  # only while no connection is idle
         self._grow_at = self._returned_at = 0.0
-        self._refusal: str | None = None  # the server's, until it next accepts a connection
+        self._refusal: str | None = None  # why the server refused a connection, until it next accepts one
         self._owed_until = 0.0  # until then, a connection that comes back is closed to make room for another pool
 
     @property
@@ -161,7 +161,7 @@ class Pool(Generic[C]):
         return loan
 
     def _open(self, connection: C, loan: _Loan[C], deadline: Deadline) -> bool:
-        """Returns False if the server refuses, and the thread is back at the front of the line."""
+        """Returns False if the server refuses, and the thread is the first to wait for an existing connection."""
         while True:
             try:
                 connection.open(deadline)
@@ -213,7 +213,7 @@ class Pool(Generic[C]):
                 return
             self._serve()
         connection.close()
-        if broken and self._essential:  # those not used since may be dead too, and each would take a timeout to show it
+        if broken and self._essential:  # those idle since before may be dead too, and each would cost a timeout
             self.trim(keep=0, idle_since=loan.since)
 
     def _open_count(self) -> int:
@@ -227,7 +227,8 @@ class Pool(Generic[C]):
 
     def interrupt_until_ended(self, thread: threading.Thread) -> None:
         """Wait up to a second for a thread that was told to end, and do not let it wait for this pool or the server."""
-        for _ in range(20):  # one cut would miss a connection that is just being opened
+
+        def interrupt() -> None:
             with self._lock:
                 for connection, loan in self._lent.items():
                     if loan.thread is thread:
@@ -237,9 +238,8 @@ class Pool(Generic[C]):
                     if loan.thread is thread:
                         loan.interrupted = True
                         loan.served.set()
-            thread.join(0.05)
-            if not thread.is_alive():
-                return
+
+        interrupt_until_ended(thread, interrupt)
 
     def trim(self, keep: int, idle_since: float) -> int:
         """Close connections that have been idle since that time, until ``keep`` are left. Returns how many are."""
@@ -255,7 +255,8 @@ class Pool(Generic[C]):
     def give_up_one(self, *, lent: bool) -> bool:
         """Close an idle connection, or with ``lent`` the next to come back. Returns False if none can be spared."""
         with self._lock:
-            if self._open_count() <= (lent or self._essential) or not (lent or self._idle):
+            keep = 1 if lent or self._essential else 0
+            if self._open_count() <= keep or not (lent or self._idle):
                 return False
             now = time.monotonic()
             self._refusal, self._grow_at = "the server has no room for more", now + RETRY_INTERVAL

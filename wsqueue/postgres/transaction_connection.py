@@ -97,8 +97,8 @@ class TransactionConnection(BaseConnection):
         user, role, self.one_snapshot, settings = self._cursor.fetchone()
         self._cursor.execute("COMMIT")
         self.identity = user, self.dsn.role or role
-        self._begin = f"BEGIN; {self._take_role()}"
-        self._before_commit = f"{_BEFORE_COMMIT.format(role=literal(role))}; {self._take_role()}".rstrip("; ")
+        self._begin = f"BEGIN; {self._role_sql}"
+        self._before_commit = f"{_BEFORE_COMMIT.format(role=literal(role))}; {self._role_sql}".rstrip("; ")
         again = "".join(f"SELECT set_config({literal(name)}, {literal(value)}, false);" for name, value in settings)
         self._after_commit = _AFTER_COMMIT.format(settings=again)
 

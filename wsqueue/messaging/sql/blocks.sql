@@ -16,10 +16,13 @@
 CREATE OR REPLACE FUNCTION wsqueue.make_block(b wsqueue.batch) RETURNS wsqueue.block
 LANGUAGE plpgsql AS $$
 DECLARE
-    drawn bigint[] := coalesce(b.ids, ARRAY(SELECT nextval('wsqueue.message_seq') FROM generate_series(1, b.count)));
+    drawn bigint[] := b.ids;
     earliest timestamptz := clock_timestamp();
     latest timestamptz := earliest;
 BEGIN
+    IF drawn IS NULL THEN
+        drawn := ARRAY(SELECT nextval('wsqueue.message_seq') FROM generate_series(1, b.count));
+    END IF;
     IF b.times IS NOT NULL THEN
         SELECT min(moment), max(moment) INTO earliest, latest FROM unnest(b.times) moment;
     END IF;

@@ -219,25 +219,32 @@ DECLARE
     body text := payload::text;
     fault text;
 BEGIN
-    fault := CASE
-        WHEN (length(destination) BETWEEN 1 AND 128 AND destination !~ control) IS NOT TRUE
-            THEN noun || ' must have 1 to 128 printable characters'
-        WHEN (length(type) BETWEEN 1 AND 128 AND type !~ control) IS NOT TRUE
-            THEN 'type must have 1 to 128 printable characters'
-        WHEN length(key) NOT BETWEEN 1 AND 512 THEN 'key must have 1 to 512 characters'
-        WHEN length(dedupe_id) NOT BETWEEN 1 AND 512 THEN 'dedupe_id must have 1 to 512 characters'
-        WHEN length(tenant) NOT BETWEEN 1 AND 512 THEN 'tenant must have 1 to 512 characters'
-        WHEN length(name) NOT BETWEEN 1 AND 512 THEN 'name must have 1 to 512 characters'
-        WHEN dedupe_id IS NOT NULL AND dedupe_window IS NULL THEN 'dedupe_window must not be NULL'
-        WHEN priority IS NULL OR schema_version IS NULL THEN 'priority and schema_version must not be NULL'
-        WHEN jsonb_typeof(metadata) <> 'object' THEN 'metadata must be a JSON object'
-        WHEN delay > '1000000000 seconds' THEN 'delay must be at most 1,000,000,000 seconds'
-        WHEN body IS NULL THEN 'payload is NULL; the JSON null is written ''null'''
-        WHEN octet_length(body) > CASE WHEN pg_typeof(payload) = 'bytea'::regtype THEN 2 + 2 * 67108864 ELSE 67108864 END
-            THEN 'payload is larger than 64 MiB'
-    END;
-    IF fault IS NOT NULL THEN
-        RAISE 'cannot publish: %', fault USING ERRCODE = 'invalid_parameter_value';
+    -- A session plans each expression that it reaches, so a short one lets the usual message through.
+    IF (
+        length(destination) BETWEEN 1 AND 128 AND length(type) BETWEEN 1 AND 128 AND textcat(destination, type) !~ control
+        AND octet_length(body) <= 67108864 AND num_nulls(priority, schema_version) = 0
+        AND num_nonnulls(key, dedupe_id, tenant, name, metadata, delay) = 0
+    ) IS NOT TRUE THEN
+        fault := CASE
+            WHEN (length(destination) BETWEEN 1 AND 128 AND destination !~ control) IS NOT TRUE
+                THEN noun || ' must have 1 to 128 printable characters'
+            WHEN (length(type) BETWEEN 1 AND 128 AND type !~ control) IS NOT TRUE
+                THEN 'type must have 1 to 128 printable characters'
+            WHEN length(key) NOT BETWEEN 1 AND 512 THEN 'key must have 1 to 512 characters'
+            WHEN length(dedupe_id) NOT BETWEEN 1 AND 512 THEN 'dedupe_id must have 1 to 512 characters'
+            WHEN length(tenant) NOT BETWEEN 1 AND 512 THEN 'tenant must have 1 to 512 characters'
+            WHEN length(name) NOT BETWEEN 1 AND 512 THEN 'name must have 1 to 512 characters'
+            WHEN dedupe_id IS NOT NULL AND dedupe_window IS NULL THEN 'dedupe_window must not be NULL'
+            WHEN priority IS NULL OR schema_version IS NULL THEN 'priority and schema_version must not be NULL'
+            WHEN jsonb_typeof(metadata) <> 'object' THEN 'metadata must be a JSON object'
+            WHEN delay > '1000000000 seconds' THEN 'delay must be at most 1,000,000,000 seconds'
+            WHEN body IS NULL THEN 'payload is NULL; the JSON null is written ''null'''
+            WHEN octet_length(body) > CASE WHEN pg_typeof(payload) = 'bytea'::regtype THEN 2 + 2 * 67108864 ELSE 67108864 END
+                THEN 'payload is larger than 64 MiB'
+        END;
+        IF fault IS NOT NULL THEN
+            RAISE 'cannot publish: %', fault USING ERRCODE = 'invalid_parameter_value';
+        END IF;
     END IF;
     RETURN CASE pg_typeof(payload)
         WHEN 'bytea'::regtype THEN replace(encode(body::bytea, 'base64'), chr(10), '')

@@ -171,6 +171,7 @@ BEGIN
     END IF;
     b.count := 1;
     b.pack := false;
+    b.ids := ARRAY[wsqueue.draw_id()];
     b.payloads := payload;
     b.common := json_strip_nulls(json_build_object(
         'is_bytes', is_bytes, 'type', type, 'key', key, 'metadata', metadata, 'priority', priority,
