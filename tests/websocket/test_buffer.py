@@ -4,6 +4,7 @@ import queue
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -376,3 +377,16 @@ def test_a_waiting_source_gives_back_the_memory_that_it_read_a_large_message_int
     with serving([bytes(4 * MIB)]) as server, Watched(server.url, **options) as source:
         holds(source, 1)
         until(lambda: not drivers[0]._read_buffer.enlarged)
+
+
+def test_a_connection_that_has_ended_keeps_no_read_buffer(net):
+    maps = []
+
+    def on_connect(ws):
+        maps.append((ws, weakref.ref(ws._driver._read_buffer.data)))
+
+    with net.scripted(lambda peer: peer.upgrade(then=frame("a"))) as server:
+        source = net.source(server.url, on_connect=on_connect, max_retries=0).start()
+        with pytest.raises(RetriesExhausted):
+            source.wait(PATIENCE)
+    assert [memory() for _, memory in maps] == [None]

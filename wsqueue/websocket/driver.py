@@ -314,5 +314,5 @@ class ProtocolDriver:
                 if self.writer.flush():
                     stalled = Deadline(CLOSE_TIMEOUT)
         self.writer.abort()
-        self._read_buffer.discard()
+        self._read_buffer.release()
         self.io_thread = None  # from now on send() raises in every thread

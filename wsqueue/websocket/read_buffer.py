@@ -17,8 +17,12 @@ class ReadBuffer:
     """``data[start:end]`` has been read and not parsed. ``view`` is the same memory, for slices without a copy."""
 
     def __init__(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        """Drop the unparsed bytes and the memory, without waiting for the garbage collector."""
         self.start = self.end = 0
-        self.data = mmap.mmap(-1, _USUAL_SIZE, access=_ACCESS)
+        self.data: mmap.mmap | bytes = b""
         self.view = memoryview(self.data)
         self._copy: bytes | None = None
 
@@ -37,8 +41,8 @@ class ReadBuffer:
     def space(self, size: int) -> memoryview:
         """That many bytes from ``end`` on. This may move the unparsed bytes, and so invalidates earlier views."""
         unparsed, self._copy = self.end - self.start, None
-        if unparsed + size > len(self.data):
-            self._replace(1 << (unparsed + size).bit_length())
+        if unparsed + size >= len(self.data):
+            self._replace(max(_USUAL_SIZE, 1 << (unparsed + size).bit_length()))
         elif self.start:
             self.view[:unparsed] = self.view[self.start : self.end]
             self.start, self.end = 0, unparsed
@@ -48,11 +52,6 @@ class ReadBuffer:
         """Give back the memory that a large message took, unless it is still in use."""
         if self.enlarged and self.end - self.start <= _USUAL_SIZE:
             self._replace(_USUAL_SIZE)
-
-    def discard(self) -> None:
-        """Drop the unparsed bytes, and give back all memory that was used."""
-        self.start = self.end
-        self._replace(_USUAL_SIZE)
 
     def _replace(self, size: int) -> None:
         unparsed = self.view[self.start : self.end]

@@ -43,7 +43,8 @@ class Transport:
         self.waker = waker
         self.stopping = stopping
         self._open = False
-        self._failure: OSError | None = None  # met after some bytes were read, and raised by the next read
+        # An error that came after some bytes, for the next read to raise. An exception would keep the buffer alive.
+        self._failure: str | None = None
         fork.register(self._after_fork)
 
     def _after_fork(self) -> None:
@@ -130,7 +131,7 @@ class Transport:
     def read_into(self, space: memoryview) -> int:
         """Read what has arrived, which may be nothing. Raises an OSError at the end of the stream."""
         if self._failure is not None:
-            raise self._failure
+            raise ConnectionError(self._failure)
         total = 0
         try:
             while total < len(space):
@@ -144,7 +145,7 @@ class Transport:
         except OSError as error:
             if not total:
                 raise
-            self._failure = error
+            self._failure = str(error)
         return total
 
     def write(self, data: bytes | bytearray) -> int:
