@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psycopg2
 
-from wsqueue.core import fork, selector
+from wsqueue.core import selector
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import DatabaseError
 from wsqueue.postgres.connections import BaseConnection, literal, translate
@@ -16,12 +16,10 @@ from wsqueue.postgres.supervised import SupervisedConnection
 
 #: Whether the server can only read, as after a failover. A user's SET TRANSACTION READ ONLY does not change this.
 SERVER_READ_ONLY = "pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool"
-#: Whether the whole transaction reads from one snapshot: it is repeatable read or serializable.
-ONE_SNAPSHOT = "current_setting('transaction_isolation') NOT LIKE 'read %'"
 
 # What the driver and a pooler have set on a new connection. RESET ALL would undo that too.
-_INITIAL_STATE = f"""
-SELECT session_user::text, current_setting('role'), {ONE_SNAPSHOT}, ARRAY(
+_INITIAL_STATE = """
+SELECT session_user::text, current_setting('role'), current_setting('transaction_isolation') NOT LIKE 'read %', ARRAY(
     SELECT ARRAY[name, current_setting(name)] FROM pg_settings WHERE source = 'session' AND name !~ '^transaction_'
 )
 """
@@ -30,10 +28,11 @@ SELECT session_user::text, current_setting('role'), {ONE_SNAPSHOT}, ARRAY(
 # cannot give the server's connection to someone else first. The part that could fail comes before the COMMIT, and after
 # the deferred triggers, which must run with the user's role and temporary tables.
 _BEFORE_COMMIT = (
-    "SET CONSTRAINTS ALL IMMEDIATE; CLOSE ALL; DISCARD TEMP; DISCARD SEQUENCES; DEALLOCATE ALL; UNLISTEN *;"
+    "SET CONSTRAINTS ALL IMMEDIATE; CLOSE ALL; DISCARD TEMP; DEALLOCATE ALL; UNLISTEN *;"
     " RESET SESSION AUTHORIZATION; SET role = {role}"
 )
-_AFTER_COMMIT = "RESET ALL; {settings} SELECT pg_advisory_unlock_all()"
+# The SELECT is not last, or the driver would spend time on describing its result.
+_AFTER_COMMIT = "RESET ALL; {settings} SELECT pg_advisory_unlock_all(); DISCARD SEQUENCES"
 _ROLLBACK = "ROLLBACK; DISCARD SEQUENCES; DEALLOCATE ALL; SELECT pg_advisory_unlock_all()"  # it undoes the rest
 
 # A connection is taken to be alive for this many seconds after its last commit: without a look at its socket, and if
@@ -66,7 +65,6 @@ class TransactionConnection(BaseConnection):
         It does not wait on a connection that may be dead, which can be replaced only before the user has it. Nor does
         it wait if ``sql`` takes the snapshot of the whole transaction.
         """
-        fork.notice()
         if self.raw is not None:
             if may_defer and not self.one_snapshot and self._seems_alive():
                 self.raw.opening = self._begin + sql

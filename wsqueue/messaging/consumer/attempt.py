@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Sequence
@@ -21,7 +20,7 @@ from wsqueue.postgres.connections import Row, id_array, literal
 from wsqueue.postgres.database import Database
 
 _id_of = itemgetter(ID)
-_queue_literal = functools.lru_cache(maxsize=256)(literal)
+_NEVER = Deadline(None)
 
 
 class Progress:
@@ -66,7 +65,7 @@ class Attempt:
         opening = f"SELECT pg_advisory_xact_lock_shared({self._new_tag()})"
         asked, self.excused = time.monotonic(), math.inf
         try:
-            connection = self.database.transactions.acquire(Deadline(None))
+            connection = self.database.transactions.acquire(_NEVER)
         finally:
             self.excused = time.monotonic() - asked
         self.transaction = PooledTransaction(self.database, connection, opening)
@@ -109,15 +108,16 @@ class Attempt:
 
     def _acknowledgement(self, guard: Guard) -> str:
         """The SELECT that removes the messages, as the transaction's last statement."""
-        claims, progress = self._claims, self._progress
-        me = f"{claims.lease.id}, {_queue_literal(claims.queue)}"
+        claims, progress, me = self._claims, self._progress, self._claims.consumer_sql
+        if len(self.rows) == 1 and not (
+            self._claim.entries or progress.done or progress.committed or claims.keep or guard.one_snapshot
+        ):
+            return f"{claims.ack_sql}'{self.rows[0][ID]}')"
         handled = f"'{id_array(map(_id_of, self.rows))}'"
         before = f"'{id_array(map(_id_of, progress.done))}', {self._locate(progress.committed)}"
         kept = self._kept() if claims.keep else "NULL"
         if not guard.one_snapshot:
-            return self.database.sql(
-                f"SELECT wsqueue.ack_in_transaction({me}, {handled}, {before}, {self._packed()}, {kept})"
-            )
+            return f"{claims.ack_sql}{handled}, {before}, {self._packed()}, {kept})"
         claims.takes_entries = False
         [(places,)] = self.database.query(f"SELECT wsqueue.locate_for_ack({me}, {handled}, {before}, {kept})")
         return self.database.sql(

@@ -7,33 +7,22 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from wsqueue.messaging import codec
 from wsqueue.messaging.consumer.fetch import ClaimAnswer, read_claim
 from wsqueue.messaging.consumer.history import kept_argument
-from wsqueue.messaging.consumer.lease import REGISTER, Lease
+from wsqueue.messaging.consumer.lease import Lease
 from wsqueue.messaging.consumer.prefetch import NOTHING, TICK, Demand
 from wsqueue.messaging.consumer.reports import OpenClaim, Unsent
 from wsqueue.messaging.consumer.settings import ConsumerSettings
-from wsqueue.postgres.connections import TIMEOUT, Params, Row, id_array, next_transaction
+from wsqueue.postgres.connections import TIMEOUT, Params, Row, id_array, literal, next_transaction
 from wsqueue.postgres.database import Database
 
 #: A consumer fetches ahead only while its payloads come to less than this.
 MAX_BYTES = 32 * 2**20
 
 Phase = Literal["running", "stopping", "leaving"]
-
-_ACK_AND_CLAIM = """wsqueue.ack_and_claim(
-    %(me)s, %(queue)s, %(turn)s, %(stored_turn)s, %(phase)s, %(quick)s, %(keep)s, %(done)s, %(committed)s,
-    %(failures)s, %(settled)s, %(kept)s, %(demand)s, %(lookahead)s, %(suspects)s, %(multiple_of)s
-)"""
-_CLAIM = f"SELECT set_config('wsqueue_claim.answer', {_ACK_AND_CLAIM}::text, false)"
-# If another consumer is in the way, nothing is claimed, and the registration has to be made by itself.
-_REGISTER_AND_CLAIM = f"""SELECT set_config('wsqueue_claim.answer', CASE
-    WHEN registered AND NOT peers_lapsed THEN {_ACK_AND_CLAIM}::text ELSE '(unregistered,,,,)'
-END, false) FROM {REGISTER}"""
-_READ = "SELECT * FROM wsqueue.read_claim(%(queue)s)"
 
 
 class ClaimResult(NamedTuple):
@@ -50,6 +39,9 @@ class Claims:
         self.lease = lease
         self.queue = settings.queue
         self.keep = settings.keep
+        #: The consumer and its queue as SQL arguments, and the start of the call that ends a handler's transaction.
+        self.consumer_sql = f"{lease.id}, {literal(self.queue)}"
+        self.ack_sql = database.sql("SELECT wsqueue.ack_in_transaction(") + f"{self.consumer_sql}, "
         #: The tenants that have just been throttled, each with a time until which none of its messages starts.
         self.resting: dict[str, float] = {}
         #: How many messages have no outcome that has been collected.
@@ -65,6 +57,7 @@ class Claims:
         self.takes_entries = True
         self._database = database
         self._settings = settings
+        self._read_sql = f"{next_transaction(database.dsn)}; SELECT * FROM wsqueue.read_claim({literal(self.queue)})"
         self._turns = itertools.count(1)
         self._stored_turn = 0
         self._open: list[OpenClaim] = []  # the oldest first
@@ -104,40 +97,15 @@ class Claims:
         while self.abandoned_tags:
             self._query("SELECT wsqueue.end_transactions(%(tag)s, %(tag)s)", {"tag": self.abandoned_tags[0]})
             self.abandoned_tags.popleft()
-        unsent = self._unsent
-        keep = () if phase == "leaving" else itertools.chain.from_iterable(claim.row_ids() for claim in self._open)
-        free_bytes = MAX_BYTES - sum(claim.size for claim in self._open)
-        block_limit = demand.block_limit if self.takes_entries else 0
-        tenant_cap = self._settings.tenant_concurrency or ""
-        limits = demand.want, demand.idle, block_limit, demand.room, free_bytes, tenant_cap, demand.strict_priority
-        arguments = {
-            "me": self.lease.id,
-            "queue": self.queue,
-            "turn": next(self._turns),
-            "stored_turn": self._stored_turn,
-            "phase": phase,
-            "quick": demand.quick and not (self._open and time.monotonic() > self._open[0].claimed_at + 2 * TICK),
-            "keep": id_array(keep),
-            "done": id_array(unsent.done),
-            "committed": id_array(unsent.committed),
-            "failures": codec.dumps_plain([each._asdict() for each in unsent.failures]) if unsent.failures else None,
-            "settled": codec.dumps_plain(unsent.settled) if unsent.settled else None,
-            "kept": kept_argument(self.keep, unsent.results),
-            "demand": f"({','.join(map(str, limits))})",
-            "multiple_of": demand.multiple_of,
-            "lookahead": self._settings.poll_interval,
-            "suspects": self.lease.suspects(),
-        }
+        call, values = self._statement(demand, phase)
         if phase == "leaving":  # which claims nothing
-            [row] = self._query(f"SELECT * FROM {_ACK_AND_CLAIM}", arguments, timeout, sent)
+            [row] = self._query(f"SELECT * FROM {call}", values, timeout, sent)
             answer, claim = ClaimAnswer(*row), None
         elif self.lease.registered:
-            answer, claim = self._call(_CLAIM, arguments, timeout, sent)
+            sql = f"SELECT set_config('wsqueue_claim.answer', {call}::text, false); {self._read_sql}"
+            answer, claim = read_claim(self._query(sql, values, timeout, sent))
         else:
-            answer, claim = self._register_and_claim(arguments, timeout)
-            if answer.status == "unregistered":
-                self.lease.register(long_lived=False)
-                return ClaimResult(None, "again", 0, None)
+            answer, claim = self._register_and_claim(call, values, timeout)
         if answer.status == "lost":
             self.lease.mark_lost()
             return ClaimResult(None, "lost", 0, None)
@@ -148,19 +116,41 @@ class Claims:
         self.out_of_sync = bool(answer.taken) and claim is None
         return ClaimResult(claim, answer.status, answer.crashes or 0, answer.next_due)
 
-    def _register_and_claim(self, arguments: dict[str, Any], timeout: float) -> tuple[ClaimAnswer, OpenClaim | None]:
-        lease, began = self.lease, time.monotonic()
-        meanwhile = None if self._database.services.empty else lease.start_renewing  # connecting may take long
-        answer, claim = self._call(_REGISTER_AND_CLAIM, arguments | lease.registration(), timeout, meanwhile)
-        if answer.status != "unregistered":
-            lease.confirm(began)
-        return answer, claim
+    def _statement(self, demand: Demand, phase: Phase) -> tuple[str, Params]:
+        """The call of the SQL function, and its texts. Numbers are written into it, which is much quicker."""
+        unsent, settings = self._unsent, self._settings
+        keep = () if phase == "leaving" else itertools.chain.from_iterable(claim.row_ids() for claim in self._open)
+        quick = demand.quick and not (self._open and time.monotonic() > self._open[0].claimed_at + 2 * TICK)
+        free_bytes = MAX_BYTES - sum(claim.size for claim in self._open)
+        limits = (
+            f"({demand.want},{demand.idle},{demand.block_limit if self.takes_entries else 0},{demand.room},"
+            f"{free_bytes},{settings.tenant_concurrency or ''},{demand.strict_priority})"
+        )
+        call = (
+            f"wsqueue.ack_and_claim({self.consumer_sql}, '{next(self._turns)}', '{self._stored_turn}', '{phase}',"
+            f" {quick}, '{id_array(keep)}', '{id_array(unsent.done)}', '{id_array(unsent.committed)}', %s, %s, %s,"
+            f" '{limits}', '{settings.poll_interval}', %s, {demand.multiple_of})"
+        )
+        return call, (
+            codec.dumps_plain([each._asdict() for each in unsent.failures]) if unsent.failures else None,
+            codec.dumps_plain(unsent.settled) if unsent.settled else None,
+            kept_argument(self.keep, unsent.results),
+            self.lease.suspects(),
+        )
 
-    def _call(
-        self, claiming: str, arguments: Params, timeout: float, sent: Callable[[], None] | None
-    ) -> tuple[ClaimAnswer, OpenClaim | None]:
-        sql = f"{claiming}; {next_transaction(self._database.dsn)}; {_READ}"
-        return read_claim(self._query(sql, arguments, timeout, sent))
+    def _register_and_claim(self, call: str, values: Params, timeout: float) -> tuple[ClaimAnswer, OpenClaim | None]:
+        """If another consumer is in the way, this claims nothing and registers in the usual way."""
+        lease, began = self.lease, time.monotonic()
+        sql = f"""SELECT set_config('wsqueue_claim.answer', CASE
+            WHEN registered AND NOT peers_lapsed THEN {call}::text ELSE '(unregistered,,,,)'
+        END, false) FROM {lease.registration()}; {self._read_sql}"""
+        meanwhile = None if self._database.services.empty else lease.start_renewing  # connecting may take long
+        answer, claim = read_claim(self._query(sql, values, timeout, meanwhile))
+        if answer.status == "unregistered":
+            lease.register(long_lived=False)
+            return ClaimAnswer("again", None, None, None, 0), None
+        lease.confirm(began)
+        return answer, claim
 
     def clear_blame(self) -> None:
         """After an eviction that this process has survived, take back the crash that it counted for each message."""

@@ -12,16 +12,12 @@ from collections.abc import Callable, Mapping
 from wsqueue.errors import OrderConflict
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.postgres import heartbeat
+from wsqueue.postgres.connections import literal
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.heartbeat import BEAT_TIMEOUT, FailureDetector, Renewal, RenewalRequest
 
 _TAGS = 2**20  # for each consumer
 _WATCH_INTERVAL = 0.25
-
-#: The call that inserts a consumer's row. :meth:`Lease.registration` has its values.
-REGISTER = """wsqueue.register_consumer(
-    %(me)s, %(queue)s, %(name)s, %(concurrency)s, %(ordered)s, %(skip_dead)s, %(max_crashes)s, %(lease)s, %(presence)s
-)"""
 
 
 def evict_lapsed(database: Database, queue: str, me: int = 0) -> None:
@@ -88,14 +84,18 @@ class Lease:
     def _insert_row(self) -> tuple[float, bool, bool]:
         sent = time.monotonic()
         [(registered, peers_lapsed)] = self._database.query(
-            f"SELECT * FROM {REGISTER}", self.registration(), via=self._database.services
+            f"SELECT * FROM {self.registration()}", via=self._database.services
         )
         return sent, registered, peers_lapsed
 
-    def registration(self) -> dict[str, object]:
-        names = ("queue", "concurrency", "ordered", "skip_dead", "max_crashes", "lease")
-        own = {"me": self.id, "name": heartbeat.holder_name(), "presence": self._database.listener.presence}
-        return own | {name: getattr(self._settings, name) for name in names}
+    def registration(self) -> str:
+        """The call of the SQL function that inserts the consumer's row."""
+        s, presence = self._settings, self._database.listener.presence
+        return (
+            f"wsqueue.register_consumer({self.id}, {literal(s.queue)}, {literal(heartbeat.holder_name())},"
+            f" {s.concurrency}, {'NULL' if s.ordered is None else s.ordered}, {s.skip_dead}, {s.max_crashes},"
+            f" '{s.lease}', {presence or 'NULL'})"
+        )
 
     @property
     def registered(self) -> bool:

@@ -59,9 +59,10 @@ BEGIN
 END
 $$;
 
--- Ends the consumer's claim on all but the rows in `keep`, and returns its row as it should be now.
+-- Ends the consumer's claim on all but the rows in `keep`, and returns its row as it should be now. The rows
+-- in `done` are yet to be deleted, and handlers have deleted those in `committed`.
 CREATE OR REPLACE FUNCTION wsqueue.acknowledge(
-    c wsqueue.consumer, keep bigint[], done bigint[], failures json, settled json, keeping jsonb
+    c wsqueue.consumer, keep bigint[], done bigint[], committed bigint[], failures json, settled json, keeping jsonb
 ) RETURNS wsqueue.consumer LANGUAGE plpgsql AS $$
 DECLARE
     had integer;
@@ -81,14 +82,21 @@ BEGIN
     END IF;
 
     had := cardinality(c.ids);
+    IF had = 1 AND c.ids = done || committed AND c.keys[1] IS NULL AND freed_in_entries IS NULL THEN  -- a quiet queue
+        c.handled := c.handled + 1;
+        c.ids := '{}';
+        c.keys := '{}';
+        had := wsqueue.finish_rows(c.queue, done, keeping);
+        RETURN c;
+    END IF;
     SELECT coalesce(array_agg(id) FILTER (WHERE kept), '{}'), coalesce(array_agg(key) FILTER (WHERE kept), '{}'),
-           array_agg(id) FILTER (WHERE NOT kept AND id NOT IN (SELECT unnest(done))),
+           array_agg(id) FILTER (WHERE NOT kept AND id NOT IN (SELECT unnest(done || committed))),
            array_agg(key) FILTER (WHERE NOT kept AND key IS NOT NULL) || freed_in_entries
     INTO c.ids, c.keys, unfinished, freed
     FROM (SELECT id, key, id IN (SELECT unnest(keep)) AS kept FROM unnest(c.ids, c.keys) held (id, key) OFFSET 0) held;
 
     IF had > cardinality(c.ids) + coalesce(cardinality(unfinished), 0) THEN
-        PERFORM wsqueue.finish_rows(c.queue, done, keeping);
+        PERFORM wsqueue.finish_rows(c.queue, done, keeping) WHERE done <> '{}';
         c.handled := c.handled + had - cardinality(c.ids) - coalesce(cardinality(unfinished), 0);
     END IF;
     IF failures IS NOT NULL THEN

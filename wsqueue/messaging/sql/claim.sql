@@ -107,7 +107,7 @@ BEGIN
 
     changed := cardinality(c.ids) > cardinality(keep) OR settled IS NOT NULL;
     IF changed THEN
-        c := wsqueue.acknowledge(c, keep, done || committed, failures, settled, kept);
+        c := wsqueue.acknowledge(c, keep, done, committed, failures, settled, kept);
     END IF;
     IF phase = 'leaving' THEN
         PERFORM wsqueue.deregister(c);

@@ -14,13 +14,13 @@ BEGIN
         INSERT INTO wsqueue.queue VALUES (of_queue) RETURNING * INTO known;
     END IF;
     SELECT bool_or(c.ordered <> ordered) IS NOT TRUE, bool_or(wsqueue.lapsed(c.beat, c.lease, c.presence)) IS TRUE
-    INTO registered, peers_lapsed FROM wsqueue.consumers(of_queue) c;
+    INTO registered, peers_lapsed FROM wsqueue.consumer c WHERE c.queue = of_queue AND c.generation >= known.generation;
     IF NOT registered THEN
         RETURN;
     END IF;
-    UPDATE wsqueue.queue q SET ordered = ordered WHERE q.name = of_queue AND q.ordered <> ordered;
-    IF FOUND THEN  -- an ordered queue has nothing parked
-        PERFORM wsqueue.make_ready(of_queue, ARRAY(
+    IF known.ordered <> ordered THEN
+        UPDATE wsqueue.queue q SET ordered = ordered WHERE q.name = of_queue;
+        PERFORM wsqueue.make_ready(of_queue, ARRAY(  -- an ordered queue has nothing parked
             SELECT id FROM wsqueue.message WHERE queue = of_queue AND state = 'parked' AND due IS NOT NULL
         ));
     END IF;

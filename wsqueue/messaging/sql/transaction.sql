@@ -90,6 +90,17 @@ BEGIN
 END
 $$;
 
+-- The same for the usual case of one row and nothing else, written out because it takes a third less time.
+CREATE OR REPLACE FUNCTION wsqueue.ack_in_transaction(me bigint, of_queue text, handled bigint) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    held boolean;
+BEGIN
+    DELETE FROM wsqueue.message WHERE id = handled AND queue = of_queue;
+    held := wsqueue.require_claim(me, of_queue, handled, FOUND);
+END
+$$;
+
 -- Under repeatable read and serializable, the next two functions take the place of ack_in_transaction, which would
 -- cause serialization failures: the consumer's claim loop deletes the `earlier` rows at the same time, and a search of
 -- the index conflicts with every serializable transaction that publishes.

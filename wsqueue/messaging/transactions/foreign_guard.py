@@ -14,7 +14,7 @@ from wsqueue.messaging.transactions.guard import Guard, TransactionEnded, untrac
 from wsqueue.messaging.transactions.session import ALWAYS_RESTORED, SessionChanges
 from wsqueue.messaging.transactions.statements import Traits
 from wsqueue.postgres.database import Database
-from wsqueue.postgres.transaction_connection import ONE_SNAPSHOT, SERVER_READ_ONLY
+from wsqueue.postgres.transaction_connection import SERVER_READ_ONLY
 
 # psycopg2's commit() is in C, and cannot be replaced. So the server refuses it: PostgreSQL runs a cursor WITH HOLD at
 # COMMIT, and this one then fails. An open cursor pins a snapshot, so it is declared only before the first write,
@@ -24,10 +24,9 @@ _ARM = f"DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT current_set
 _IS_ARMED = "SELECT EXISTS (SELECT FROM pg_cursors WHERE name = 'wsqueue_guard')"
 _DISARM = "CLOSE wsqueue_guard"
 
-_STARTED_AT = "timestamptz_send(now())"  # tells one transaction from the next, whatever the time zone
-_OPEN = (
-    f"SELECT {SERVER_READ_ONLY}, {ONE_SNAPSHOT}, current_setting('transaction_read_only')::bool, {_STARTED_AT},"
-    + "".join(f" current_setting('{name}')," for name in ALWAYS_RESTORED)
+_STARTED_AT = "extract(epoch FROM now())::text"  # tells one transaction from the next, whatever the session's settings
+_INITIAL_STATE = ", ".join(
+    f"current_setting('{name}')" for name in ("transaction_isolation", "transaction_read_only", *ALWAYS_RESTORED)
 )
 # The name of a table cannot even be looked up without the privilege to use its schema.
 _MAY_ACKNOWLEDGE = """CASE WHEN has_schema_privilege((parse_ident('wsqueue.message'))[1], 'USAGE')
@@ -83,13 +82,15 @@ class ForeignGuard(Guard):
             raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
         fresh = drivers.is_idle(raw)  # else the application has run SQL, perhaps SET LOCAL ROLE
         arm = self._needs_arming and (arm or self._handed_over)
-        privileged = "true" if fresh else self._database.sql(_MAY_ACKNOWLEDGE)
-        sql = f"{_ARM + '; ' if arm else ''}{_OPEN} {privileged}, pg_advisory_xact_lock_shared({tag})"
-        row = drivers.execute(raw, sql) or ()
-        self.server_read_only, self.one_snapshot, self._may_be_read_only, self._started_at, *initial, privileged, _ = (
-            row
-        )
-        self.identity = initial[0], initial[1] if privileged else None
+        privileged = "'true'" if fresh else f"({self._database.sql(_MAY_ACKNOWLEDGE)})::text"
+        # One array, because a driver takes longer to describe a column than to read it.
+        sql = f"SELECT ARRAY[{_STARTED_AT}, {_INITIAL_STATE}, {privileged}, pg_advisory_xact_lock_shared({tag})::text]"
+        [state] = drivers.execute(raw, f"{_ARM}; {sql}" if arm else sql) or ()
+        self._started_at, isolation, read_only, *initial, privileged, _ = state
+        self.one_snapshot, self._may_be_read_only = not isolation.startswith("read "), read_only == "on"
+        if self._may_be_read_only:
+            [self.server_read_only] = drivers.execute(raw, f"SELECT {SERVER_READ_ONLY}") or ()
+        self.identity = initial[0], initial[1] if privileged == "true" else None
         self._role_may_differ |= not fresh or self._handed_over
         self._changes = SessionChanges(raw, tag, initial if fresh else None)
         self._armed, self.failed_to_open = arm, False
@@ -128,13 +129,11 @@ class ForeignGuard(Guard):
         # Deferred constraints are checked first, under the handler's own role and settings.
         closing = [*[_DISARM] * self._is_armed(), "SET CONSTRAINTS ALL IMMEDIATE", *self._changes.undo()]
         acknowledging = not self.has_only_read()
-        last = f"SELECT {_STARTED_AT}"
-        if acknowledging:
-            last = f"{last} FROM ({acknowledge(self)} OFFSET 0) acknowledged"
-            if self._role_may_differ:
-                last = self._with_own_role(last)
+        last = f"{acknowledge(self) if acknowledging else 'SELECT NULL'}, {_STARTED_AT}"
+        if acknowledging and self._role_may_differ:
+            last = self._with_own_role(last)
         try:
-            started_at, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
+            _, started_at, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
         except Exception as error:
             if drivers.sqlstate(error) != "34000":  # the guard's cursor has gone
                 raise

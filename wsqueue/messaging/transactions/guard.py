@@ -62,7 +62,7 @@ class Guard:
 
     def detach(self) -> None:
         """Stop watching the driver's connection."""
-        if self.attached:
+        if _guards.get(id(self.raw)) is self:
             del _guards[id(self.raw)]
 
     def release(self) -> None:

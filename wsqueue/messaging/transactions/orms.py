@@ -110,22 +110,15 @@ class SqlAlchemyConnection(Orm):
 
 
 class SqlAlchemySession(SqlAlchemyConnection):
-    _listening = False
-
     def watch(self) -> None:
-        from sqlalchemy import event
-
         session = self._conn
         self._root = session.get_transaction() or session.begin()
         self._guard.forbid(session, ("commit", "rollback", "close", "reset", "invalidate"))
-        event.listen(session, "after_begin", self._on_begin)
-        self._listening = True
+        _listen_to_sessions()
+        _sessions[id(session)] = self
 
     def unwatch(self) -> None:
-        from sqlalchemy import event
-
-        if self._listening:
-            event.remove(self._conn, "after_begin", self._on_begin)
+        _sessions.pop(id(self._conn), None)
 
     def connect(self) -> None:
         connection = self._conn.connection()
@@ -141,7 +134,7 @@ class SqlAlchemySession(SqlAlchemyConnection):
 
         return isinstance(error, exc.TimeoutError) or (isinstance(error, exc.DBAPIError) and error.statement is None)
 
-    def _on_begin(self, session: Any, transaction: Any, connection: Any) -> None:
+    def on_begin(self, session: Any, transaction: Any, connection: Any) -> None:
         if transaction.nested:
             return
         if transaction is not self._root:
@@ -152,6 +145,22 @@ class SqlAlchemySession(SqlAlchemyConnection):
             if self.on_late_begin is not None:
                 self.on_late_begin()
                 self._guard.release()
+
+
+_sessions: dict[int, SqlAlchemySession] = {}  # those of running handlers, by id; changed in single dict operations
+
+
+@functools.cache
+def _listen_to_sessions() -> None:
+    """One listener for all sessions, because adding and removing one for each takes longer than an INSERT."""
+    from sqlalchemy import event, orm
+
+    event.listen(orm.Session, "after_begin", _after_begin)
+
+
+def _after_begin(session: Any, transaction: Any, connection: Any) -> None:
+    if (watched := _sessions.get(id(session))) is not None:
+        watched.on_begin(session, transaction, connection)
 
 
 def adapter(conn: Any, guard: ForeignGuard) -> Orm:

@@ -20,6 +20,9 @@ from wsqueue.postgres.database import Database
 from wsqueue.postgres.supervised import opening_cursor
 from wsqueue.postgres.transaction_connection import TransactionConnection
 
+_IDLE = extensions.TRANSACTION_STATUS_IDLE
+_CURSOR = watched(opening_cursor(extensions.cursor))
+
 
 class GuardedConnection:
     """A psycopg2 connection that cannot end its transaction, and that is dead with its cursors once that has ended."""
@@ -62,7 +65,8 @@ class PooledGuard(Guard):
         raw.supervisor = self
 
     def check(self) -> None:
-        if self.raw.opening is None or self.ended is not None:
+        raw = self.raw
+        if self.ended is not None or (raw.opening is None and raw.get_transaction_status() == _IDLE):
             super().check()
 
     def live(self) -> Any:
@@ -71,7 +75,7 @@ class PooledGuard(Guard):
         return self.raw
 
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
-        kind = watched(opening_cursor(cursor_factory or extensions.cursor))
+        kind = _CURSOR if cursor_factory is None else watched(opening_cursor(cursor_factory))
         cursor = extensions.connection.cursor(self.live(), name, kind, **options)
         self._cursors.add(weakref.ref(cursor, self._cursors.discard))
         return cursor
