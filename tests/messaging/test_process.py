@@ -1,5 +1,6 @@
 """``broker.process`` fetches ahead for a quick handler, and keeps the order and the promises of single claims."""
 
+import secrets
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,6 +12,7 @@ from tests.messaging.conftest import drain, payloads, reaches
 from tests.support import eventually
 from wsqueue import Consumer, Message
 from wsqueue.messaging.consumer import prefetch
+from wsqueue.messaging.consumer.lease import Lease
 
 
 @pytest.fixture(autouse=True)
@@ -97,3 +99,19 @@ def test_a_renewal_that_overtakes_the_registration_loses_no_lease(broker, server
         conn.rollback()
         assert payloads(got.result()) == [1]
     assert "lost its lease" not in caplog.text
+
+
+def test_a_client_that_stops_reading_its_payloads_leaves_the_queue_unlocked(broker, server, schema, monkeypatch):
+    start, locked, payload = Lease.start_renewing, [], secrets.token_hex(12 * 2**20)
+    writing = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'ClientWrite' AND strpos(query, %s) > 0"
+
+    def stall(lease):  # it is called once the claim has been sent
+        if not lease.registered:
+            eventually(lambda: server.sql(writing, [schema]))
+            locked.extend(server.sql(f"SELECT NOT pg_try_advisory_xact_lock({schema}.queue_lock('default'))"))
+        start(lease)
+
+    assert drain(broker) == []
+    broker.publish("t", payload)
+    monkeypatch.setattr(Lease, "start_renewing", stall)
+    assert payloads(drain(broker)) == [payload] and locked == [(False,)]

@@ -148,7 +148,7 @@ class _ListenerThread:
         return True
 
     def _hears_witness(self) -> bool:
-        """Whether a notification arrives while the connection is idle, which is when a pooler takes its session away.
+        """Whether a second connection's notification arrives while this one is idle, when a pooler takes its session.
 
         The channel is a new one, so a LISTEN that stays behind in a shared session never receives anything.
         """

@@ -35,9 +35,11 @@ _BEFORE_COMMIT = (
 _AFTER_COMMIT = "RESET ALL; {settings} SELECT pg_advisory_unlock_all(); DISCARD SEQUENCES"
 _ROLLBACK = "ROLLBACK; DISCARD SEQUENCES; DEALLOCATE ALL; SELECT pg_advisory_unlock_all()"  # it undoes the rest
 
-# A connection is taken to be alive for this many seconds after its last commit: without a look at its socket, and if
-# that shows no hang-up. The first is shorter than a transaction, during which it can die unnoticed anyway.
-_TRUSTED_FOR, _TRUSTED_IF_SILENT_FOR = 0.001, 1.0
+# For this many seconds after its last commit, a connection is taken to be alive without a check. That is shorter than a
+# transaction, during which it can die unnoticed anyway.
+_TRUSTED_FOR = 0.001
+# And for this many, if its socket shows no hang-up.
+_TRUSTED_IF_SILENT_FOR = 1.0
 
 
 class TransactionConnection(BaseConnection):
@@ -62,8 +64,8 @@ class TransactionConnection(BaseConnection):
     def begin(self, sql: str, *, may_defer: bool = False) -> None:
         """Begin a transaction with ``sql``. With ``may_defer``, that can wait for the first statement.
 
-        It does not wait on a connection that may be dead, which can be replaced only before the user has it. Nor does
-        it wait if ``sql`` takes the snapshot of the whole transaction.
+        It is sent at once if the connection may be dead, because that can be replaced only before the user has it, and
+        if ``sql`` takes the snapshot of the whole transaction.
         """
         if self.raw is not None:
             if may_defer and not self.one_snapshot and self._seems_alive():

@@ -23,4 +23,5 @@ When a consumer stops renewing, another one *evicts* it, and the crash count of 
 up by one. A message that is suspected of crashing its process is run with nothing else, to prove it (``quarantine``).
 
 ``Broker.process`` and ``testing.drain`` run the same loop and the same executor in the caller's thread (``inline``).
+They register with their first claim.
 """

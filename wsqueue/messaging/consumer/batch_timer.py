@@ -15,7 +15,7 @@ class BatchTimer:
         self._timeout = timeout
         #: When the next claim takes whatever there is.
         self.expires_at = math.inf
-        #: The least time between two claims that find the batch unfilled. Each goes over all of it, under the lock.
+        #: The least time between claims that find the batch unfilled. Each reads all of it, with the queue locked.
         self.pause = 0.01 + 2e-5 * batch_size
 
     def restrict(self, demand: Demand, now: float) -> Demand:
@@ -28,5 +28,5 @@ class BatchTimer:
             return
         if status != "filling":
             self.expires_at = math.inf
-        elif messages or self.expires_at == math.inf:  # what is left after a whole batch came later than that
+        elif messages or self.expires_at == math.inf:  # a batch was taken, so the wait for the next starts now
             self.expires_at = now + self._timeout

@@ -49,7 +49,7 @@ class Dispatcher(ABC):
 
     @abstractmethod
     def _finished(self) -> bool:
-        """Whether to end the loop. Before it says yes, it takes the consumer's row away."""
+        """Whether to end the loop. Before it returns True, it deregisters the consumer."""
 
     @abstractmethod
     def _demand(self) -> Demand:
@@ -88,7 +88,7 @@ class Dispatcher(ABC):
 
     def _register(self) -> Claims:
         lease = Lease(self._database, self._settings, self.hurry, self.executor.longest_call)
-        if self.long_lived:  # any other saves a round trip, and registers with its first claim
+        if self.long_lived:  # a short-lived one registers with its first claim, which saves a round trip
             lease.register(long_lived=True)
         return Claims(self._database, lease, self._settings)
 
@@ -144,7 +144,7 @@ class Dispatcher(ABC):
         self._schedule.answered(now, count, more=more, busy=busy, next_due=result.next_due)
         if (timer := self.batch_timer) is not None:
             timer.answered(now, demand, count, result.status)
-            if result.status == "filling":  # after any other answer that leaves it running, the next poll is soon
+            if result.status == "filling":  # after the other answers, the next poll comes before the timer ends
                 self._schedule.poll_between(now + timer.pause, timer.expires_at)
         if result.status in ("paused", "lost"):
             self._release_unstarted()

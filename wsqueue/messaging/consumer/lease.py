@@ -75,7 +75,7 @@ class Lease:
                     f"a living consumer of the queue {queue!r} has ordered={not ordered}; stop it, or agree with it"
                 )
             self.confirm(sent)
-            if peers_lapsed and not long_lived:  # it would end before its heartbeat had watched them for long enough
+            if peers_lapsed and not long_lived:  # it would end before its heartbeat could tell that they are dead
                 evict_lapsed(self._database, self._settings.queue, self.id)
         except BaseException:
             self.close()

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 Step = Literal["begin", "call", "commit"]
 
-_LOCAL_REST = 1.0  # no claim stays fresh for longer
+_LOCAL_REST = 1.0  # seconds, after which claimed messages that have not started are released anyway
 
 
 class Outcome(enum.Enum):
@@ -109,7 +109,7 @@ class Reporter:
                 report = retries.deferral(row, error, text, self._settings)
             else:
                 report = retries.failure(row, error, text, self._settings, alone=len(call) == 1)
-            if rests is not None:  # for what is claimed already. The database keeps the rest of the time
+            if rests is not None:  # stops the messages that are claimed already; the database holds back the others
                 assignment.batch.claims.resting[rests] = time.monotonic() + min(report.delay or 0, _LOCAL_REST)
             claim.failures.append(report._replace(rests=rests))
             self._announce(row, error, report.delay)

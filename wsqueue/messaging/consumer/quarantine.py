@@ -1,4 +1,4 @@
-"""Running a message that is suspected of crashing its process with nothing else, so that a crash proves it.
+"""A message that is suspected of crashing its process runs alone, so that another crash proves it guilty.
 
 The database blames a message for a death only if its consumer had marked it as *isolated*. This module keeps that mark
 true for the whole process, over all queues: it is set only while no other handler runs, and cleared before one starts.

@@ -38,5 +38,5 @@ def failure(row: Row, error: BaseException, text: str, settings: ConsumerSetting
     """A failed attempt. Only a message that failed ``alone`` is given up, because a batch has no known culprit."""
     attempts = row[ATTEMPTS] + 1
     last = isinstance(error, Reject) or attempts >= (settings.max_attempts or math.inf)
-    given_up = last and (alone or isinstance(error, TransactionEnded))  # see Executor._execute
+    given_up = last and (alone or isinstance(error, TransactionEnded))  # see Reporter.failed
     return FailureReport(row[ID], attempts, 0, None if given_up else settings.retry_delay(attempts), text)

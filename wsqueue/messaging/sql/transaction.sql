@@ -25,8 +25,8 @@ BEGIN
 END
 $$;
 
--- Rolls the transaction back unless everything `so_far` was right, and the consumer still has this row. Whoever takes a
--- row from a running handler updates or deletes it. So call this with the row locked, and it sees what they did.
+-- Fails the transaction unless the caller's own checks have passed (`so_far`) and the consumer still has this row. Whoever
+-- takes a row from a running handler updates or deletes it, so a caller that has the row locked sees what they did.
 CREATE OR REPLACE FUNCTION wsqueue.require_claim(me bigint, of_queue text, row_id bigint, so_far boolean) RETURNS boolean
 LANGUAGE plpgsql AS $$
 BEGIN

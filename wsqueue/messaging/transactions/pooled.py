@@ -98,7 +98,7 @@ class PooledTransaction:
     def __init__(self, database: Database, connection: TransactionConnection, opening: str, *, may_defer: bool = True):
         self._database = database
         self._connection = connection
-        self._lock = threading.Lock()  # guards _ours: the connection goes back to the pool or is written off, not both
+        self._lock = threading.Lock()  # guards _ours: the connection is returned to the pool or abandoned, not both
         self._ours = True
         try:
             connection.begin(opening, may_defer=may_defer)
@@ -141,7 +141,7 @@ class PooledTransaction:
         return self.guard.explain(error)
 
     def abandon(self) -> None:
-        """End it from another thread, while its own is stuck."""
+        """End the transaction from another thread, while the thread that runs it is stuck."""
         with self._lock:
             if self._ours:
                 self._ours = False
