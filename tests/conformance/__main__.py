@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 ENVIRONMENT = ROOT / ".venv-autobahn"
 PASSING = ("OK", "NON-STRICT", "INFORMATIONAL")
 HEAVY = ("9", "12", "13")  # limits and compression
+# These run only if the client offers client_max_window_bits. Ours does not, because some servers hang up on it.
+NOT_OFFERED = ("13.3.", "13.4.", "13.5.", "13.6.")
 MOST_UNCLEAN = 7  # of the 247 other cases
 
 
@@ -71,6 +73,8 @@ def judge(results):
         outcomes = result["behavior"], result["behaviorClose"]
         if outcomes == ("OK", "OK"):
             verdict = "clean"
+        elif outcomes == ("UNIMPLEMENTED", "OK") and case.startswith(NOT_OFFERED):
+            verdict = "not offered"
         else:
             verdict = outcomes[0].lower() if all(outcome in PASSING for outcome in outcomes) else "failed"
             print(f"{case}: {outcomes[0]}, close {outcomes[1]}")
