@@ -159,8 +159,8 @@ class _AppState:
     @contextmanager
     def _transaction(self, guard: object) -> Iterator[Any]:
         """The session takes a connection at its first statement, and the guard follows the session."""
-        with self._app.app_context(), self._db.session.begin():
-            yield self._db.session()
+        with self._app.app_context(), (session := self._db.session()).begin():
+            yield session
 
     @contextmanager
     def _committing_context(self) -> Iterator[None]:

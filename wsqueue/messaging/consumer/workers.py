@@ -61,7 +61,7 @@ class PoolDispatcher(Dispatcher):
     def _reports_are_urgent(self) -> bool:
         """A worker has run out of work, and the reports may free the lines that hold its next messages."""
         freed, self._worker_freed = self._worker_freed, False
-        return freed
+        return freed and sum(len(batch.lines) for batch in self._batches) < len(self.workers)
 
     def _demand(self) -> Demand:
         self._prefetch.measure(sum(w.measured for w in self.workers), sum(w.busy_time for w in self.workers))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from psycopg2 import extensions
@@ -32,6 +33,24 @@ _INITIAL_STATE = ", ".join(
 _MAY_ACKNOWLEDGE = """CASE WHEN has_schema_privilege((parse_ident('wsqueue.message'))[1], 'USAGE')
     THEN has_table_privilege('wsqueue.message'::text, 'DELETE') ELSE false END"""
 
+Methods = dict[str, Callable[..., object]]
+_Replaced = tuple[dict[str, Any], Methods, Methods]  # an object's __dict__, what was put there, and what it had
+
+
+def _replace(target: object, methods: Methods) -> _Replaced:
+    attributes = vars(target)
+    own = {name: attributes[name] for name in methods if name in attributes}
+    attributes.update(methods)
+    return attributes, methods, own
+
+
+def _restore(replaced: list[_Replaced]) -> None:
+    while replaced:
+        attributes, methods, own = replaced.pop()
+        for name in methods:
+            attributes.pop(name, None)
+        attributes.update(own)
+
 
 class ForeignGuard(Guard):
     """It opens the transaction on the server, by taking the tag's lock, no sooner than the first statement."""
@@ -43,10 +62,10 @@ class ForeignGuard(Guard):
     _handed_over = False
 
     def __init__(self, database: Database, new_tag: Callable[[], int]):
-        super().__init__()
         self._database = database
         self.new_tag: Callable[[], int] | None = new_tag  # None once the transaction has ended
-        self._methods = Guard()  # holds the replaced methods of the driver's connection, which are restored earlier
+        self._replaced: list[_Replaced] = []  # methods of the ORM's objects
+        self._replaced_in_driver: list[_Replaced] = []  # and of the driver's connection, which are restored earlier
 
     def attach(self, raw: Any, *, handed_over: bool = False) -> None:
         """``handed_over`` says that the handler gets the driver's own object, and can make cursors of any class."""
@@ -58,14 +77,28 @@ class ForeignGuard(Guard):
         kind: Any = raw.cursor_factory or type(raw.cursor())
         raw.cursor_factory = watched(kind)
         if not self._needs_arming:
-            for name in ("commit", "rollback", "close") if handed_over else ("commit", "rollback"):
-                self._methods.replace(raw, name, lambda name=name: self.refuse(f"{name}()"))
+            names = ("commit", "rollback", "close") if handed_over else ("commit", "rollback")
+            self._replaced_in_driver.append(_replace(raw, self.refusals(names)))
 
     def detach(self) -> None:
         if self.attached:
             super().detach()
             self.raw.cursor_factory = self._cursor_factory
-            self._methods.release()
+            _restore(self._replaced_in_driver)
+
+    def release(self) -> None:
+        """Undo everything, so that the transaction can be ended."""
+        self.detach()
+        _restore(self._replaced)
+
+    def replace(self, target: object, methods: Methods) -> None:
+        """Replace methods of one object until :meth:`release`."""
+        self._replaced.append(_replace(target, methods))
+
+    def refusals(self, names: Iterable[str]) -> Methods:
+        """Replacements for methods that would end the transaction."""
+        refuse = self.refuse
+        return {name: partial(refuse, name + "()") for name in names}
 
     @property
     def used(self) -> bool:

@@ -8,7 +8,6 @@ no transaction id on the server, and it stops ``"ROLLBACK; INSERT ..."`` before 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from wsqueue.errors import DatabaseUnavailable, Reject, TransactionError
@@ -37,7 +36,7 @@ class TransactionEnded(TransactionError, Reject):
 
 
 class Guard:
-    """Watches one transaction, from :meth:`attach` until :meth:`release`."""
+    """Watches one transaction, from :meth:`attach` until :meth:`detach`."""
 
     raw: Any = None  # the driver's connection
     ended: TransactionEnded | None = None  # once set, the transaction can only be rolled back
@@ -48,9 +47,6 @@ class Guard:
 
     _role_may_differ = False
     _may_be_read_only = False
-
-    def __init__(self) -> None:
-        self._replaced: list[tuple[dict[str, Any], str, Any]] = []  # an object's __dict__, a name, and what was there
 
     def attach(self, raw: Any) -> None:
         self.raw = raw
@@ -64,26 +60,6 @@ class Guard:
         """Stop watching the driver's connection."""
         if _guards.get(id(self.raw)) is self:
             del _guards[id(self.raw)]
-
-    def release(self) -> None:
-        """Undo everything, so that the transaction can be ended."""
-        self.detach()
-        while self._replaced:
-            attributes, name, previous = self._replaced.pop()
-            if previous is None:
-                attributes.pop(name, None)
-            else:
-                attributes[name] = previous
-
-    def replace(self, target: object, name: str, method: Callable[..., object]) -> None:
-        """Replace one object's method until :meth:`release`."""
-        attributes = vars(target)
-        self._replaced.append((attributes, name, attributes.get(name)))
-        attributes[name] = method
-
-    def forbid(self, target: object, names: Iterable[str]) -> None:
-        for name in names:
-            self.replace(target, name, functools.partial(self.refuse, f"{name}()"))
 
     def refuse(self, what: str, /, *_: object, **__: object) -> NoReturn:
         self.ended = self.ended or TransactionEnded(f"{what} was called")

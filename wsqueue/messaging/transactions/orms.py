@@ -9,6 +9,8 @@ from typing import Any
 from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
 
+_ENDINGS = ("commit", "rollback", "close")
+
 
 class Orm:
     """No ORM at all: a driver's connection or cursor."""
@@ -49,8 +51,8 @@ class Orm:
 class DjangoConnection(Orm):
     def watch(self) -> None:
         connection = self._conn
-        self._guard.forbid(connection, ("commit", "rollback", "close"))
-        self._guard.replace(connection, "set_rollback", functools.partial(self._set_rollback, connection.set_rollback))
+        set_rollback = functools.partial(self._set_rollback, connection.set_rollback)
+        self._guard.replace(connection, {**self._guard.refusals(_ENDINGS), "set_rollback": set_rollback})
 
     def _set_rollback(self, original: Callable[[bool], None], rollback: bool) -> None:
         if rollback and len(self._conn.savepoint_ids) == 0:  # an inner atomic() may roll back its savepoint
@@ -76,9 +78,10 @@ class DjangoConnection(Orm):
 
 class SqlAlchemyConnection(Orm):
     def watch(self) -> None:
-        self._guard.forbid(self._conn, ("commit", "rollback", "close"))
+        self._guard.replace(self._conn, self._guard.refusals(_ENDINGS))
 
     def connect(self) -> None:
+        drivers.unwrap(self._conn)  # which makes it begin
         self._attach(self._conn)
         self._root = self._conn.get_transaction()
 
@@ -94,7 +97,8 @@ class SqlAlchemyConnection(Orm):
 
         Its methods are replaced, because adding and removing SQLAlchemy's event listeners takes longer than an INSERT.
         """
-        guard, proxy, raw = self._guard, connection.connection, drivers.unwrap(connection)
+        guard, proxy = self._guard, connection.connection
+        raw = drivers.unwrap(proxy.dbapi_connection)
 
         def rollback() -> None:
             guard.before_rollback()  # the connection may go back to its pool now
@@ -105,15 +109,14 @@ class SqlAlchemyConnection(Orm):
             guard.refuse("commit()")
 
         guard.attach(raw)
-        guard.replace(proxy, "rollback", rollback)
-        guard.replace(proxy, "commit", commit)
+        guard.replace(proxy, {"rollback": rollback, "commit": commit})
 
 
 class SqlAlchemySession(SqlAlchemyConnection):
     def watch(self) -> None:
         session = self._conn
         self._root = session.get_transaction() or session.begin()
-        self._guard.forbid(session, ("commit", "rollback", "close", "reset", "invalidate"))
+        self._guard.replace(session, self._guard.refusals((*_ENDINGS, "reset", "invalidate")))
         _listen_to_sessions()
         _sessions[id(session)] = self
 

@@ -21,6 +21,7 @@ from wsqueue.postgres.supervised import opening_cursor
 from wsqueue.postgres.transaction_connection import TransactionConnection
 
 _IDLE = extensions.TRANSACTION_STATUS_IDLE
+_make_cursor = extensions.connection.cursor
 _CURSOR = watched(opening_cursor(extensions.cursor))
 
 
@@ -59,7 +60,6 @@ class PooledGuard(Guard):
     """The pool's connections ask their ``supervisor`` for cursors, and before they end a transaction."""
 
     def __init__(self, raw: Any):
-        super().__init__()
         self._cursors: set[weakref.ref[Any]] = set()  # much cheaper than a WeakSet
         self.attach(raw)
         raw.supervisor = self
@@ -76,7 +76,7 @@ class PooledGuard(Guard):
 
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
         kind = _CURSOR if cursor_factory is None else watched(opening_cursor(cursor_factory))
-        cursor = extensions.connection.cursor(self.live(), name, kind, **options)
+        cursor = _make_cursor(self.live(), name, kind, **options)
         self._cursors.add(weakref.ref(cursor, self._cursors.discard))
         return cursor
 
