@@ -132,7 +132,7 @@ BENCHMARKS = [
         },
         [
             Row("Consume, one INSERT a message", against=("pgmq",), beside=("pgmq, 4 connections",), floor=1, goal=2),
-            Row("Consume, one INSERT a message, beside no library", against=(BARE_INSERTS,), floor=0.75, goal=0.9),
+            Row("Consume, one INSERT a message, against no library", against=(BARE_INSERTS,), floor=0.75, goal=0.9),
         ],
         rounds=9,  # they are close
     ),

@@ -34,6 +34,13 @@ def test_it_claims_many_at_once_but_no_more_than_its_limit(broker, storage):
     assert 1 < running[0] < 63
 
 
+@pytest.mark.parametrize("later", [{"tenant": "t"}, {}])
+def test_lines_stay_interleaved_when_the_queue_has_several_priorities(broker, storage, later):
+    broker.publish_many(Message("t", n, key=n % 3) for n in range(30))
+    broker.publish("t", 30, priority=1, **later)
+    assert payloads(drain(broker)) == list(range(31))
+
+
 def test_a_handler_that_turns_slow_holds_up_only_its_own_line(broker, storage):
     release = threading.Event()
     broker.publish_many(Message("t", n, key="k" if n in (20, 30) else None) for n in range(40))

@@ -101,8 +101,8 @@ END
 $$;
 
 -- For a scan that does not keep order: the rows that it met only show whose turn it is, and each of their lines gives as
--- many from its start. The lines that have just been unparked share `extra` more, because their other messages are not in
--- the scan.
+-- many from its start, in those turns. The lines that have just been unparked share `extra` more, because their other
+-- messages are not in the scan.
 CREATE OR REPLACE FUNCTION wsqueue.from_line_starts(
     q wsqueue.queue, met wsqueue.choice, want integer, h wsqueue.holds, extra integer
 ) RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
@@ -125,7 +125,7 @@ BEGIN
             FROM wsqueue.message WHERE id = given.id AND queue = q.name OFFSET 0
         ) m
     ), lines AS (
-        SELECT key, min(turn) AS turn, least(
+        SELECT key, array_agg(turn ORDER BY turn) AS met_at, least(
                    greatest(horizon, max(searched_to), CASE WHEN bool_or(seq >= greatest(horizon, searched_to)) THEN reached END),
                    CASE WHEN 'dead' = ANY (h.holding) THEN (
                        SELECT min(seq) FROM (
@@ -143,8 +143,10 @@ BEGIN
         SELECT * FROM (
             SELECT turn, id, key, seq, crashes, size FROM turns WHERE key IS NULL
             UNION ALL
-            SELECT lines.turn, m.* FROM lines, wsqueue.line_floor(q, lines.key) start, LATERAL (
-                SELECT id, key, seq, crashes, wsqueue.size_of(NULL, payload, metadata)
+            SELECT lines.met_at[least(m.nth, cardinality(lines.met_at))], m.id, m.key, m.seq, m.crashes, m.size
+            FROM lines, wsqueue.line_floor(q, lines.key) start, LATERAL (
+                SELECT id, key, seq, crashes, wsqueue.size_of(NULL, payload, metadata) AS size,
+                       row_number() OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) AS nth
                 FROM wsqueue.message
                 WHERE queue = q.name AND key = lines.key COLLATE "C" AND state IN ('ready', 'parked')
                   AND seq >= start.floor AND seq < lines.before
