@@ -91,14 +91,12 @@ class Assignment(Scope):
                 or (now >= fresh_until and not self.split)
                 or (now >= lease.valid_until and not lease.await_renewal())
             ):
-                calls.appendleft(call)
-                self.release_calls()
+                self.release_from(call)
                 batch.release()
                 return
             if first_wait is not None:
                 if resting and any(now < resting.get(row[TENANT], 0) for row in call):
-                    calls.appendleft(call)
-                    self.release_calls()
+                    self.release_from(call)
                     continue
                 first_wait.seconds = TENANT_FIRST_WAIT if any(row[TENANT] for row in call) else None
             yield call
@@ -109,6 +107,16 @@ class Assignment(Scope):
         for failed_before, stretch in groupby(self.batch.take(size), lambda row: row[ATTEMPTS] > 0):
             alike, step = list(stretch), 1 if failed_before else size
             self.calls.extend(alike[start : start + step] for start in range(0, len(alike), step))
+
+    def try_next(self, parts: Sequence[Call]) -> None:
+        """Put the parts of a call that failed in front of the other calls."""
+        self.calls.extendleft(reversed(parts))
+        self.split = True
+
+    def release_from(self, call: Call) -> None:
+        """Release this call, and those that have not started."""
+        self.calls.appendleft(call)
+        self.release_calls()
 
     def release_calls(self) -> None:
         """Release the calls that have not started. Any thread may: the last goes first, so none is passed over."""

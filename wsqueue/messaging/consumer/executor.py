@@ -1,7 +1,7 @@
 """Running the handler on claimed messages.
 
 Each call goes through the steps *begin*, *call* and *commit*. If all pass, its messages are handled. If one fails,
-``outcomes`` decides what becomes of them. A call that needs neither a transaction nor a timeout skips the first step
+``outcomes.judge`` names their outcome. A call that needs neither a transaction nor a timeout skips the first step
 and the last, and costs little more than the handler itself. All steps of a call run in one fresh copy of the
 thread's context, so that no ``ContextVar`` which they set outlives it.
 """
@@ -21,7 +21,7 @@ from wsqueue.messaging.consumer.assignment import Assignment, Call
 from wsqueue.messaging.consumer.attempt import Attempt
 from wsqueue.messaging.consumer.batch import ClaimedBatch
 from wsqueue.messaging.consumer.history import ResultEncoder
-from wsqueue.messaging.consumer.outcomes import Outcome, Reporter, Step, StepFailure
+from wsqueue.messaging.consumer.outcomes import Reporter, Step, StepFailure
 from wsqueue.messaging.consumer.quarantine import Suspect, quarantine
 from wsqueue.messaging.consumer.settings import ConsumerSettings
 from wsqueue.messaging.message import Delivery
@@ -156,7 +156,7 @@ class Executor:
             if events.subscribers:
                 context.run(self.reporter.handled, assignment, call)
 
-    def _fail(self, worker: Worker, assignment: Assignment, call: Call, step: Step, error: BaseException) -> Outcome:
+    def _fail(self, worker: Worker, assignment: Assignment, call: Call, step: Step, error: BaseException) -> None:
         attempt = assignment.attempt
         try:
             verdict = error if attempt is None else attempt.rollback(error)
@@ -165,10 +165,10 @@ class Executor:
         if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
             raise error
         if attempt is not None and not self._end(assignment, attempt):
-            return Outcome.TIMED_OUT  # which the claim loop has reported
+            return  # the claim loop has reported the timeout
         worker.failed += len(call)
         worker.failure = StepFailure(step, verdict, call[0][ID])
-        return self.reporter.failed(assignment, call, worker.failure)
+        self.reporter.failed(assignment, call, worker.failure)
 
     def _begin(self, assignment: Assignment, call: Call) -> None:
         attempt = assignment.attempt_of(call)

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from wsqueue.errors import Retry, Throttled
@@ -27,19 +28,44 @@ _LOCAL_REST = 1.0  # seconds, after which claimed messages that have not started
 
 
 class Outcome(enum.Enum):
-    """How a call ends that did not succeed."""
+    """What becomes of the messages of a call that has failed."""
 
-    RETRY = enum.auto()  # the messages come again after a wait
-    DEAD = enum.auto()
-    SPLIT = enum.auto()  # a batch failed, and its parts are tried next
-    RELEASED = enum.auto()  # the messages can be claimed again at once, and no attempt is counted
-    TIMED_OUT = enum.auto()
+    FAIL = enum.auto()  # an attempt is counted, and they wait for a retry or become dead letters
+    DEFER = enum.auto()  # they come again after a wait, and no attempt is counted
+    RELEASE = enum.auto()  # they can be claimed again at once, and no attempt is counted
+    SPLIT = enum.auto()  # the parts of the batch are tried next
+    SPLIT_BY_TENANT = enum.auto()  # the same, to find out whose quota is spent
+    UNPACK = enum.auto()  # the batch is released, and its parts are tried when they are claimed again
 
 
 class StepFailure(NamedTuple):
     step: Step
     error: BaseException
     message_id: int
+
+
+def judge(assignment: Assignment, call: Call, failure: StepFailure) -> Outcome:
+    error = failure.error
+    if isinstance(error, Throttled) and assignment.stopping.is_set():  # the stop has ended its wait
+        return Outcome.RELEASE
+    if isinstance(error, Throttled) and assignment.batch.has_tenants and len(by_tenant(call)) > 1:
+        return Outcome.SPLIT_BY_TENANT
+    if failure.step == "begin" or retries.is_blameless(error):
+        return Outcome.DEFER
+    # If a batch's writes may have been committed, no part of it is tried again: all become dead letters.
+    if len(call) == 1 or (isinstance(error, TransactionEnded) and error.escaped):
+        return Outcome.FAIL
+    # A commit that seemed to fail may have written receipts. Only unpacking shows which messages are left.
+    if failure.step == "commit" and assignment.claim.entries:
+        return Outcome.UNPACK
+    return Outcome.SPLIT
+
+
+def _parts(call: Call, error: BaseException) -> Sequence[Call]:
+    """A batch is halved until the bad message is alone. If it were released, the same batch would form again."""
+    if isinstance(error, TransactionEnded):  # it fails every time, so call the culprit only once more
+        return list(zip(call))
+    return call[: len(call) // 2], call[len(call) // 2 :]
 
 
 class Reporter:
@@ -56,52 +82,37 @@ class Reporter:
         for row in call:
             self._emit("message.handled", row, duration=duration)
 
-    def failed(self, assignment: Assignment, call: Call, failure: StepFailure) -> Outcome:
+    def failed(self, assignment: Assignment, call: Call, failure: StepFailure) -> None:
         error = failure.error
-        if isinstance(error, Throttled) and assignment.stopping.is_set():  # the stop has ended its wait
-            return self._release(assignment, call)
-        if isinstance(error, Throttled) and assignment.batch.has_tenants and len(parts := by_tenant(call)) > 1:
-            assignment.calls.extendleft(reversed(parts))  # to find out whose quota is spent
-            assignment.split = True
-            return Outcome.SPLIT
-        blameless = failure.step == "begin" or retries.is_blameless(error)
-        # If a batch's writes may have been committed, no part of it is tried again: all become dead letters.
-        if len(call) == 1 or blameless or (isinstance(error, TransactionEnded) and error.escaped):
-            return self._fail(assignment, call, error, blameless=blameless)
-        self._announce_split(assignment, call, error)
-        # A commit that seemed to fail may have written receipts. Only unpacking shows which messages are left.
-        if failure.step == "commit" and assignment.claim.entries:
-            return self._release(assignment, call)
-        return self._split(assignment, call, error)
+        match judge(assignment, call, failure):
+            case Outcome.FAIL:
+                self._fail(assignment, call, error, blameless=False)
+            case Outcome.DEFER:
+                self._fail(assignment, call, error, blameless=True)
+            case Outcome.RELEASE:
+                assignment.release_from(call)
+            case Outcome.SPLIT:
+                self._announce_split(assignment, call, error)
+                assignment.try_next(_parts(call, error))
+            case Outcome.SPLIT_BY_TENANT:
+                assignment.try_next(by_tenant(call))
+            case Outcome.UNPACK:
+                self._announce_split(assignment, call, error)
+                assignment.release_from(call)
 
-    def timed_out(self, assignment: Assignment, call: Call) -> Outcome:
+    def timed_out(self, assignment: Assignment, call: Call) -> None:
         assignment.release_calls()
         self._count("timeouts")
         for row in call:
             self._emit("message.timeout", row)
         error = TimeoutError(f"the handler ran for more than handler_timeout, {self._settings.handler_timeout:g} s")
         self._fail(assignment, call, error, blameless=False)
-        return Outcome.TIMED_OUT
 
     def _emit(self, name: str, row: Row, **data: object) -> None:
         queue = self._settings.queue
         self._events.emit(name, queue=queue, id=row[ID], type=row[TYPE], attempt=row[ATTEMPTS] + 1, **data)
 
-    def _release(self, assignment: Assignment, call: Call) -> Outcome:
-        assignment.calls.appendleft(call)
-        assignment.release_calls()
-        return Outcome.RELEASED
-
-    def _split(self, assignment: Assignment, call: Call, error: BaseException) -> Outcome:
-        """Halve the batch until the bad message is alone. If it were released, the same batch would form again."""
-        if isinstance(error, TransactionEnded):  # it fails every time, so call the culprit only once more
-            assignment.calls.extendleft(zip(reversed(call)))
-        else:
-            assignment.calls.extendleft((call[len(call) // 2 :], call[: len(call) // 2]))
-        assignment.split = True
-        return Outcome.SPLIT
-
-    def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> Outcome:
+    def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> None:
         claim, text = assignment.claim, describe(error)
         rests = tenant_of(call) if isinstance(error, Throttled) and assignment.batch.has_tenants else None
         for row in call:
@@ -114,7 +125,6 @@ class Reporter:
             claim.failures.append(report._replace(rests=rests))
             self._announce(row, error, report.delay)
         assignment.release_behind(call)
-        return Outcome.DEAD if report.delay is None else Outcome.RETRY
 
     def _announce_split(self, assignment: Assignment, call: Call, error: BaseException) -> None:
         queue, kind = self._settings.queue, type(error).__name__
