@@ -58,6 +58,16 @@ def test_every_field_comes_back_by_every_way(broker, storage, rows):
     assert [rows(table) for table in ("message", "block", "receipt")] == [0, 0, 0]
 
 
+def test_long_and_empty_payloads_come_back_from_one_block(broker, rows):
+    wanted = [b"", *(bytes([n]) * 900 for n in range(30)), b"", b""]
+    broker.publish_many(Message("t", payload) for payload in wanted)
+    got = []
+    assert rows("block") == 1
+    with Consumer(broker, "default", got.extend, batch_size=1000):
+        empties(broker)
+    assert payloads(got) == wanted
+
+
 def test_publishers_at_the_same_time_get_distinct_ids_in_their_own_order(broker):
     def publish(name):
         broker.publish_many(Message(name, n, key=name) for n in range(20_000))

@@ -35,6 +35,7 @@ BLOCK_BYTES = 2**20
 Run = tuple[int, int, bool]  # where some records start and stop, and whether to pack them
 
 _SEPARATOR = "\x1e"
+_LONG = 512  # ``split`` reads each character, so for longer payloads than this a loop of ``find`` is quicker
 _JOINED = (PAYLOAD, METADATA)  # long and full of quotes, so JSON arrays of them would be slow on both sides
 
 
@@ -69,7 +70,7 @@ def from_block(block: Row, *more: object) -> tuple[Iterable[Row], Sequence[int]]
         if text is None:
             values.append(repeat(shared.get(name)))
         else:
-            values.append(text.split(_SEPARATOR) if index in _JOINED else codec.loads(text))
+            values.append(_parts(text, count) if index in _JOINED else codec.loads(text))
     ids = range(first_id, first_id + count) if id_list is None else codec.loads(id_list)
     moments = repeat(published_at) if times is None else map(truediv, codec.loads(times), repeat(1e6))
     rows = zip(*values, ids, repeat(0), repeat(0), moments, *map(repeat, more), strict=False)
@@ -78,6 +79,16 @@ def from_block(block: Row, *more: object) -> tuple[Iterable[Row], Sequence[int]]
     whole = list(rows)
     wanted = [whole[position - 1] for position in codec.loads(positions)]
     return wanted, [row[ID] for row in wanted]
+
+
+def _parts(joined: str, count: int) -> list[str]:
+    if len(joined) < _LONG * count:
+        return joined.split(_SEPARATOR)
+    parts, start = [], 0
+    while (stop := joined.find(_SEPARATOR, start)) >= 0:
+        parts.append(joined[start:stop])
+        start = stop + 1
+    return [*parts, joined[start:]]
 
 
 def _first_of_each_id(records: RecordList) -> RecordList:

@@ -157,7 +157,9 @@ CREATE TYPE wsqueue.client_row AS (
 -- A client gets only one result, so three kinds of row share these columns. The first row's payload is the answer, in
 -- JSON. A message is itself. An entry has its block's payloads and metadata, and in `error` the rest, in JSON.
 CREATE OR REPLACE FUNCTION wsqueue.read_claim(of_queue text) RETURNS SETOF wsqueue.client_row
-LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off SET lock_timeout = '5s' AS $$
+LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET jit = off SET lock_timeout = '5s'
+SET work_mem = '64MB'  -- or the result of a large claim would go through a temporary file
+AS $$
 DECLARE
     answer wsqueue.claim_answer := current_setting('wsqueue_claim.answer')::wsqueue.claim_answer;
     cleared text := set_config('wsqueue_claim.answer', '', false);
