@@ -147,8 +147,7 @@ def test_a_key_that_blocks_after_many_quick_calls_holds_up_no_other(monkeypatch)
         until(lambda: source.stats()["buffered"] == 3000)
         with Processor(source, handler, concurrency=2, key=lambda number: number < 1000) as processor:
             try:
-                finished(processor, 2990)
-                assert processor.stats() == {"handled": 2990, "failed": 0, "running": 1, "waiting": 9}
+                until(lambda: processor.stats() == {"handled": 2990, "failed": 0, "running": 1, "waiting": 9})
             finally:
                 release.set()
 
@@ -161,14 +160,14 @@ def test_no_call_begins_after_a_stops_timeout_even_within_a_turn(monkeypatch):
     assert processor.stats() == {"handled": 4, "failed": 0, "running": 0, "waiting": 6}
 
 
-def test_with_drop_oldest_a_busy_processor_keeps_few_old_items():
+def test_with_drop_oldest_a_slow_processor_keeps_few_old_items():
     release, handled = threading.Event(), []
     handler = lambda number: release.wait(PATIENCE) and handled.append(number)  # noqa: E731
-    with numbers(3000, buffer_size=100, overflow="drop_oldest") as source, Processor(source, handler):
-        until(lambda: source.stats()["items"] == 3000)
+    with numbers(30_000, overflow="drop_oldest") as source, Processor(source, handler):
+        until(lambda: source.stats()["items"] == 30_000)
         release.set()
-    assert handled[-100:] == list(range(2900, 3000))
-    assert len(handled) <= 111
+    assert handled[-10_000:] == list(range(20_000, 30_000))
+    assert len(handled) <= 10_002  # the buffer, the call that was running, and the next
 
 
 def test_a_batch_goes_when_it_is_full_or_has_waited():
@@ -345,6 +344,20 @@ def test_fatal_in_a_handler_ends_both_services_at_once():
             processor.wait(PATIENCE)
         assert not source.running
     assert processor.stats() == {"handled": 2, "failed": 1, "running": 0, "waiting": 7}
+
+
+def test_a_fatal_error_that_is_slow_to_log_still_ends_the_source_first(monkeypatch):
+    def handler(number):
+        raise Fatal("enough")
+
+    monkeypatch.setattr("wsqueue.core.service.log.error", lambda *_: time.sleep(0.2))
+    with numbers(3000) as source:
+        source.start()
+        until(lambda: source.stats()["buffered"] == 3000)
+        with Processor(source, handler) as processor:
+            with pytest.raises(Fatal, match="enough"):
+                processor.wait(PATIENCE)
+            assert source.wait(0)
 
 
 def test_the_sources_fatal_error_comes_after_its_items():

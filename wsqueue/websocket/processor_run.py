@@ -29,6 +29,8 @@ log = logging.getLogger("wsqueue.websocket.processor")
 # How far to read ahead of the workers, to find other keys behind a slow one.
 _AHEAD = 1000
 _AHEAD_BYTES = 1024 * 1024
+# drop_oldest cannot drop what was read ahead, so with it that is only what the workers handle in this many seconds.
+_LIVE_AHEAD_TIME = 0.01
 _TURN_TIME = 0.001
 # How often the feeder, while it waits for the source, checks whether the run should quit.
 _POLL_INTERVAL = 0.5
@@ -73,6 +75,10 @@ class ProcessorState:
     def unfinished(self) -> bool:
         return self.queued.count > 0 or len(self.free_slots) < len(self.slots)
 
+    @property
+    def finished(self) -> int:
+        return sum(slot.handled + slot.failed for slot in self.slots)
+
     def counts(self) -> dict[str, int]:
         """This takes no lock, which a signal handler's stop() would wait for."""
         each = [(slot.handled, slot.failed, slot.begun) for slot in self.slots]
@@ -93,9 +99,9 @@ class ProcessorRun(Run):
         self._state = state
         self._reader = source.attach_reader(settle_before_connect=False)
         self._enough = settings.concurrency * (settings.batch_size or 1)
-        # drop_oldest cannot drop what was read ahead, so keep that small beside the source's buffer.
-        ahead = min(_AHEAD, self._reader.capacity // 10) if source.overflow == "drop_oldest" else _AHEAD
-        self._ahead = max(self._enough, ahead)
+        self._drops_oldest = source.overflow == "drop_oldest"
+        self._ahead = self._enough if self._drops_oldest else max(self._enough, _AHEAD)
+        self._paced_at, self._finished_then = time.monotonic(), state.finished
         self._source_ended = False  # and all of its items are in the keyed queue
         self._feeder_waits = False  # for the workers to make room
         self._halted = False  # by a handler's Fatal, or by a stop's deadline
@@ -144,6 +150,9 @@ class ProcessorRun(Run):
                 while state.unfinished and not self._should_quit():
                     state.for_feeder.wait(self.deadline.left())
             self._reader.close()
+            if self._halted:  # a handler's Fatal halts the run a moment before it asks for the stop
+                self.stopping.wait()
+                self.wake()
             if self._source_run is not None and self._source_run.stopping.is_set():
                 self._source_run.join(self.deadline)
 
@@ -157,6 +166,8 @@ class ProcessorRun(Run):
                     for slot in state.slots:
                         if slot.turn is not None:
                             state.queued.recount(slot.turn)
+                    if self._drops_oldest:
+                        self._pace()
                     if self._needs_items():
                         break
                     self._feeder_waits = True
@@ -169,6 +180,15 @@ class ProcessorRun(Run):
             except queue.Empty:
                 continue
             self._enqueue(chunks)
+
+    def _pace(self) -> None:
+        """Fit the reading ahead to the workers' latest speed."""
+        now = time.monotonic()
+        if (elapsed := now - self._paced_at) >= _LIVE_AHEAD_TIME:
+            finished = self._state.finished
+            ahead = int((finished - self._finished_then) * _LIVE_AHEAD_TIME / elapsed)
+            self._ahead = max(self._enough, min(ahead, _AHEAD, self._reader.capacity // 10))
+            self._paced_at, self._finished_then = now, finished
 
     def _needs_items(self) -> bool:
         queued = self._state.queued
