@@ -86,6 +86,31 @@ def test_subscriptions_follow_on_connect_in_order_on_every_connection():
             assert received(feed.connections[1], 4) == ["login", b"a", "c2", "end"]
 
 
+def test_a_call_that_sends_nothing_is_no_change_that_could_excuse_a_rotations_gap():
+    subscriptions = Subscriptions()
+    steps = [("a", "+a"), ("a", "+a"), ("b", None), ("a", "+A"), ("a", None), ("a", None)]
+    counts = []
+    for name, frame in steps:
+        subscriptions.change(name, frame and Subscription(frame, None))
+        counts.append(subscriptions.changes)
+    assert counts == [1, 1, 1, 2, 3, 3]
+
+
+def test_a_send_after_one_that_ctrl_c_interrupted_goes_out(monkeypatch):
+    def interrupted(waker):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with Feed() as feed, Watched(feed.url, ping_interval=None) as source:
+        source.event("success")
+        time.sleep(0.1)  # only an idle connection depends on the wake-up
+        monkeypatch.setattr("wsqueue.core.selector.Waker.wake", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            source.send("first")
+        source.send("second")
+        assert received(feed.connections[0], 2) == ["first", "second"]
+
+
 def test_changes_during_reconnects_end_up_right():
     with Exchange(symbols=20) as exchange, Watched(exchange.url, send_interval=0.001) as source:
 

@@ -23,16 +23,18 @@ class Subscriptions:
 
     def __init__(self) -> None:
         self.wanted: dict[str, Subscription] = {}
-        self.changes = 0
+        self.changes = 0  # how often the wanted frames have changed
         #: One for each connection that is up. It is called with the name that has changed.
         self.listeners: set[Callable[[str], object]] = set()
 
     def change(self, name: str, subscription: Subscription | None) -> None:
+        before = self.wanted.get(name)
         if subscription is None:
             self.wanted.pop(name, None)
         else:
             self.wanted[name] = subscription
-        self.changes += 1
+        if (before and before.frame) != (subscription and subscription.frame):
+            self.changes += 1
         for listener in self.listeners.copy():
             listener(name)
 

@@ -61,15 +61,19 @@ class FrameWriter:
 
     def send(self, frame: bytes, timeout: float | None, request: Request | None) -> None:
         """Queue a frame from another thread than the connection's, waiting while too much is unwritten."""
-        with self.lock:
-            backlog = len(self._protocol.outbox) + self._queue.size
-            if backlog >= OUTBOX_LIMIT:
-                self._await_room(Deadline(timeout))
-                backlog = 0  # it may all have been written meanwhile
-            if self._sealed or not self.enqueue(frame, request):
-                raise SendRefused(f"{self._settings.name} cannot send: the connection has ended")
-        if not backlog or request:  # otherwise the connection's thread is already waiting to write
+        try:
+            with self.lock:
+                backlog = len(self._protocol.outbox) + self._queue.size
+                if backlog >= OUTBOX_LIMIT:
+                    self._await_room(Deadline(timeout))
+                    backlog = 0  # it may all have been written meanwhile
+                if self._sealed or not self.enqueue(frame, request):
+                    raise SendRefused(f"{self._settings.name} cannot send: the connection has ended")
+            if not backlog or request:  # otherwise the connection's thread is already waiting to write
+                self._transport.waker.wake()
+        except BaseException:  # Ctrl-C may have come after the frame was queued, and later sends rely on this wake-up
             self._transport.waker.wake()
+            raise
 
     def _await_room(self, deadline: Deadline) -> None:
         while self.full:
