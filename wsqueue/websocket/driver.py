@@ -23,7 +23,6 @@ from wsqueue.websocket.keepalive import Keepalive
 from wsqueue.websocket.lag import Lag
 from wsqueue.websocket.parser import Parser
 from wsqueue.websocket.protocol import ConnectionEnded, Protocol
-from wsqueue.websocket.read_buffer import keep_freed_memory
 from wsqueue.websocket.replies import Request
 from wsqueue.websocket.settings import SourceSettings
 from wsqueue.websocket.transport import Transport
@@ -217,7 +216,6 @@ class ProtocolDriver:
 
     def _extend(self, batch: MessageBatch, limit: int, limit_bytes: int) -> MessageBatch:
         """Add what further reads find at once. With few messages to a read, waking the reader is the main cost."""
-        keep_freed_memory(4 * _LARGE_BATCH)
         messages, size, bad = batch
         for _ in range(_LARGE_BATCH // _READ_SIZE):
             if len(messages) >= limit or size >= limit_bytes or self._protocol.ending is not None:

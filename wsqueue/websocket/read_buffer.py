@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import mmap
 import os
-from functools import cache
 
 _USUAL_SIZE = 512 * 1024
 _ACCESS = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE  # a forked child must not share it
@@ -59,12 +58,3 @@ class ReadBuffer:
         self.view = memoryview(self.data)
         self.start, self.end, self._copy = 0, len(unparsed), None
         self.view[: self.end] = unparsed
-
-
-@cache
-def keep_freed_memory(size: int) -> None:
-    """Keep glibc from returning each batch's memory to the system, only to fault it in again for the next batch.
-
-    It keeps up to twice the largest block that the process has freed, so free one of this size. It is never touched.
-    """
-    bytes(size)
