@@ -22,10 +22,10 @@ END
 $$;
 
 -- The entries that a consumer settles, with the messages of each that are unfinished, and those that it saw committed.
--- They are in the order of their ids, in which handlers lock them too.
+-- They are in the order of their ids, in which handlers lock them too. A consumer that was interrupted may list one twice.
 CREATE OR REPLACE FUNCTION wsqueue.settlements(c wsqueue.consumer, settled json)
 RETURNS TABLE (entry bigint, unfinished bigint[], committed bigint[]) LANGUAGE sql STABLE AS $$
-    SELECT * FROM json_to_recordset(settled) s (entry bigint, unfinished bigint[], committed bigint[])
+    SELECT DISTINCT ON (entry) * FROM json_to_recordset(settled) s (entry bigint, unfinished bigint[], committed bigint[])
     WHERE entry = ANY (c.ids) ORDER BY entry
 $$;
 
@@ -78,6 +78,17 @@ BEGIN
     IF settled IS NOT NULL THEN
         FOR report IN SELECT * FROM wsqueue.settlements(c, settled) LOOP
             c := wsqueue.settle(c, report.entry, report.unfinished, keeping);
+        END LOOP;
+    END IF;
+    -- Ctrl-C can cost a consumer the report of an entry. If that were released whole, its receipts would be ignored.
+    IF 0 > ANY (c.ids) THEN
+        FOR report IN
+            SELECT id FROM unnest(c.ids) id
+            WHERE id < 0 AND id <> ALL (keep)
+              AND EXISTS (SELECT FROM wsqueue.receipt r WHERE r.entry = id AND r.queue = c.queue OFFSET 0)
+            ORDER BY id
+        LOOP
+            c := wsqueue.settle(c, report.id, NULL, NULL);
         END LOOP;
     END IF;
 
