@@ -73,8 +73,9 @@ def id_array(ids: Iterable[int] | None) -> str | None:
 
 
 def next_transaction(dsn: Dsn) -> str:
-    """SQL by which a query commits its statements so far, and goes on in a new transaction."""
-    return f"BEGIN; COMMIT; {_take_role(dsn)}{_READ_COMMITTED}"  # a lone COMMIT would log a warning
+    """SQL by which a query commits its statements so far, and goes on in a new transaction with the usual timeout."""
+    opening = f"{_READ_COMMITTED}; {_take_role(dsn)}SET LOCAL statement_timeout = {TIMEOUT * 1000 + 1000:.0f}"
+    return f"BEGIN; COMMIT; {opening}"  # a lone COMMIT would log a warning
 
 
 def _take_role(dsn: Dsn, scope: str = "LOCAL") -> str:
