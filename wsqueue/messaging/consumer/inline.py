@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from wsqueue.core.service import start_thread
 from wsqueue.errors import DatabaseError, DatabaseUnavailable
@@ -33,7 +33,15 @@ class InlineDispatcher(Dispatcher):
         self._stepwise = stepwise
         self._prefetch = Prefetch(1, None)
         self._exhausted = self._asking = False
+        self._reporter: threading.Thread | None = None
+        self._batch_ended = threading.Event()
         super().__init__(database, executor)
+
+    def abort(self) -> None:
+        """After an error or an interrupt, report what is known and release the rest, if the database answers soon."""
+        self._end_reporter()  # an interrupt may have cut short the wait for it
+        with suppress(DatabaseError):
+            self.claims.ack_and_claim(phase="leaving", timeout=_REPORT_TIMEOUT)
 
     def _finished(self) -> bool:
         if self.claims.lease.in_doubt:
@@ -46,7 +54,8 @@ class InlineDispatcher(Dispatcher):
     def _demand(self) -> Demand:
         self._asking = True
         left, ahead = self._limit - self.worker.measured, self._prefetch.demand(1, 0, 0)
-        return Demand(min(ahead.want, left), 1, min(ahead.block_limit, left), left, strict_priority=True)
+        want, block_limit, room = min(ahead.want, left), min(ahead.block_limit, left), min(ahead.room, left)
+        return Demand(want, 1, block_limit, room, strict_priority=True)
 
     def _dispatch(self, batch: ClaimedBatch | None, result: ClaimResult) -> None:
         asked, self._asking = self._asking, False
@@ -61,33 +70,32 @@ class InlineDispatcher(Dispatcher):
 
     def _run(self, batch: ClaimedBatch) -> None:
         worker, handled, count = self.worker, self.worker.handled, len(batch.claim.rows)
-        with self._reporting(batch) if count > 1 else nullcontext():
-            self.executor.run(worker, batch)
+        if count > 1:
+            self._batch_ended.clear()
+            self._reporter = start_thread(f"reports-{self._settings.queue}", lambda: self._report(batch))
+        self.executor.run(worker, batch)
+        self._end_reporter()
         self._prefetch.measure(worker.measured, worker.busy_time)
         if self._stepwise or worker.handled < handled + count:  # a failure releases all that was fetched ahead
             self._prefetch.forget()
 
-    @contextmanager
-    def _reporting(self, batch: ClaimedBatch) -> Iterator[None]:
-        """During the block, a thread acknowledges and releases for this one, in case the handler turns slow."""
-        ended = threading.Event()
+    def _report(self, batch: ClaimedBatch) -> None:
+        """A thread acknowledges and releases while the caller runs the batch, in case the handler turns slow."""
+        while not self._batch_ended.wait(TICK):
+            self._release_unstarted(now := time.monotonic())
+            if now >= batch.fresh_until and (assignment := self.worker.assignment):
+                assignment.release_calls()
+            self.claims.collect_reports()
+            if self.claims.out_of_sync and not self.claims.lease.lost:
+                with suppress(DatabaseError):  # the caller's next claim raises it, if it lasts
+                    self.claims.ack_and_claim(timeout=_REPORT_TIMEOUT)
 
-        def report() -> None:
-            while not ended.wait(TICK):
-                self._release_unstarted(now := time.monotonic())
-                if now >= batch.fresh_until and (assignment := self.worker.assignment):
-                    assignment.release_calls()
-                self.claims.collect_reports()
-                if self.claims.out_of_sync and not self.claims.lease.lost:
-                    with suppress(DatabaseError):  # the caller's next claim raises it, if it lasts
-                        self.claims.ack_and_claim(timeout=_REPORT_TIMEOUT)
-
-        thread = start_thread(f"reports-{self._settings.queue}", report)
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join()
+    def _end_reporter(self) -> None:
+        """Once this returns, the caller's thread has the claims to itself."""
+        self._batch_ended.set()
+        if self._reporter is not None:
+            self._reporter.join()
+            self._reporter = None
 
     def _start_workers(self) -> None:
         """The only worker is this thread, which has run each batch already."""
@@ -103,8 +111,7 @@ def process(database: Database, executor: Executor, limit: int, *, stepwise: boo
     try:
         dispatcher.run()
     except BaseException:
-        with suppress(DatabaseError):
-            dispatcher.claims.ack_and_claim(phase="leaving", timeout=_REPORT_TIMEOUT)
+        dispatcher.abort()
         raise
     finally:
         dispatcher.claims.lease.close()
