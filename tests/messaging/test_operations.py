@@ -1,5 +1,7 @@
 import threading
+from contextlib import closing
 
+import psycopg2
 import pytest
 
 from tests.messaging.conftest import drain, fail, payloads, reaches
@@ -103,6 +105,19 @@ def test_what_would_wait_for_this_threads_own_action_is_refused(broker, monkeypa
             with pytest.raises(TransactionError, match="after that has committed"):
                 action("default")
     assert broker.purge("default") == 1
+
+
+def test_an_action_that_forgets_its_connection_is_refused_too(broker, dsn, monkeypatch):
+    monkeypatch.setattr("wsqueue.messaging.lock_guard._LOCK_TIMEOUT", "50ms")
+    first, second = broker.publish("t", 1), broker.publish("t", 2)
+    with closing(psycopg2.connect(dsn)) as conn, conn:
+        conn.cursor().execute("SET idle_in_transaction_session_timeout = '10s'")  # ends a wait that is not refused
+        broker.discard("default", [first], conn=conn)
+        assert broker.redrive("other") == 0  # a transaction of its own, which must not make it forget the open one
+        for action in (lambda: broker.discard("default", [second]), lambda: broker.pause("default")):
+            with pytest.raises(TransactionError, match="after that has committed"):
+                action()
+    assert broker.discard("default", [first, second]) == 1
 
 
 def test_redriven_messages_start_their_attempts_afresh(broker):

@@ -3,10 +3,12 @@
 from contextlib import closing
 from datetime import timedelta
 from enum import IntEnum
+from uuid import UUID
 
 import psycopg
 import psycopg2
 import pytest
+from werkzeug.local import LocalProxy
 
 from tests.messaging.conftest import drain, payloads
 from tests.support.pgbouncer import PgBouncer
@@ -52,6 +54,23 @@ def test_an_applications_connection_stores_every_field(broker, theirs):
     ids = [broker.publish(**each, queue=AWKWARD, conn=theirs) for each in MESSAGES]
     theirs.commit()
     assert_stored(broker, AWKWARD, ids)
+
+
+def test_a_connection_may_be_behind_a_proxy_that_has_no_weak_references(broker, theirs):
+    ids = [broker.publish(**each, conn=LocalProxy(lambda: theirs)) for each in MESSAGES]
+    theirs.commit()
+    assert_stored(broker, "default", ids)
+
+
+@pytest.mark.parametrize("count", [1, 3, 5, 20])
+def test_a_key_that_is_set_later_is_stored_as_text_by_every_route(broker, count):
+    messages = [Message("t", n) for n in range(count)]
+    for n, message in enumerate(messages):
+        message.key, message.dedupe_id = -n, UUID(int=n)
+    assert broker.publish_many(messages) == count
+    assert [(each.key, each.dedupe_id) for each in drain(broker)] == [(str(-n), str(UUID(int=n))) for n in range(count)]
+    with pytest.raises(ValueError, match="tenant must have 1 to"):
+        messages[0].tenant = ""
 
 
 def test_a_long_payload_survives_a_connection_in_another_encoding(broker, dsn):

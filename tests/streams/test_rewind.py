@@ -165,6 +165,21 @@ def test_what_would_wait_for_this_threads_own_rewind_is_refused(broker, stream, 
     assert payloads(drain(broker, "q")) == [1]
 
 
+def test_a_rewind_that_waits_for_handlers_does_not_wait_for_this_threads_own_lock(broker, stream, monkeypatch):
+    monkeypatch.setattr("wsqueue.messaging.stream.REWIND_WAIT", 0.2)
+    started, release = threading.Event(), threading.Event()
+    stream.publish("t", 1)
+    with Consumer(broker, "q", lambda message: (started.set(), release.wait(60))):
+        try:
+            assert started.wait(60)
+            broker.pause("q")
+            with broker.transaction(), pytest.raises(StreamError, match="still run"):
+                broker.redrive("q")
+                stream.rewind("q", "earliest")
+        finally:
+            release.set()
+
+
 def test_a_rewind_to_the_edge_of_the_retention_is_whole_or_refused(broker, stream):
     stream.publish("t", 1)
     drain(broker, "q")

@@ -8,41 +8,40 @@ transaction, it would wait for ever, and PostgreSQL cannot see that deadlock.
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import NamedTuple
 
 from wsqueue.errors import DatabaseUnavailable, TransactionError
 from wsqueue.postgres.connections import Params, Row
 from wsqueue.postgres.database import Database
 
 _LOCK_TIMEOUT = "2s"
-_IS_OPEN = "SELECT NOT pg_visible_in_snapshot(%s::xid8, pg_current_snapshot())"
+_STILL_OPEN = (
+    "SELECT xid FROM unnest(%s::text[]) xid WHERE NOT pg_visible_in_snapshot(xid::xid8, pg_current_snapshot())"
+)
+_MOST_TRANSACTIONS = 64  # those that have ended are found only when someone asks, so the earliest are forgotten
 
-
-class _Locks(NamedTuple):
-    database_id: int
-    transaction: str
-    queues: frozenset[str]
-
-
-_latest: ContextVar[_Locks | None] = ContextVar("wsqueue_locks", default=None)
+# The locked queues, by the id of the Database and the transaction. Contexts share a dict, so it is never changed.
+_locks: ContextVar[dict[tuple[int, str], frozenset[str]] | None] = ContextVar("wsqueue_locks", default=None)
 
 
 def note(database: Database, transaction: str, queue: str) -> None:
     """Record that this thread has locked the queue in that transaction."""
-    latest = _latest.get()
-    earlier = latest.queues if latest is not None and latest[:2] == (id(database), transaction) else frozenset()
-    _latest.set(_Locks(id(database), transaction, earlier | {queue}))
+    locks = dict(list((_locks.get() or {}).items())[-_MOST_TRANSACTIONS:])
+    holder = id(database), transaction
+    locks[holder] = locks.pop(holder, frozenset()) | {queue}
+    _locks.set(locks)
 
 
 def locked_queues(database: Database) -> frozenset[str]:
-    """Those that this thread has locked in a transaction that is still open."""
-    latest = _latest.get()
-    if latest is None or latest.database_id != id(database):
+    """Those that this thread has locked in transactions that are still open."""
+    locks = _locks.get() or {}
+    transactions = [transaction for database_id, transaction in locks if database_id == id(database)]
+    if not transactions:
         return frozenset()
-    if database.query(_IS_OPEN, [latest.transaction])[0][0]:
-        return latest.queues
-    _latest.set(None)
-    return frozenset()
+    still_open = [(id(database), transaction) for (transaction,) in database.query(_STILL_OPEN, [transactions])]
+    _locks.set(
+        {holder: queues for holder, queues in locks.items() if holder[0] != id(database) or holder in still_open}
+    )
+    return frozenset(queue for holder in still_open for queue in locks[holder])
 
 
 def query(database: Database, sql: str, params: Params) -> list[Row]:

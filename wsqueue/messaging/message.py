@@ -7,6 +7,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from datetime import datetime, timezone
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar
 from uuid import UUID
 
@@ -81,6 +82,15 @@ class _Unparsed:
     """Stands for a payload that is still only JSON text. Unlike an instance, a class survives copying and pickling."""
 
 
+def _key_field(name: str) -> Any:
+    """A field that becomes text whenever it is set. The paths that every message takes use its slot directly."""
+
+    def store(message: Message, value: Key | None) -> None:
+        setattr(message, "_" + name, None if value is None else check_key(name, value))
+
+    return property(attrgetter("_" + name), store, doc="")
+
+
 class Message:
     """Something to publish.
 
@@ -95,16 +105,20 @@ class Message:
     """
 
     __slots__ = (
+        "_dedupe_id",
+        "_key",
         "_payload",
-        "dedupe_id",
+        "_tenant",
         "json_text",
-        "key",
         "metadata",
         "priority",
         "schema_version",
-        "tenant",
         "type",
     )
+
+    key = _key_field("key")
+    dedupe_id = _key_field("dedupe_id")
+    tenant = _key_field("tenant")
 
     def __init__(
         self,
@@ -123,10 +137,10 @@ class Message:
         self._payload = payload
         self.schema_version = schema_version
         self.metadata = {} if metadata is None else checks.instance("metadata", metadata, dict)
-        self.key = None if key is None else check_key("key", key)
+        self._key = None if key is None else check_key("key", key)
         self.priority = priority
-        self.dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
-        self.tenant = None if tenant is None else check_key("tenant", tenant)
+        self._dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
+        self._tenant = None if tenant is None else check_key("tenant", tenant)
         self.json_text: str | None = None
         if schema_version is not _FIRST_VERSION or priority is not _NORMAL_PRIORITY:
             checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
@@ -185,8 +199,8 @@ class Message:
             else:
                 text, is_bytes = codec.encode(payload, dumps)
         return (
-            text, is_bytes, self.type, key or self.key, metadata,
-            self.dedupe_id, self.priority, self.schema_version, None, self.tenant,
+            text, is_bytes, self.type, key or self._key, metadata,
+            self._dedupe_id, self.priority, self.schema_version, None, self._tenant,
         )  # fmt: skip
 
     def __eq__(self, other: object) -> bool:

@@ -12,7 +12,7 @@ from wsqueue.core import scope
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import TransactionError
 from wsqueue.events import Events
-from wsqueue.messaging import drivers
+from wsqueue.messaging import drivers, lock_guard
 from wsqueue.messaging.calls import Calls, Destination, Sql
 from wsqueue.messaging.encoder import Encoder
 from wsqueue.messaging.message import Message, Publishable
@@ -95,7 +95,7 @@ class Publisher:
     def execute(self, conn: Any, select: str, values: dict[str, Any]) -> Row:
         """Run one SELECT, for however long it takes, in the transaction that a publish would join. Returns its row."""
         if (raw := self._joined(conn)) is None:
-            return self._database.query(select, values, timeout=None)[0]
+            return lock_guard.query(self._database, select, values)[0]
         return self._run_on(raw, select, values)
 
     def _join(self, conn: Any) -> tuple[Any, bool]:
@@ -122,7 +122,11 @@ class Publisher:
 
     def _is_new(self, raw: Any) -> bool:
         """Counts a publish, and returns whether it is among the first on an application's connection."""
-        if (count := self._publishes.get(raw, 0)) >= PLAIN_INSERTS:
+        try:
+            count = self._publishes.get(raw, 0)
+        except TypeError:  # a proxy that has no weak references or no hash, such as Werkzeug's
+            return False
+        if count >= PLAIN_INSERTS:
             return False
         self._publishes[raw] = count + 1
         return guard.guard_of(raw) is None  # a guard takes only SELECTs, and its connection lives long

@@ -148,7 +148,8 @@ class Stream(frontend.Displayable):
                 return int(replayed)
             if refusal is not None or deadline.passed:
                 raise StreamError(refusal or f"handlers of the queue {queue!r} still run after {REWIND_WAIT:g} s")
-            evict_lapsed(self.database, queue)
+            if queue not in lock_guard.locked_queues(self.database):
+                evict_lapsed(self.database, queue)
             time.sleep(0.02)
 
     # Reading
