@@ -1,8 +1,11 @@
 """What a notebook shows of each part."""
 
 import socket
+import sys
 import time
+from contextvars import ContextVar, copy_context
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +23,7 @@ from wsqueue import (
     WebSocketSource,
     WSQueueError,
 )
+from wsqueue.core.service import start_thread
 from wsqueue.integrations import notebook
 from wsqueue.integrations.notebook import display, live
 from wsqueue.testing import Feed, drain
@@ -181,3 +185,17 @@ def test_a_stream_shows_what_it_keeps_and_is_not_created_by_a_look(broker, serve
     broker.database.query("UPDATE wsqueue.stream SET upkeep_at = now() - '5 min'::interval")
     assert "No process has done the upkeep" in shown(stream).text
     assert "cannot connect" in shown(Broker(server.dsn_at(free_port())).stream("trades")).text
+
+
+@pytest.mark.parametrize(("version", "inherited"), [(6, "cell"), (7, None)])
+def test_under_ipykernel_6_a_thread_inherits_its_output_cell_and_nothing_else(monkeypatch, version, inherited):
+    monkeypatch.setitem(sys.modules, "ipykernel", SimpleNamespace(version_info=(version, 0, 0)))
+    header, other, seen = ContextVar("parent_header", default=None), ContextVar("other", default=None), []
+
+    def cell():
+        header.set("cell")
+        other.set("the user's")
+        start_thread("test", lambda: seen.append((header.get(), other.get()))).join()
+
+    copy_context().run(cell)
+    assert seen == [(inherited, None)]

@@ -12,6 +12,10 @@ class Frontend:
         """Surrounds each ``start()`` of a service."""
         return nullcontext()
 
+    def for_thread(self, target: Callable[[], object]) -> Callable[[], object]:
+        """What a new thread runs for this target. Called in the thread that starts it."""
+        return target
+
     def broker_created(self, broker: Any) -> None:
         """Follows each ``Broker(...)``."""
 

@@ -35,7 +35,7 @@ S = TypeVar("S", bound="Service")
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
     """Start a named daemon thread. All of wsqueue's threads are started here."""
-    thread = threading.Thread(target=target, name=f"wsqueue-{name}", daemon=True)
+    thread = threading.Thread(target=frontend.current.for_thread(target), name=f"wsqueue-{name}", daemon=True)
     thread.start()
     return thread
 

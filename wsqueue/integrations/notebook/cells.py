@@ -6,10 +6,12 @@ service is unwanted: programs start consumers and forget them, and a notebook's 
 
 from __future__ import annotations
 
+import contextvars
 import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -34,6 +36,24 @@ def current() -> Cell | None:
     if request.get("msg_type") != "execute_request":
         return None
     return Cell(shell, request["metadata"].get("cellId"), request["content"]["code"], request["msg_id"])
+
+
+def with_output_cell(target: Callable[[], object]) -> Callable[[], object]:
+    """Tell a new thread which cell gets its output, if the kernel is ipykernel 6.
+
+    That kernel otherwise follows the ids of the thread's ancestors. Ids are reused, so they can form a cycle, and the
+    thread then hangs for ever at its first ``print`` or log message.
+    """
+    if getattr(sys.modules.get("ipykernel"), "version_info", [None])[0] != 6:
+        return target
+    headers = {each: value for each, value in contextvars.copy_context().items() if each.name == "parent_header"}
+
+    def run() -> object:
+        for variable, header in headers.items():
+            variable.set(header)
+        return target()
+
+    return run
 
 
 class Output:

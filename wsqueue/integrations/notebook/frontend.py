@@ -38,6 +38,9 @@ class NotebookFrontend(frontend.Frontend):
         if service.latest_run is not None:
             _runs.add(service.latest_run, origin)
 
+    def for_thread(self, target: Callable[[], object]) -> Callable[[], object]:
+        return cells.with_output_cell(target)
+
     def broker_created(self, broker: Broker) -> None:
         origin = cells.origin(broker)
         for earlier in _databases.replaced_at(origin):
