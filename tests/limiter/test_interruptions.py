@@ -58,7 +58,9 @@ def interrupted(function, point):
     """
     points = itertools.count()
 
-    def profile(frame, event, _):
+    def profile(frame, event, called):
+        if event == "c_return" and called.__name__ == "__enter__":
+            return  # since Python 3.14 a profiler sees inside `with lock`, where no code could release the lock
         inside = frame.f_code.co_filename.startswith(LIMITER) and frame.f_code.co_name != "__del__"
         if inside and event in ("call", "c_return") and next(points) == point:
             raise KeyboardInterrupt
