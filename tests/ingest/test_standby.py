@@ -367,7 +367,12 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         cluster.start()
 
     def cut(leader):
+        def excuse_the_feed():
+            """Several cuts in a row would otherwise make the standbys stay away."""
+            cluster.sql("UPDATE wsqueue.ingest SET blamed_cuts = 0, cut_blamed = true, alone_until = NULL")
+
         def has_handed_over():
+            excuse_the_feed()
             own = [client for client in exchange.open if client.path == leader.path]
             if another_leads(leader):
                 return True
@@ -376,7 +381,7 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
             return False
 
         eventually(has_handed_over, timeout=60)
-        cluster.sql("UPDATE wsqueue.ingest SET blamed_cuts = 0, cut_blamed = true")  # the feed is not to blame
+        excuse_the_feed()
 
     faults = [lambda leader: replace(leader, signal.SIGKILL), freeze, outage, cut]
     faults.append(lambda leader: replace(leader, signal.SIGTERM))
