@@ -138,7 +138,7 @@ class Parser:
             elif first in _DEFLATED and self._inflater is not None and not self._inflater.restarted:
                 self._inflate_run(found, first, limit, limit_bytes, self._inflater)
             self.progress += len(found)
-        if not found and (message := self._take_piece()) is not None:
+        if not found and (message := self._take_pieces()) is not None:
             found.append(message)
 
     def _slice_run(self, first: int, limit: int, limit_bytes: int) -> tuple[list[Any], int]:
@@ -224,6 +224,15 @@ class Parser:
         if opcode == CLOSE:
             return _close(payload)
         return Ping(payload) if opcode == PING else None
+
+    def _take_pieces(self) -> Data | BadMessage | None:
+        """Take one message's frames, as far as they are here and no control frame comes between them."""
+        buffer = self.buffer
+        while True:
+            before = buffer.start
+            message = self._take_piece()
+            if message is not None or buffer.start in (before, buffer.end) or buffer.data[buffer.start] & 0x08:
+                return message
 
     def _take_piece(self) -> Data | BadMessage | None:
         """The general path: take as much of one data frame as is here. Returns the message that this completes."""
