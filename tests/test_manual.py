@@ -85,7 +85,7 @@ def test_the_readme(spawn, tmp_path):
         child.terminate()
         child.finish()
     with Broker.local(tmp_path / ".wsqueue") as broker:
-        assert (broker.checkpoint("shop"), broker.stats("orders")["handled"]) == (3, 3)
+        assert (broker.checkpoint("shop"), broker.stats("crm")["handled"]) == (3, 3)
 
 
 def test_the_quick_start(spawn, tmp_path):
