@@ -59,6 +59,14 @@ def test_a_standby_that_came_late_or_had_no_room_never_hides_a_gap(seed, leader_
     assert complete(events) or not seamless
 
 
+def test_a_leader_that_dies_in_a_stall_just_after_the_standby_subscribed_never_hides_a_gap():
+    for seed in range(100):
+        chance, began = random.Random(seed), 19.8 + seed / 500
+        leader, standby = arrivals(chance, 1, 0, 0.2), arrivals(chance, began, 0, 0.2)
+        events, seamless = take_over(leader, [(at if at < 20 else max(at, 22), n) for at, n in standby], began)
+        assert complete(events) or not seamless
+
+
 def backlog_of(coverage, *items):
     backlog = Backlog(ROOMY, 5)
     backlog.add(Chunk([item], "standby", at, 10, None, coverage, [id]) for at, item, id in items)

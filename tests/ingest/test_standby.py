@@ -45,8 +45,12 @@ def until_it_leads(exchange, ingest):
 
 
 def until_every_symbol_is_stored(exchange, broker, seconds_from_now):
+    """This asks the id log. Reading all messages again and again would stall the exchange, which shares the process."""
+
     def symbols():
-        return {message.payload["symbol"] for message in stored(broker) if message.payload["id"] > number}
+        latest = "SELECT ids FROM wsqueue.ingest_id_log WHERE name = 'feed' ORDER BY through DESC LIMIT 200"
+        ids = [int(id.partition(":")[0]) for [batch] in broker.database.query(latest) for id in json.loads(batch)]
+        return {id % exchange.symbols for id in ids if id > number}
 
     number = exchange.now() + seconds_from_now * exchange.rate
     eventually(lambda: exchange.now() > number)
@@ -366,6 +370,10 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         cluster.crash()
         cluster.start()
 
+    def stall(leader):
+        exchange.stall = 1.9  # longer than the overlap
+        eventually(lambda: not exchange.stall)
+
     def cut(leader):
         def excuse_the_feed():
             """Several cuts in a row would otherwise make the standbys stay away."""
@@ -383,7 +391,7 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         eventually(has_handed_over, timeout=60)
         excuse_the_feed()
 
-    faults = [lambda leader: replace(leader, signal.SIGKILL), freeze, outage, cut]
+    faults = [lambda leader: replace(leader, signal.SIGKILL), freeze, outage, cut, stall]
     faults.append(lambda leader: replace(leader, signal.SIGTERM))
     everyone = []
     with ExitStack() as stack:
@@ -393,7 +401,7 @@ def test_every_event_is_stored_once_and_in_order_whatever_happens_to_the_leader(
         members, since = [start()], 0
         eventually(lambda: is_subscribed(members[0], since), timeout=60)
         members.append(start())
-        for fault in faults * (20 if soak else 1):
+        for fault in faults * (17 if soak else 1):
             progress()
             leader = eventually(lambda: {child.pid: child for child in members}.get(leader_of(cluster)))
             [standby] = [child for child in members if child is not leader]

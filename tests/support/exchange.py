@@ -1,5 +1,6 @@
 """An imitation of an exchange, which cannot resume: it broadcasts trades to whoever is subscribed at that moment."""
 
+import ctypes
 import json
 import math
 import random
@@ -8,6 +9,7 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from http import HTTPStatus
+from itertools import pairwise
 
 from tests.support.feeds import feed
 
@@ -28,6 +30,7 @@ class Exchange:
         self.clients = []
         self.down = False  # whether it refuses every connection
         self.refused = 0
+        self.stall = 0  # for how many seconds it freezes after the next connection's first trade
         self.last = math.inf  # the last trade
 
     def __enter__(self):
@@ -67,7 +70,7 @@ class Exchange:
             by_symbol[trade["symbol"]].append(trade["id"])
         missing = set()
         for numbers in by_symbol.values():
-            assert numbers == sorted(set(numbers))
+            assert not [pair for pair in pairwise(numbers) if pair[0] >= pair[1]]
             end = numbers[-1] if self.last == math.inf else self.last
             missing |= set(range(numbers[0], end + 1, self.symbols)) - set(numbers)
         return sorted(missing)
@@ -128,6 +131,9 @@ class ExchangeClient:
                 while n <= exchange.last and (trade := exchange.trade(n))["time"] + self._delays[symbol] <= time.time():
                     self._connection.send(json.dumps(trade))
                     self.sent += 1
+                    if self.sent == 1 and exchange.stall:
+                        ctypes.PyDLL(None).usleep(int(exchange.stall * 1e6))  # keeps the GIL, so no ping is answered
+                        exchange.stall = 0
                     self.next[symbol] = n = n + exchange.symbols
 
     def _obey(self, command):

@@ -75,10 +75,24 @@ def test_a_cut_that_loses_events_never_passes_as_seamless(seed, old_delay, cut_a
     assert in_order(events) and (len(events) == 2500 or not seamless) and (seamless or cut_at < 7.2)
 
 
+def stalled(events, since, seconds):
+    return [(since + seconds if since <= at < since + seconds else at, n) for at, n in events]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("seconds", "cut"), [(6, False), (12, False), (2, True)])
+def test_a_feed_that_stalls_as_the_overlap_begins_never_hides_a_gap(seed, seconds, cut):
+    for since in (5 + hundredths / 100 for hundredths in range(0, 60, 3)):
+        chance = random.Random(seed)
+        old, new = (stalled(arrivals(chance, start, 0, 0.2), since, seconds) for start in (0, 5))
+        events, seamless = rotate(old, new, 5, 10**6, since + 1 if cut else None)
+        assert in_order(events) and (len(events) == 2500 or not seamless) and (seamless or seconds != 6)
+
+
 def test_a_quiet_feed_is_not_changed_while_the_old_connection_has_unread_messages():
     overlap = Overlap(RecentIds(10), 5, HoldLimits(10, 1000))
     overlap.subscribed(0)
-    verdicts = [overlap.verdict(now, idle, 2) for now, idle in [(4, 0), (5, 1), (60, 1), (61, 2)]]
+    verdicts = [overlap.verdict(now, idle, 3) for now, idle in [(3, 0), (6, 1), (60, 1), (61, 2)]]
     assert verdicts == [None, None, None, True]
 
 

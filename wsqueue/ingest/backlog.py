@@ -14,7 +14,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from wsqueue.websocket.chunk import Chunk, Coverage
-from wsqueue.websocket.overlap import LEAST_OVERLAP, QUIET_OVERLAP, HoldLimits, joins
+from wsqueue.websocket.overlap import QUIET_OVERLAP, HoldLimits, Seam
 
 
 class LoggedIds(NamedTuple):
@@ -91,14 +91,16 @@ class Backlog:
         """Whether the coverage continues what is stored. ``events`` says of each if it is stored, and when it came."""
         if coverage.began is None:
             return False
-        first_unknown = next((index for index, (is_known, _) in enumerate(events) if not is_known), None)
+        common = next((index for index, (is_known, _) in enumerate(events) if not is_known), len(events))
         last_known = max((index for index, (is_known, _) in enumerate(events) if is_known), default=None)
-        first_unknown_at = now if first_unknown is None else events[first_unknown][1]
+        quiet_until = coverage.began + QUIET_OVERLAP
+        kept_up = self.complete_since(coverage) == coverage.began and quiet_until <= stored_until
         if last_known is None:
-            whole = self.complete_since(coverage) == coverage.began
-            return whole and coverage.began + QUIET_OVERLAP <= min(stored_until, first_unknown_at)
-        long_enough = first_unknown is None or first_unknown_at - events[0][1] >= LEAST_OVERLAP
-        return long_enough and joins(first_unknown, last_known)
+            return kept_up and quiet_until <= (events[0][1] if events else now)
+        seam = Seam()
+        for _, at in events:
+            seam.add(1, at)
+        return seam.joins(common, last_known, kept_up=kept_up)
 
     def _end_of_leaders_gap(self, log: Sequence[LoggedIds], known_at: dict[str, float], last_known_at: float) -> float:
         """Unknown events that arrived before this time fell into a gap of the leader's, and would now be out of order.

@@ -6,8 +6,9 @@ items are held. At the change, the held items that the old one has not delivered
 
 That is complete if, for every symbol, the old connection has come as far as the new one's first event. Symbols are not
 known here, so the old connection stays until it has had every event that the new one had at the end of the overlap. If
-it ends first, :func:`joins` judges by the ids that both have seen. Without any events, the old connection must answer a
-ping, because a dead one is just as silent as a quiet feed.
+it ends first, :class:`Seam` judges by the ids that both have seen. Without any events, the old connection must answer a
+ping, because a dead one is just as silent as a quiet feed. So is a stalled feed or network, and a stall brings the old
+connection no further. The second half of the overlap therefore waits for a sign of life.
 """
 
 from __future__ import annotations
@@ -21,11 +22,12 @@ from wsqueue.websocket.identity import RecentIds
 
 #: Without a common event, two connections must have been up together for this long, with the feed quiet.
 QUIET_OVERLAP = 1.0
-#: With common events, those must span this many seconds before the first that only the new connection has.
+#: Common events must span this many seconds, before the first that only the new connection has.
 LEAST_OVERLAP = 0.25
 #: After the overlap, the old connection gets at least this many seconds to catch up with the new one.
 CATCH_UP_TIME = 3.0
 _PING_INTERVAL = 0.5
+_LONGEST_STEP = 0.05  # a longer silence between two events may be a stall, in which neither connection got further
 
 
 class HoldLimits(NamedTuple):
@@ -40,16 +42,32 @@ class HoldLimits(NamedTuple):
         return max(100_000, 2 * min(self.items, self.bytes // 128))
 
 
-def joins(first_unknown: int | None, last_known: int | None) -> bool:
-    """Whether a new connection continues an old one that has ended.
+class Seam:
+    """Judges whether a new connection continues an old one that has ended, by the new one's first events."""
 
-    The arguments are indexes into the new connection's events: of the first that the old one lacked, and of the last
-    that it had. Between the two, the interleavings differ. The common events before must outnumber those, or a symbol
-    that was slow on the old connection may not have reached the start of the new.
-    """
-    if last_known is None:
-        return False
-    return first_unknown is None or first_unknown > last_known - first_unknown
+    def __init__(self) -> None:
+        self._first = self._latest = math.inf  # times of arrival
+        self._steady_time = 0.0
+        self._early = 0  # how many events came within LEAST_OVERLAP of the first
+        self._needed = 0  # the same, if no silence counts for more than _LONGEST_STEP
+
+    def add(self, events: int, arrived: float) -> None:
+        self._steady_time += min(max(arrived - self._latest, 0), _LONGEST_STEP)
+        self._first, self._latest = min(self._first, arrived), arrived
+        if arrived < self._first + LEAST_OVERLAP:
+            self._early += events
+        if self._steady_time < LEAST_OVERLAP:
+            self._needed += events
+
+    def joins(self, common: int, last_known: int | None, *, kept_up: bool) -> bool:
+        """The old connection had the first ``common`` events, and last the one with the index ``last_known``.
+
+        Between the two, the interleavings differ. The common events must outnumber those, and span LEAST_OVERLAP, or a
+        symbol that was slow on the old connection may not have reached the start of the new. A sparse feed has too few
+        events for that, so there the old connection must have ``kept_up`` for QUIET_OVERLAP.
+        """
+        long_enough = common > self._needed or (kept_up and common >= self._early)
+        return last_known is not None and long_enough and common > last_known - common
 
 
 class Overlap:
@@ -65,11 +83,14 @@ class Overlap:
         self._stale = 0  # how many of the held items the old connection has delivered since
         self._events = 0  # how many the new connection has had
         self._unknown: dict[str, int] = {}  # the index of each of them that the old connection has not delivered
-        self._first_arrival: float | None = None  # of the new connection's first event
+        self._seam = Seam()
         self._last_known: int | None = None  # the highest index that the old connection has delivered
         self._caught_up_to = -1  # the highest index that the old connection reached later than the new
         self._began = math.inf  # when the new connection had sent its subscriptions
-        self._first_event_seen: float | None = None  # when :meth:`verdict` first saw that it has had an event
+        self._had_event = False  # whether :meth:`verdict` has seen that it has had an event
+        self._halfway = math.inf  # when the first half of the overlap ends
+        self._events_by_halfway = 0
+        self._second_half: float | None = None  # when it began, with the first sign of life after _halfway
         self._old_had_event = False  # since the overlap began
         self._old_is_busy = False  # whether the old connection has had an event since half of the overlap had passed
         self._half_over = False
@@ -84,7 +105,7 @@ class Overlap:
         return (items, size) if items > 0 and size > 0 else None
 
     def hold(self, chunk: Chunk) -> None:
-        wanted = []
+        wanted, before = [], self._events
         for id in chunk.ids or ():
             wanted.append(not id or not (id in self._recent or id in self._unknown))
             if id:
@@ -93,8 +114,8 @@ class Overlap:
                 elif id in self._recent:
                     self._last_known = self._events
                 self._events += 1
-        if self._events and self._first_arrival is None:
-            self._first_arrival = chunk.arrived
+        if self._events > before:
+            self._seam.add(self._events - before, chunk.arrived)
         if (chunk := chunk.select(wanted)).items:
             self._held.append(chunk)
             self._count += len(chunk.items)
@@ -113,11 +134,13 @@ class Overlap:
 
     def subscribed(self, now: float) -> None:
         """Report that the new connection has sent its subscriptions, which starts the overlap."""
-        self._began = now
+        self._began, self._halfway = now, now + self._seconds / 2
 
     def ping_due(self, now: float, heard_at: float) -> bool:
         """Whether to ping the old connection now. ``heard_at`` is when it was last known to be alive."""
-        if now < max(self._quiet_until, self._next_ping) or self._old_was_alive(heard_at):
+        unproven = now >= self._quiet_until and not self._old_was_alive(heard_at)
+        stalled = self._second_half is None and heard_at < self._halfway <= now
+        if now < self._next_ping or not (unproven or stalled):
             return False
         self._next_ping = now + _PING_INTERVAL
         return True
@@ -131,19 +154,17 @@ class Overlap:
         if now < self._began:
             return None
         self._half_over = now >= self._began + self._seconds / 2
-        if self._events and self._first_event_seen is None:  # the server may have acted on the subscriptions only now
-            self._first_event_seen, self._end = now, None
-        if now < (self._first_event_seen or self._began) + self._seconds or self._is_silent():
+        if not self._is_over(now, heard_at) or self._is_silent():
             return None
         self._end = events, idle_before = self._end or (self._events, idle)
         has_all = next(iter(self._unknown.values()), events) >= events
         has_read_enough = idle > idle_before or self._caught_up_to >= max(events - 1, 0)
-        if has_all and has_read_enough and self._old_was_alive(heard_at):
+        if has_all and has_read_enough and self._second_half is not None and self._old_was_alive(heard_at):
             return True
         if idle - idle_before < self._catch_up_time:
             return None
         if self._last_known is None:
-            return False
+            return self.seamless_if_cut(heard_at)
         if resubscribed and self._old_is_busy:  # what it lacks is taken to be of the new subscriptions
             return True
         # If it has had later events, a symbol lags by more than the overlap. If not, it was cut and its socket is open.
@@ -157,16 +178,27 @@ class Overlap:
         """Whether nothing is missed if the old connection ends now."""
         if not self._old_was_alive(heard_at):
             return False
-        if self._first_arrival is None:
+        if not self._events:
             return not self._old_had_event
-        unknown = (chunk.arrived for chunk in self._held if any(id in self._unknown for id in chunk.ids or ()))
-        long_enough = next(unknown, math.inf) - self._first_arrival >= LEAST_OVERLAP
-        return long_enough and joins(next(iter(self._unknown.values()), None), self._last_known)
+        common = next(iter(self._unknown.values()), self._events)
+        return self._seam.joins(common, self._last_known, kept_up=heard_at >= self._quiet_until)
 
     def release(self) -> list[Chunk]:
         """What to deliver at the change."""
         self._drop_delivered()
         return self._held
+
+    def _is_over(self, now: float, heard_at: float) -> bool:
+        """Whether the overlap's time has passed. A late sign of life prolongs it."""
+        half = self._seconds / 2
+        if self._events and not self._had_event:  # the server may have acted on the subscriptions only now
+            self._had_event, self._events_by_halfway = True, self._events
+            self._halfway, self._second_half, self._end = now + half, None, None
+        if now < self._halfway:
+            self._events_by_halfway = self._events
+        elif self._second_half is None and (heard_at >= self._halfway or self._events > self._events_by_halfway):
+            self._second_half, self._end = now, None
+        return now >= (self._second_half or self._halfway) + half
 
     @property
     def _quiet_until(self) -> float:
