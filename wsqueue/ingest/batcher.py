@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any, NamedTuple
 
 from wsqueue.errors import Fatal
-from wsqueue.ingest.checkpoint import POSITION, RECORDS, REPEAT, STARTS_FRAME, CheckpointTracker, Mark, check_position
-from wsqueue.ingest.converter import Arrival, Converter
+from wsqueue.ingest.checkpoint import CheckpointTracker, Mark, check_position, is_scalar
+from wsqueue.ingest.converter import Arrival, Converter, Records
 from wsqueue.ingest.letters import ItemOrigin, make_letter
 from wsqueue.messaging.publisher import CHUNK_BYTES
 from wsqueue.messaging.row import METADATA, PAYLOAD, Record, RecordList
@@ -32,13 +31,25 @@ class IngestBatch:
     next_position: Any = None  # of the frame behind it, if an interruption has ended it
     size: int = 0  # about how many bytes the records hold
 
+    def extend(self, other: IngestBatch) -> None:
+        self.items += other.items
+        self.records.fields += other.records.fields
+        self.marks += other.marks
+        self.size += other.size
+
     def split_off_frame(self) -> IngestBatch:
         """Remove the items of the last frame, and return them as a batch."""
-        start = max((index for index, mark in enumerate(self.marks) if mark[STARTS_FRAME]), default=0)
-        kept = len(self.records) - sum(len(mark[RECORDS]) for mark in self.marks[start:] if not mark[REPEAT])
+        start = max((index for index, mark in enumerate(self.marks) if mark.starts_frame), default=0)
+        kept = len(self.records) - sum(len(mark.records) for mark in self.marks[start:] if not mark.repeat)
         frame = IngestBatch(self.items[start:], self.records.split_off(kept), self.marks[start:])
         del self.items[start:], self.marks[start:]
         return frame
+
+
+class _Run(IngestBatch):
+    """Items that were converted one after the other."""
+
+    error: BaseException | None = None  # that interrupted the item behind them
 
 
 class Interruption(NamedTuple):
@@ -74,71 +85,91 @@ class Batcher:
             if batch.size >= CHUNK_BYTES:
                 yield batch
                 batch = IngestBatch()
-            batch.items += chunk.items
-            batch.records.fields += texts.fields
-            batch.size += sum(map(len, chunk.items)) + len(arrival.json) * len(texts)
+            batch.extend(
+                IngestBatch(chunk.items, texts, size=sum(map(len, chunk.items)) + len(arrival.json) * len(texts))
+            )
         yield batch
 
     def _add_one_by_one(
         self, batch: IngestBatch, chunk: Chunk, arrival: Arrival, tracker: CheckpointTracker | None
     ) -> Generator[IngestBatch | Interruption, None, IngestBatch]:
-        """Run the callbacks on each item. Yields the batches that end on the way, and returns the one still open."""
-        convert, ids = self._converter.convert, chunk.ids
-        keys: list[str] = []
-        for index, (item, origin) in enumerate(zip(chunk.items, chunk.origins or repeat(True), strict=False)):
-            failures = 0
-            while True:
-                position = position_error = None
-                try:
-                    if tracker is not None:
-                        position, position_error = self._position_of(item)
-                    try:
-                        dead = type(item) is BadMessage
-                        if ids and (id := ids[index]) is not None:
-                            records = self._converter.convert_named(item, arrival, keys, id)
-                        else:
-                            records = [self._bad_message(item, arrival)] if dead else convert(item, arrival, keys)
-                    except Exception as error:
-                        records, dead = [self._dead_letter(chunk, index, arrival, keys, error)], True
-                    repeated = tracker.is_repeat(item, position, records) if tracker and tracker.repeats else False
-                    if position_error is not None and not dead and not repeated:
-                        self._position_failed(position_error)
-                    break
-                except BaseException as error:
-                    failures += 1
-                    interruption = _interruption(error, failures)
-                within_frame = tracker is not None and origin is None
-                batch = yield from _interrupt(batch, interruption, position, within_frame)
-            if batch.size >= CHUNK_BYTES and (tracker is None or _may_split(batch.marks[-1][POSITION], position)):
-                yield batch
-                batch = IngestBatch()
-            batch.items.append(item)
-            if tracker is not None:
-                failed = position is None and (dead or position_error is not None)
-                batch.marks.append((item, position, origin is not None, records, failed, repeated))
-            if not repeated:
-                for record in records:
-                    batch.records.fields += record
-                    batch.size += len(record[PAYLOAD]) + len(record[METADATA])
+        """Yields the batches that end on the way, and returns the one still open."""
+        start = failures = 0
+        while start < len(chunk.items):
+            run = self._convert(chunk, start, arrival, tracker, CHUNK_BYTES - batch.size)
+            if run.items:
+                if batch.size >= CHUNK_BYTES and (tracker is None or _may_split(batch.marks[-1], run.marks[0])):
+                    yield batch
+                    batch = IngestBatch()
+                batch.extend(run)
+                start, failures = start + len(run.items), 0
+            if run.error is not None:
+                failures += 1
+                within_frame = tracker is not None and chunk.origins is not None and chunk.origins[start] is None
+                batch = yield from _interrupt(
+                    batch, _interruption(run.error, failures), run.next_position, within_frame
+                )
         return batch
 
-    def _position_of(self, item: object) -> tuple[Any, Exception | None]:
-        if self._position is None or type(item) is BadMessage:
-            return None, None
-        try:
-            if (position := self._position(item)) is not None:
-                position = check_position(position)
-                self._position_failures = 0
-            return position, None
-        except Exception as error:
-            _raise_unless_items_fault(error)
-            return None, error
+    def _convert(
+        self, chunk: Chunk, start: int, arrival: Arrival, tracker: CheckpointTracker | None, room: int
+    ) -> _Run:
+        """Run the callbacks on the items from ``start`` on, until their records fill the room or an error interrupts.
 
-    def _position_failed(self, error: Exception) -> None:
-        self._position_failures += 1
-        if self._position_failures >= MAX_POSITION_FAILURES:
-            raise _PositionKeepsFailing from error
-        log.error("position failed in the ingest %r; the item is stored without one", self._name, exc_info=error)
+        This loop runs for every item, so it looks up and calls as little as it can.
+        """
+        run, keys = _Run(), list[str]()
+        convert, ids, origins, fields = self._converter.convert, chunk.ids, chunk.origins, run.records.fields
+        position_of = None if tracker is None else self._position
+        repeats = tracker if tracker is not None and tracker.repeats else None
+        size, index = 0, start
+        try:
+            for item in chunk.items[start:]:
+                position = position_error = None
+                dead = type(item) is BadMessage
+                if position_of is not None and not dead:
+                    try:
+                        if (found := position_of(item)) is not None:
+                            position = found if is_scalar(found) else check_position(found)
+                            self._position_failures = 0
+                    except Exception as error:
+                        _raise_unless_items_fault(position_error := error)
+                try:
+                    if ids and (id := ids[index]) is not None:
+                        records = self._converter.convert_named(item, arrival, keys, id)
+                    else:
+                        records = (self._bad_message(item, arrival),) if dead else convert(item, arrival, keys)
+                except Exception as error:
+                    records, dead = (self._dead_letter(chunk, index, arrival, keys, error),), True
+                if tracker is not None:
+                    mark = Mark(item, position, origins is None or origins[index] is not None, records)
+                    if position is None or repeats is not None:
+                        records = self._complete(mark, repeats, dead, position_error)
+                    run.marks.append(mark)
+                index += 1
+                for record in records:
+                    fields += record
+                    size += len(record[PAYLOAD]) + len(record[METADATA])
+                if size >= room:
+                    break
+        except BaseException as error:
+            run.error, run.next_position = error, position
+        run.items, run.size = chunk.items[start:index], size
+        return run
+
+    def _complete(
+        self, mark: Mark, repeats: CheckpointTracker | None, dead: bool, position_error: Exception | None
+    ) -> Records:
+        """Mark an item that has no position, or that may have been stored before. Returns the records to store."""
+        mark.failed = mark.position is None and (dead or position_error is not None)
+        mark.repeat = repeats is not None and repeats.is_repeat(mark.item, mark.position, mark.records)
+        if position_error is not None and not dead and not mark.repeat:
+            self._position_failures += 1
+            if self._position_failures >= MAX_POSITION_FAILURES:
+                raise _PositionKeepsFailing from position_error
+            text = "position failed in the ingest %r; the item is stored without one"
+            log.error(text, self._name, exc_info=position_error)
+        return () if mark.repeat else mark.records
 
     def _bad_message(self, message: BadMessage, arrival: Arrival) -> Record:
         """The source has logged the error. There is no item to ask for a key."""
@@ -173,7 +204,7 @@ def _interrupt(
     """Yields what may commit before the interruption, and then that. Returns the batch to go on with."""
     # With a checkpoint, the items of one frame commit together.
     rest = batch.split_off_frame() if within_frame else IngestBatch()
-    batch.next_position = rest.marks[0][POSITION] if rest.marks else position
+    batch.next_position = rest.marks[0].position if rest.marks else position
     # Even with no item, the checkpoint must hear of a frame that shares its position.
     if batch.items or (interruption.failures == 1 and batch.next_position is not None):
         yield batch
@@ -181,9 +212,9 @@ def _interrupt(
     return rest
 
 
-def _may_split(before: object, after: object) -> bool:
+def _may_split(before: Mark, after: Mark) -> bool:
     """Items that share a position commit together, or a crash between them would lose or double some."""
-    return before is not None and after is not None and before != after
+    return before.position is not None and after.position is not None and before.position != after.position
 
 
 def _origin(chunk: Chunk, index: int) -> ItemOrigin | None:

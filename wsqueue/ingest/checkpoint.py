@@ -20,18 +20,27 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import msgspec
+
+from wsqueue.ingest.converter import Records
 from wsqueue.messaging import codec
-from wsqueue.messaging.row import DEDUPE_ID, ERROR, KEY, PAYLOAD, TYPE, Record
+from wsqueue.messaging.row import DEDUPE_ID, ERROR, KEY, PAYLOAD, TYPE
 from wsqueue.websocket.frames import BadMessage
 
 _NUMBERS = (int, float)
 _MOST_FAILED = 1000  # bounds the memory for a long run of items without a position
 _HAS_STABLE_REPR = (str, bytes, int, float, dict, list, tuple)
 
-# What a batch knows of each item, as a plain tuple for speed.
-Mark = tuple[Any, ...]
-#: The fields of a mark. FAILED says that the item gave no position because of an error, and REPEAT that it was skipped.
-ITEM, POSITION, STARTS_FRAME, RECORDS, FAILED, REPEAT = range(6)
+
+class Mark(msgspec.Struct, gc=False):  # thousands are alive at a time, and would keep the garbage collector busy
+    """What a batch knows of one item."""
+
+    item: Any
+    position: Any
+    starts_frame: bool
+    records: Records
+    failed: bool = False  # it gave no position because of an error
+    repeat: bool = False  # it was skipped
 
 
 class CheckpointUpdate(NamedTuple):
@@ -45,16 +54,15 @@ class CheckpointUpdate(NamedTuple):
 
 def check_position(position: Any) -> Any:
     """The position as the JSON value that is saved. Raises ``SerializationError`` if there is none."""
-    if (type(position) is int and position.bit_length() < 64) or _is_scalar(position):  # the usual one, without a call
-        return position
     if isinstance(position, tuple):
         position = list(position)
-    if type(position) is not list or not all(map(_is_scalar, position)):
+    if not (all(map(is_scalar, position)) if type(position) is list else is_scalar(position)):
         codec.dumps(position, "the position")
     return position
 
 
-def _is_scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
+    """Whether the value is surely a position as it is."""
     kind = type(value)
     return (
         (kind is int and value.bit_length() < 256)
@@ -79,7 +87,7 @@ class CheckpointTracker:
         self._earlier: list[Mark] = []  # those since that position
         self._failed: list[Mark] = []  # those without a position since the last one, for when that becomes the previous
 
-    def is_repeat(self, item: object, position: object, records: list[Record]) -> bool:
+    def is_repeat(self, item: object, position: object, records: Records) -> bool:
         """Whether an earlier connection stored this item after the checkpoint. Each fingerprint matches once."""
         if not _needs_fingerprint(records) or not self.repeats[found := _fingerprint(item, position, records)]:
             return False
@@ -98,30 +106,30 @@ class CheckpointTracker:
         if next_position is not None and self._last_mark is not None and next_position == self._last:
             self._shared = True
         start = group_start or 0
-        while start and marks[start - 1][POSITION] is None:
+        while start and marks[start - 1].position is None:
             start -= 1
         if group_start is not None:
             self._earlier = self._failed if start == 0 else []
         group = list(_resumable(marks[_frame_start(marks, start) :]))
-        failed = [mark for mark in marks[last_positioned + 1 :] if mark[FAILED]]
+        failed = [mark for mark in marks[last_positioned + 1 :] if mark.failed]
         self._failed = (failed if last_positioned >= 0 else self._failed + failed)[-_MOST_FAILED:]
 
         checkpoint = self._previous if self._shared else self._last
         if moves := checkpoint != self._saved:
             self._saved = checkpoint
             # After a repair of ``position``, the checkpoint moves through the tail, whose rest is still to come.
-            within_tail = last_positioned >= 0 and marks[last_positioned][REPEAT]
+            within_tail = last_positioned >= 0 and marks[last_positioned].repeat
             self.repeats = +self.repeats if within_tail else Counter()
         if self._shared:
             tail = self._earlier + group if moves or not was_shared else group
             self._earlier = []
         else:
             tail = failed
-            self._earlier += [mark for mark in group if not mark[FAILED] or len(self._earlier) < _MOST_FAILED]
+            self._earlier += [mark for mark in group if not mark.failed or len(self._earlier) < _MOST_FAILED]
         fingerprints = [
-            _fingerprint(mark[ITEM], mark[POSITION], mark[RECORDS])
+            _fingerprint(mark.item, mark.position, mark.records)
             for mark in tail
-            if _needs_fingerprint(mark[RECORDS]) and (moves or not mark[REPEAT])
+            if _needs_fingerprint(mark.records) and (moves or not mark.repeat)
         ]
         if moves:
             fingerprints += self.repeats.elements()
@@ -132,9 +140,9 @@ class CheckpointTracker:
         """Returns the index of the item at which the position last changed, and of the last item with that position."""
         group_start, last_positioned = None, -1
         for index, mark in enumerate(marks):
-            if mark[STARTS_FRAME]:
+            if mark.starts_frame:
                 self._new_frame = True
-            if (position := mark[POSITION]) is None:
+            if (position := mark.position) is None:
                 continue
             if duplicates is not None and self._is_stale(mark, index in duplicates):
                 continue
@@ -148,18 +156,18 @@ class CheckpointTracker:
 
     def _is_stale(self, mark: Mark, duplicate: bool) -> bool:
         """Whether the feed had passed the item's position before. Only numbers are taken to have an order."""
-        records = mark[RECORDS]
+        records = mark.records
         if _ids(mark):
             self._replaying = duplicate
         if not duplicate and records and records[0][ERROR] is None:
             return False  # a new message: the cursor is where the feed says, even if that is a step back
-        if type(mark[POSITION]) in _NUMBERS and type(self._last) in _NUMBERS:
-            return bool(mark[POSITION] < self._last)
+        if type(mark.position) in _NUMBERS and type(self._last) in _NUMBERS:
+            return bool(mark.position < self._last)
         return self._replaying
 
     def _duplicates(self, marks: list[Mark], known: Callable[[list[str]], Collection[str]]) -> set[int] | None:
         """The indexes of the items whose messages are all duplicates, or None if no position can be stale."""
-        positions = [mark[POSITION] for mark in marks if mark[POSITION] is not None]
+        positions = [mark.position for mark in marks if mark.position is not None]
         if self._last is not None:
             positions.insert(0, self._last)
         if set(map(type, positions)).issubset(_NUMBERS) and positions == sorted(positions):
@@ -173,7 +181,7 @@ class CheckpointTracker:
             return set()
         seen, duplicates = set(known(everything)), set()
         for index, mark in enumerate(marks):
-            if (ids := _ids(mark)) and len(ids) == len(mark[RECORDS]) and seen.issuperset(ids):
+            if (ids := _ids(mark)) and len(ids) == len(mark.records) and seen.issuperset(ids):
                 duplicates.add(index)
             seen.update(ids)
         return duplicates
@@ -183,36 +191,36 @@ def _deciding(marks: list[Mark]) -> Iterator[Mark]:
     """The last item with dedupe ids, and the last such with another position. If both are new, no other matters."""
     last = None
     for mark in reversed(marks):
-        if mark[POSITION] is not None and _ids(mark) and mark[POSITION] != last:
+        if mark.position is not None and _ids(mark) and mark.position != last:
             yield mark
             if last is not None:
                 return
-            last = mark[POSITION]
+            last = mark.position
 
 
 def _ids(mark: Mark) -> list[str]:
-    return [record[DEDUPE_ID] for record in mark[RECORDS] if record[DEDUPE_ID]]
+    return [record[DEDUPE_ID] for record in mark.records if record[DEDUPE_ID]]
 
 
 def _frame_start(marks: list[Mark], index: int) -> int:
-    while index and not marks[index][STARTS_FRAME]:
+    while index and not marks[index].starts_frame:
         index -= 1
     return index
 
 
 def _resumable(marks: list[Mark]) -> Iterator[Mark]:
     """The items of the frames that a resumed feed sends again, which leaves out its greetings and heartbeats."""
-    starts = [index for index, mark in enumerate(marks) if mark[STARTS_FRAME] or not index]
+    starts = [index for index, mark in enumerate(marks) if mark.starts_frame or not index]
     for start, stop in pairwise([*starts, len(marks)]):
-        if any(mark[POSITION] is not None or mark[FAILED] for mark in marks[start:stop]):
+        if any(mark.position is not None or mark.failed for mark in marks[start:stop]):
             yield from marks[start:stop]
 
 
-def _needs_fingerprint(records: list[Record]) -> bool:
+def _needs_fingerprint(records: Records) -> bool:
     return any(record[DEDUPE_ID] is None for record in records)
 
 
-def _fingerprint(item: object, position: object, records: list[Record]) -> str:
+def _fingerprint(item: object, position: object, records: Records) -> str:
     """Of the item itself where that is possible, because a transform may add the time or a random id."""
     content = item.data if isinstance(item, BadMessage) else item
     text = ascii(content) if isinstance(content, _HAS_STABLE_REPR) else " at 0x"

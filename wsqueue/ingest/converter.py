@@ -13,6 +13,7 @@ from wsqueue.websocket.identity import DUPLICATE
 
 DEFAULT_TYPE = "websocket.message"
 
+Records = tuple[Record, ...]  # of one item; unlike a list, it soon leaves the garbage collector's watch
 Transform = Callable[[Any], Message | Iterable[Message] | None]
 
 
@@ -35,45 +36,45 @@ class Converter:
         self.own_ids = False
         self._has_callbacks = transform is not None or key is not None
 
-    def convert(self, item: object, arrival: Arrival, keys: list[str]) -> list[Record]:
+    def convert(self, item: object, arrival: Arrival, keys: list[str]) -> Records:
         """The item's records. If it raises, ``keys`` has gained the key of a message that the item gave, if any."""
         if self._transform is None:
             key = None if self._key is None else self.key_of(item)
             if isinstance(item, str):
-                return [make_record(as_json(item), False, DEFAULT_TYPE, key, arrival.json)]
-            return [make_record(*codec.encode(item, self._dumps), DEFAULT_TYPE, key, arrival.json)]
-        if (result := self._transform(item)) is None:
-            return []
-        records = []
+                return (make_record(as_json(item), False, DEFAULT_TYPE, key, arrival.json),)
+            return (make_record(*codec.encode(item, self._dumps), DEFAULT_TYPE, key, arrival.json),)
+        result: Any = self._transform(item)
         message = None
-        several = type(result) is not Message and isinstance(result, (list, tuple, Iterator))  # Iterator's test is slow
-        messages: Any = result if several else (result,)
         try:
-            for message in messages:
+            if type(result) is Message and not (message := result).metadata:  # the usual case, without the loop
+                return (message.as_record(self._dumps, message.key or self.key_of(item), arrival.json),)
+            if not isinstance(result, (list, tuple, Iterator)):
+                result = () if result is None else (result,)
+            records = []
+            for message in result:
                 if not isinstance(message, Message):
-                    raise TypeError(
-                        f"transform must return a Message, a list of them or None, not {type(message).__name__}"
-                    )
+                    kind = type(message).__name__
+                    raise TypeError(f"transform must return a Message, a list of them or None, not {kind}")
                 own = message.metadata
                 metadata = codec.dumps(arrival.fields | own, "the metadata") if own else arrival.json
                 records.append(message.as_record(self._dumps, message.key or self.key_of(item), metadata))
+            return tuple(records)
         except Exception:
             if isinstance(message, Message) and message.key:
                 keys.append(message.key)
             raise
-        return records
 
-    def convert_named(self, item: object, arrival: Arrival, keys: list[str], id: str) -> list[Record]:
+    def convert_named(self, item: object, arrival: Arrival, keys: list[str], id: str) -> Records:
         """As :meth:`convert`. The item's id is the default ``dedupe_id``, and ``id#2`` that of its second message."""
         if id == DUPLICATE:
-            return []
-        records = self.convert(item, arrival, keys)
+            return ()
+        records = list(self.convert(item, arrival, keys))
         for index, record in enumerate(records):
             if record[DEDUPE_ID]:
                 self.own_ids = True
             else:
                 records[index] = (*record[:DEDUPE_ID], f"{id}#{index + 1}" if index else id, *record[DEDUPE_ID + 1 :])
-        return records
+        return tuple(records)
 
     def convert_texts(self, items: list[Any], arrival: Arrival, ids: list[str | None] | None) -> RecordList | None:
         """One record for each item, all at once, if no callback has a say and every item is JSON text."""

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import groupby, repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from wsqueue.core import checks
@@ -19,7 +19,7 @@ from wsqueue.core.deadline import LONGEST_WAIT, Deadline
 from wsqueue.errors import DatabaseUnavailable, Fatal, SourceClosed
 from wsqueue.ingest.backlog import Backlog
 from wsqueue.ingest.batcher import Batcher, IngestBatch, Interruption
-from wsqueue.ingest.checkpoint import RECORDS, REPEAT, CheckpointTracker, CheckpointUpdate
+from wsqueue.ingest.checkpoint import CheckpointTracker, CheckpointUpdate
 from wsqueue.ingest.continuity import Continuity
 from wsqueue.ingest.election import Election
 from wsqueue.ingest.event_time import EventClock
@@ -182,7 +182,7 @@ class Leader:
         if self._tracker is not None:
             update = self._tracker.advance(batch.marks, batch.next_position, self._known_ids)
         entry, skipped = self._log_entry(len(batch.items))
-        only_repeats = not batch.records and (skipped > 0 or any(mark[REPEAT] for mark in batch.marks))
+        only_repeats = not batch.records and (skipped > 0 or any(mark.repeat for mark in batch.marks))
         arrived = self._arrival(len(batch.items) + (len(self._sent.items) if self._sent else 0))
         statement = self._election.prepare(batch.records, update, entry, arrived=arrived, only_repeats=only_repeats)
         self._commit()
@@ -211,8 +211,7 @@ class Leader:
             self._report.batches_lost(lost)
         arrived = self._release(len(batch.items))
         dead = len(batch.records) - batch.records.column(ERROR).count(None)
-        repeats = filter(itemgetter(REPEAT), batch.marks)
-        duplicates = len(batch.records) - stored + sum(len(mark[RECORDS]) for mark in repeats)
+        duplicates = len(batch.records) - stored + sum([len(mark.records) for mark in batch.marks if mark.repeat])
         duplicates += self._skipped
         if self._continuity is not None:
             self._continuity.last_arrival = arrived

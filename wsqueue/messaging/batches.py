@@ -119,7 +119,7 @@ def _split(records: RecordList, least: int) -> Iterator[Run]:
 def _blocks(records: RecordList, start: int, stop: int) -> Iterator[Run]:
     parts = math.ceil((stop - start) / BLOCK_MESSAGES)
     if parts == 1:
-        size = sum(sum(map(len, filter(None, records.column(index, start, stop)))) for index in _JOINED)
+        size = sum([_length(records.column(index, start, stop)) for index in _JOINED])
         parts = max(1, math.ceil(size / BLOCK_BYTES))
     step = math.ceil((stop - start) / parts)
     if parts == 1 or step < MIN_BLOCK:
@@ -129,8 +129,12 @@ def _blocks(records: RecordList, start: int, stop: int) -> Iterator[Run]:
         yield from _blocks(records, first, min(first + step, stop))  # again, because the sizes may be uneven
 
 
+def _length(texts: list[str | None]) -> int:
+    return len(texts[0] or "") * len(texts) if _is_uniform(texts) else sum(map(len, filter(None, texts)))
+
+
 def _is_uniform(column: Sequence[Any]) -> bool:
-    return column.count(column[0]) == len(column)
+    return column[0] == column[-1] and column.count(column[0]) == len(column)
 
 
 def _fields(records: RecordList, start: int, stop: int, pack: bool) -> list[str | None]:

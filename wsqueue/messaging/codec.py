@@ -158,7 +158,6 @@ def _is_plain(value: Any, levels: int) -> bool:
     This is the largest cost of a bulk publish, so the most common types are tested first.
     """
     if type(value) is dict:
-        value = value.copy()  # another thread may be changing it
         for key in value:
             if type(key) is not str:
                 return False
@@ -184,7 +183,7 @@ def dumps(value: object, what: str = _PAYLOAD) -> str:
     try:
         if _is_plain(value, _PLAIN_DEPTH) and len(data := _encode(value)) <= MAX_BYTES:
             return data.decode()
-    except _DECLINED:
+    except (*_DECLINED, RuntimeError):  # another thread may be changing a dict
         pass
     return _standard_dumps(value, what)
 
