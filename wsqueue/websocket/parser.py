@@ -51,6 +51,7 @@ _HEAD = struct.Struct("!HH")
 _PLAIN = FINAL | TEXT, FINAL | BINARY
 _DEFLATED = FINAL | COMPRESSED | TEXT, FINAL | COMPRESSED | BINARY
 _SHORT = 1024
+_FRAGMENT_RUN = 4096  # bounds the memory for a flood of empty fragments
 # A plain message of these sizes stays in the read buffer until all of it is there, so that it is copied only once.
 _COLLECTED = range(4 * 1024, 32 * 1024 * 1024 + 1)
 
@@ -230,9 +231,20 @@ class Parser:
         buffer = self.buffer
         while True:
             before = buffer.start
-            message = self._take_piece()
+            message = None if self._take_fragments() else self._take_piece()
             if message is not None or buffer.start in (before, buffer.end) or buffer.data[buffer.start] & 0x08:
                 return message
+
+    def _take_fragments(self) -> bool:
+        """Take a run of whole frames from the middle of a message as one piece. Returns whether there was any."""
+        if self._message is None or self._missing is not None or self.buffer.data[self.buffer.start] != CONTINUATION:
+            return False
+        run, self.buffer.start = self._slice_run(CONTINUATION, _FRAGMENT_RUN, self._limit)
+        if run:
+            self.progress += 1
+            self._message.expect(len(piece := b"".join(run)))
+            self._message.add(piece)
+        return bool(run)
 
     def _take_piece(self) -> Data | BadMessage | None:
         """The general path: take as much of one data frame as is here. Returns the message that this completes."""
