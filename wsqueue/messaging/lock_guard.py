@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 
-from wsqueue.errors import DatabaseUnavailable, TransactionError
-from wsqueue.postgres.connections import Params, Row
+from wsqueue.errors import TransactionError
+from wsqueue.postgres.connections import LockTimeout, Params, Row
 from wsqueue.postgres.database import Database
 
 _LOCK_TIMEOUT = "2s"
@@ -50,9 +50,7 @@ def query(database: Database, sql: str, params: Params) -> list[Row]:
         return database.query(sql, params, timeout=None)
     try:
         return database.query(f"SET LOCAL lock_timeout = '{_LOCK_TIMEOUT}'; {sql}", params, timeout=None)
-    except DatabaseUnavailable as error:
-        if "lock timeout" not in str(error):
-            raise
+    except LockTimeout:
         raise TransactionError(
             "this commits by itself, and would wait for ever for a lock that a rewind, redrive, retry_now or discard"
             " holds in this thread's open transaction; call it after that has committed"

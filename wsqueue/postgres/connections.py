@@ -52,11 +52,15 @@ class SqlError(DatabaseError):
         self.code = code
 
 
+class LockTimeout(DatabaseUnavailable):
+    """A statement has waited too long for a lock."""
+
+
 def translate(error: psycopg2.Error, where: object) -> DatabaseError:
     """wsqueue's error for the driver's. Only the first line is kept, because the details quote data."""
     text = error.diag.message_primary or str(error).strip().partition("\n")[0]
     if error.pgcode is None or error.pgcode.startswith(_TRANSIENT):
-        return DatabaseUnavailable(f"{where} is unavailable: {text}")
+        return (LockTimeout if error.pgcode == "55P03" else DatabaseUnavailable)(f"{where} is unavailable: {text}")
     return SqlError(f"{where} refused a statement: {text}", error.pgcode)
 
 
