@@ -2,21 +2,24 @@
 
 import gc
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import psycopg2
 import pytest
 from flask import Flask, current_app, g, has_app_context
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import event
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy import text as sql_text
+from sqlalchemy.exc import IntegrityError, SQLAlchemyError
 
 from tests.support import eventually
 from tests.support.proxy import Proxy
 from wsqueue import Broker, DatabaseUnavailable, Ingest, Message, Router, WebSocketSource
 from wsqueue.integrations import flask as integration
 from wsqueue.integrations.flask import WSQueue
+from wsqueue.messaging.transactions import LazyBegin
 from wsqueue.testing import Feed, drain
 
 
@@ -242,6 +245,74 @@ def test_a_dead_pooled_connection_costs_no_attempt(make, each_uri, server, schem
     with shop.queues.services(shop.app)[0] as consumer:
         eventually(lambda: consumer.stats()["handled"] or consumer.stats()["dead"])
     assert shop.notes() == ["done"]
+
+
+@pytest.fixture
+def busy(make, uri, monkeypatch):
+    """An app with one connection, on which a handler has just committed. ``handle(f)`` says if ``f`` finished one."""
+
+    def handle(step):
+        steps.append(step)
+        shop.broker.publish("t", 1)
+        return shop.broker.process("default", lambda message: steps.pop()(), limit=1, transaction=transaction) == 1
+
+    monkeypatch.setattr("wsqueue.postgres.transaction_connection._TRUSTED_IF_SILENT_FOR", 60)
+    shop, steps = make(uri, SQLALCHEMY_ENGINE_OPTIONS={"pool_size": 1, "max_overflow": 0}), []
+    transaction = LazyBegin(shop.app.extensions["wsqueue"]._transaction)
+    shop.sql = lambda sql, **values: shop.db.session.execute(sql_text(sql), values)
+    shop.insert = f"INSERT INTO {shop.Note.__table__} (text) VALUES (:text)"
+    shop.handle = handle
+    assert handle(lambda: shop.sql("SELECT 1"))
+    return shop
+
+
+def test_on_a_busy_connection_the_opening_shares_a_round_trip_with_the_first_statement(busy):
+    assert busy.handle(lambda: busy.sql(busy.insert.replace(":text", "current_query() || :text"), text="100%"))
+    [query] = busy.notes()
+    assert "pg_advisory_xact_lock_shared" in query and query.endswith("'100%')100%")
+
+
+def test_a_session_that_the_application_has_changed_meanwhile_stays_so(busy):
+    with busy.app.app_context():
+        busy.sql("SET search_path = tenant")
+        busy.db.session.commit()
+    for _ in range(2):
+        assert busy.handle(lambda: (busy.sql(busy.insert, text="once"), busy.sql("SET search_path = other")))
+    with busy.app.app_context():
+        assert busy.sql("SHOW search_path").scalar() == "tenant"
+    assert busy.notes() == ["once", "once"]
+
+
+@pytest.mark.parametrize("first", ["SELECT 1", "write"])
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+def test_on_a_busy_connection_the_driver_cannot_end_the_transaction_unnoticed(busy, first, ending):
+    def step():
+        busy.sql(busy.insert if first == "write" else first, text="early")
+        raw = busy.db.session.connection().connection.dbapi_connection
+        with suppress(psycopg2.Error):
+            getattr(raw, ending)()
+        psycopg2.extensions.cursor(raw).execute(busy.insert.replace(":text", "'late'"))
+
+    assert not busy.handle(step)
+    assert (busy.notes(), busy.broker.stats("default")["dead"]) == ([], 1)
+
+
+@pytest.mark.parametrize(("first", "finished"), [("SELECT :text", True), ("SELEKT", False), ("SELECT 1 / 0", False)])
+def test_on_a_busy_connection_only_a_first_statement_that_was_sent_spoils_the_transaction(busy, first, finished):
+    def step():
+        with pytest.raises(SQLAlchemyError):
+            busy.sql(first, text=object())
+        busy.sql(busy.insert, text="after")
+
+    assert (busy.handle(step), busy.notes()) == (finished, ["after"] * finished)
+
+
+def test_a_busy_connection_that_has_died_costs_no_attempt(busy, server):
+    pids = []
+    assert busy.handle(lambda: pids.append(busy.sql("SELECT pg_backend_pid()").scalar()))
+    assert server.sql("SELECT pg_terminate_backend(%s, 5000)", pids) == [(True,)]
+    assert not busy.handle(lambda: busy.sql("SELECT 1"))
+    assert [message.attempts for message in busy.broker.peek()] == [0]
 
 
 def test_beside_sqlite_a_publish_commits_at_once_and_a_handlers_session_at_its_end(make, dsn, tmp_path):

@@ -13,6 +13,16 @@ from psycopg2 import extensions
 _HAS_STATEMENT = re.compile(r"\s*\w")
 
 
+def takes_prefix(cursor: Any, query: object) -> bool:
+    """Whether other statements can go in front of this one, without changing what the cursor gets."""
+    return type(query) is str and cursor.name is None and _HAS_STATEMENT.match(query) is not None
+
+
+def is_stock(kind: Any) -> bool:
+    """Whether a cursor class is one of psycopg2's. Any other may do anything with a statement's text."""
+    return bool(kind.__module__.startswith("psycopg2."))
+
+
 def _refusable(name: str) -> Any:
     method = getattr(extensions.connection, name)
 
@@ -82,7 +92,7 @@ def opening_cursor(kind: Any) -> Any:
 
     def execute(self: Any, query: Any, vars: Any = None) -> None:
         if self.connection.opening is not None:
-            if type(query) is not str or self.name is not None or not _HAS_STATEMENT.match(query):
+            if not takes_prefix(self, query):
                 self.connection.send_opening()
             elif self.connection.send_opening(lambda opening: kind.execute(self, f"{opening}; {query}", vars)):
                 return
@@ -90,6 +100,6 @@ def opening_cursor(kind: Any) -> Any:
 
     names = ("execute", "executemany", "callproc", "copy_expert", "copy_from", "copy_to")
     methods = {name: after_opening(getattr(kind, name)) for name in names}
-    if kind.__module__.startswith("psycopg2."):  # any other class may do anything with the text
+    if is_stock(kind):
         methods["execute"] = execute
     return type(kind.__name__, (kind,), methods)

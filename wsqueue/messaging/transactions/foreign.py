@@ -78,6 +78,7 @@ class ForeignTransaction:
             self._orm.on_late_begin = close
         guard.release()
         self._exit(None)
+        guard.committed()
         return acknowledged
 
     def rollback(self, error: BaseException) -> BaseException:

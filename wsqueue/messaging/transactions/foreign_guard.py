@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
+import psycopg2
 from psycopg2 import extensions
 
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
+from wsqueue.messaging.transactions import forecast
 from wsqueue.messaging.transactions.guard import Guard, TransactionEnded, untraced, watched
-from wsqueue.messaging.transactions.session import ALWAYS_RESTORED, SessionChanges
+from wsqueue.messaging.transactions.session import STATE, SessionChanges, SessionState
 from wsqueue.messaging.transactions.statements import Traits
 from wsqueue.postgres.database import Database
 from wsqueue.postgres.transaction_connection import SERVER_READ_ONLY
@@ -25,10 +27,12 @@ _ARM = f"DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT current_set
 _IS_ARMED = "SELECT EXISTS (SELECT FROM pg_cursors WHERE name = 'wsqueue_guard')"
 _DISARM = "CLOSE wsqueue_guard"
 
-_STARTED_AT = "extract(epoch FROM now())::text"  # tells one transaction from the next, whatever the session's settings
-_INITIAL_STATE = ", ".join(
-    f"current_setting('{name}')" for name in ("transaction_isolation", "transaction_read_only", *ALWAYS_RESTORED)
-)
+# Holds the tag, which tells the transaction from a later one.
+_MARK = "wsqueue_transaction.tag"
+_READ_MARK = f"current_setting('{_MARK}', true)"
+_HAS_LOCK = """SELECT %s IN (
+    SELECT classid::int8 << 32 | objid::int8 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
+)"""
 # The name of a table cannot even be looked up without the privilege to use its schema.
 _MAY_ACKNOWLEDGE = """CASE WHEN has_schema_privilege((parse_ident('wsqueue.message'))[1], 'USAGE')
     THEN has_table_privilege('wsqueue.message'::text, 'DELETE') ELSE false END"""
@@ -60,6 +64,7 @@ class ForeignGuard(Guard):
     _changes: SessionChanges | None = None  # from the opening on
     _armed: bool | None = False  # None after a ROLLBACK TO, which drops the cursor if it came after the savepoint
     _handed_over = False
+    _state: SessionState | None = None  # as the opening found it, unless the application had run SQL before
 
     def __init__(self, database: Database, new_tag: Callable[[], int]):
         self._database = database
@@ -73,6 +78,7 @@ class ForeignGuard(Guard):
         super().attach(raw)
         self._handed_over = handed_over
         self._needs_arming = isinstance(raw, extensions.connection)
+        self.unopened = self._needs_arming and not handed_over and self._changes is None
         self._cursor_factory = raw.cursor_factory
         kind: Any = raw.cursor_factory or type(raw.cursor())
         raw.cursor_factory = watched(kind)
@@ -108,25 +114,58 @@ class ForeignGuard(Guard):
     def open(self, *, arm: bool = False) -> None:
         if self._changes is not None:
             return
-        assert self.new_tag is not None
-        raw, tag = self.raw, self.new_tag()
+        raw, self.unopened = self.raw, False
+        opening = self._opening(arm := self._needs_arming and (arm or self._handed_over))
         self.failed_to_open = not self.used
         if not drivers.in_transaction(raw):
             raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
         fresh = drivers.is_idle(raw)  # else the application has run SQL, perhaps SET LOCAL ROLE
-        arm = self._needs_arming and (arm or self._handed_over)
         privileged = "'true'" if fresh else f"({self._database.sql(_MAY_ACKNOWLEDGE)})::text"
         # One array, because a driver takes longer to describe a column than to read it.
-        sql = f"SELECT ARRAY[{_STARTED_AT}, {_INITIAL_STATE}, {privileged}, pg_advisory_xact_lock_shared({tag})::text]"
-        [state] = drivers.execute(raw, f"{_ARM}; {sql}" if arm else sql) or ()
-        self._started_at, isolation, read_only, *initial, privileged, _ = state
-        self.one_snapshot, self._may_be_read_only = not isolation.startswith("read "), read_only == "on"
+        [found] = drivers.execute(raw, f"{opening}, {STATE}, {privileged}]") or ()
+        _, *state, privileged = found
+        self._opened(SessionState(*state), arm, fresh=fresh, privileged=privileged == "true")
         if self._may_be_read_only:
             [self.server_read_only] = drivers.execute(raw, f"SELECT {SERVER_READ_ONLY}") or ()
-        self.identity = initial[0], initial[1] if privileged == "true" else None
+        self.failed_to_open = False
+
+    def open_with(self, traits: Traits, send: Callable[[str], object]) -> bool:
+        """The opening's result cannot come back with the statement's, so this needs a session whose state is known."""
+        raw = self.raw
+        if traits.affects_session or (state := forecast.state_of(raw)) is None or not drivers.is_idle(raw):
+            return False
+        super().before(traits)
+        self.unopened = False
+        try:
+            send(f"{self._opening(traits.writes)}, {forecast.check(state)}];\n")
+        except psycopg2.Error as error:
+            if not forecast.has_failed(raw, error):
+                raise
+            raw.rollback()  # nothing of the user's has run
+            return False
+        finally:
+            if not drivers.is_idle(raw):  # as it still is if the driver has refused the parameters
+                self._opened(state, traits.writes)
+        return True
+
+    def _opening(self, arm: bool) -> str:
+        """The statements that open the transaction, up to the first element of the array that the last one selects."""
+        assert self.new_tag is not None
+        tag = self._tag = self.new_tag()
+        sql = f"SET LOCAL {_MARK} = '{tag}'; SELECT ARRAY[pg_advisory_xact_lock_shared({tag})::text"
+        return f"{_ARM}; {sql}" if arm else sql
+
+    def _opened(self, state: SessionState, armed: bool, *, fresh: bool = True, privileged: bool = True) -> None:
+        self.one_snapshot, self._may_be_read_only = not state.isolation.startswith("read "), state.read_only == "on"
+        self.identity = state.user, state.role if privileged else None
         self._role_may_differ |= not fresh or self._handed_over
-        self._changes = SessionChanges(raw, tag, initial if fresh else None)
-        self._armed, self.failed_to_open = arm, False
+        self._changes = SessionChanges(self.raw, self._tag, state.restored if fresh else None)
+        self._armed, self._state = armed, state if fresh else None
+
+    def committed(self) -> None:
+        """The session is as the transaction found it, and likely to stay so until the next one."""
+        if self._state is not None and self._needs_arming and not self._handed_over:
+            forecast.note(self.raw, self._state)
 
     def check(self) -> None:
         if self._changes is not None and self.attached:
@@ -162,16 +201,16 @@ class ForeignGuard(Guard):
         # Deferred constraints are checked first, under the handler's own role and settings.
         closing = [*[_DISARM] * self._is_armed(), "SET CONSTRAINTS ALL IMMEDIATE", *self._changes.undo()]
         acknowledging = not self.has_only_read()
-        last = f"{acknowledge(self) if acknowledging else 'SELECT NULL'}, {_STARTED_AT}"
+        last = f"{acknowledge(self) if acknowledging else 'SELECT NULL'}, {_READ_MARK}"
         if acknowledging and self._role_may_differ:
             last = self._with_own_role(last)
         try:
-            _, started_at, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
+            _, mark, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
         except Exception as error:
             if drivers.sqlstate(error) != "34000":  # the guard's cursor has gone
                 raise
-            started_at = None
-        self._check_same(started_at)
+            self._escaped()
+        self._check_same(mark)
         return acknowledging
 
     def check_on_server(self, error: BaseException) -> None:
@@ -180,12 +219,16 @@ class ForeignGuard(Guard):
             self.ended = self.ended or TransactionEnded("commit() was called")
         self.check()
         if self._changes is not None and self.attached:
-            self._check_same((drivers.execute(self.raw, f"SELECT {_STARTED_AT}") or ())[0])
+            self._check_same((drivers.execute(self.raw, f"SELECT {_READ_MARK}") or ())[0])
 
-    def _check_same(self, started_at: object) -> None:
-        if started_at != self._started_at:
-            self.ended = TransactionEnded("the transaction was ended early", escaped=True)
-            raise self.ended
+    def _check_same(self, mark: object) -> None:
+        # RESET ALL clears the mark too. The lock is the sure sign, but slow to look up.
+        if mark != str(self._tag) and not (drivers.execute(self.raw, _HAS_LOCK, [self._tag]) or ())[0]:
+            self._escaped()
+
+    def _escaped(self) -> NoReturn:
+        self.ended = TransactionEnded("the transaction was ended early", escaped=True)
+        raise self.ended
 
     def before_rollback(self) -> None:
         """Remove what a rollback would leave in the session, and detach."""

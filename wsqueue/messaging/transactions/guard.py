@@ -8,6 +8,7 @@ no transaction id on the server, and it stops ``"ROLLBACK; INSERT ..."`` before 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from wsqueue.errors import DatabaseUnavailable, Reject, TransactionError
@@ -15,6 +16,7 @@ from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.statements import Traits, examine
 from wsqueue.postgres import green
 from wsqueue.postgres.connections import READ_ONLY, Params, Row, literal
+from wsqueue.postgres.supervised import is_stock, takes_prefix
 
 _ONLY_READ = "SELECT current_setting('transaction_read_only')::bool, pg_current_xact_id_if_assigned() IS NULL"
 _INVALID_TERMINATION = "2D000"
@@ -44,6 +46,9 @@ class Guard:
     one_snapshot = False
     #: The session's user and role under which wsqueue's own statements run.
     identity: tuple[str, str | None] = ("", None)
+
+    #: Whether :meth:`open_with` is worth a try.
+    unopened = False
 
     _role_may_differ = False
     _may_be_read_only = False
@@ -80,6 +85,10 @@ class Guard:
         if not traits.plain:
             self._role_may_differ = True
             self._may_be_read_only |= traits.read_only
+
+    def open_with(self, traits: Traits, send: Callable[[str], object]) -> bool:
+        """In place of :meth:`before`, have ``send(prefix)`` run the user's statement. Returns False if it has not."""
+        return False
 
     def execute(self, select: str, params: Params = None) -> Row | None:
         """Run one of wsqueue's own SELECTs, which may write, with its own privileges whatever role the user took."""
@@ -167,13 +176,18 @@ def watched(kind: Any) -> Any:
     """A subclass of a psycopg2 or psycopg cursor class that shows each statement to its connection's guard."""
     if getattr(kind, "wsqueue_watched", False):
         return kind
+    prefixable = kind.execute if is_stock(kind) else None
 
     def watching(method: Any) -> Any:
         def run(self: Any, *args: Any, **options: Any) -> Any:
             if (guard := _guards.get(id(self.connection))) is not None:
                 sql = args[0] if args else options.get("query", options.get("sql", options.get("statement")))
                 params = args[1] if len(args) > 1 else options.get("vars", options.get("params"))
-                guard.before(examine(sql if type(sql) is str else drivers.text_of(sql, self)), params)
+                traits = examine(sql if type(sql) is str else drivers.text_of(sql, self))
+                shares_trip = guard.unopened and method is prefixable and takes_prefix(self, sql)
+                if shares_trip and guard.open_with(traits, lambda prefix: method(self, f"{prefix}{sql}", params)):
+                    return None
+                guard.before(traits, params)
             return method(self, *args, **options)
 
         return run

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.statements import IN_PARAMETERS, Traits
@@ -18,6 +18,11 @@ from wsqueue.postgres.connections import literal
 
 #: Restored even if no statement names them, because applications often set them inside a function.
 ALWAYS_RESTORED = ("session_authorization", "role", "search_path")
+
+#: SQL for the settings that a transaction begins with.
+STATE = ", ".join(
+    f"current_setting('{name}')" for name in ("transaction_isolation", "transaction_read_only", *ALWAYS_RESTORED)
+)
 
 _SET_IN_SESSION = "ARRAY(SELECT lower(name) FROM pg_settings WHERE source = 'session')"
 
@@ -34,6 +39,21 @@ _OBJECTS = {
         "SELECT pg_advisory_unlock_all()"
     ),
 }
+
+
+class SessionState(NamedTuple):
+    """The values of ``STATE``."""
+
+    isolation: str
+    read_only: str
+    user: str
+    role: str
+    search_path: str
+
+    @property
+    def restored(self) -> tuple[str, ...]:
+        """Those of ``ALWAYS_RESTORED``."""
+        return self[2:]
 
 
 class SessionChanges:

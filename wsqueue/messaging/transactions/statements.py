@@ -81,6 +81,11 @@ class Traits(NamedTuple):
     settings: tuple[str, ...] = ()  # what it may set for the session
     local_settings: tuple[str, ...] = ()  # what it sets for the transaction
 
+    @property
+    def affects_session(self) -> bool:
+        """Whether it does more than read and write."""
+        return self.ends or self.read_only or self.session_objects or bool(self.settings or self.local_settings)
+
 
 def examine(sql: str) -> Traits:
     return _examine_short(sql) if len(sql) < 2000 else _examine(sql)
