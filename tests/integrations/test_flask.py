@@ -248,7 +248,7 @@ def test_a_dead_pooled_connection_costs_no_attempt(make, each_uri, server, schem
 
 
 @pytest.fixture
-def busy(make, uri, monkeypatch):
+def busy(make, uri):
     """An app with one connection, on which a handler has just committed. ``handle(f)`` says if ``f`` finished one."""
 
     def handle(step):
@@ -256,7 +256,6 @@ def busy(make, uri, monkeypatch):
         shop.broker.publish("t", 1)
         return shop.broker.process("default", lambda message: steps.pop()(), limit=1, transaction=transaction) == 1
 
-    monkeypatch.setattr("wsqueue.postgres.transaction_connection._TRUSTED_IF_SILENT_FOR", 60)
     shop, steps = make(uri, SQLALCHEMY_ENGINE_OPTIONS={"pool_size": 1, "max_overflow": 0}), []
     transaction = LazyBegin(shop.app.extensions["wsqueue"]._transaction)
     shop.sql = lambda sql, **values: shop.db.session.execute(sql_text(sql), values)
@@ -269,7 +268,7 @@ def busy(make, uri, monkeypatch):
 def test_on_a_busy_connection_the_opening_shares_a_round_trip_with_the_first_statement(busy):
     assert busy.handle(lambda: busy.sql(busy.insert.replace(":text", "current_query() || :text"), text="100%"))
     [query] = busy.notes()
-    assert "pg_advisory_xact_lock_shared" in query and query.endswith("'100%')100%")
+    assert "open_as_forecast" in query and query.endswith("'100%')100%")
 
 
 def test_a_session_that_the_application_has_changed_meanwhile_stays_so(busy):
@@ -281,6 +280,26 @@ def test_a_session_that_the_application_has_changed_meanwhile_stays_so(busy):
     with busy.app.app_context():
         assert busy.sql("SHOW search_path").scalar() == "tenant"
     assert busy.notes() == ["once", "once"]
+
+
+def test_a_wrong_forecast_keeps_the_isolation_level(busy):
+    def step():
+        busy.db.session.connection(execution_options={"isolation_level": "SERIALIZABLE"})
+        busy.sql(busy.insert.replace(":text", "current_setting('transaction_isolation')"))
+
+    assert busy.handle(step) and busy.notes() == ["serializable"]
+
+
+def test_a_handler_that_lacks_a_privilege_gets_its_own_error(busy):
+    assert not busy.handle(lambda: busy.sql("DO 'BEGIN RAISE insufficient_privilege; END'"))
+    assert "InsufficientPrivilege" in busy.broker.peek()[0].error.partition("\n")[0]
+
+
+@pytest.mark.parametrize("statement", ["RESET ALL", "SET TRANSACTION READ ONLY"])
+@pytest.mark.parametrize("before", [[], ["SELECT 1"]])
+def test_a_handler_may_reset_its_settings_or_only_read(busy, before, statement):
+    assert busy.handle(lambda: [busy.sql(each) for each in (*before, statement)])
+    assert busy.broker.peek() == []
 
 
 @pytest.mark.parametrize("first", ["SELECT 1", "write"])

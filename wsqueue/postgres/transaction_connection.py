@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from contextlib import suppress
-from typing import Any
 
 import psycopg2
 
@@ -43,14 +42,6 @@ _TRUSTED_FOR = 0.001
 _TRUSTED_IF_SILENT_FOR = 1.0
 
 
-def seems_alive(raw: Any, committed_at: float) -> bool:
-    """Whether a psycopg2 connection can be handed to a user without a round trip to check it."""
-    idle = time.monotonic() - committed_at
-    if raw.closed or idle > _TRUSTED_IF_SILENT_FOR:
-        return False
-    return idle < _TRUSTED_FOR or not selector.is_ready(raw.fileno(), selector.READ, 0)
-
-
 class TransactionConnection(BaseConnection):
     """A connection for a user's transaction: an ordinary psycopg2 one, on which everything works as they know it.
 
@@ -77,7 +68,7 @@ class TransactionConnection(BaseConnection):
         if ``sql`` takes the snapshot of the whole transaction.
         """
         if self.raw is not None:
-            if may_defer and not self.one_snapshot and seems_alive(self.raw, self._committed_at):
+            if may_defer and not self.one_snapshot and self._seems_alive():
                 self.raw.opening = self._begin + sql
                 return
             promptly = Deadline(1)
@@ -91,6 +82,12 @@ class TransactionConnection(BaseConnection):
         with self._translating_errors():
             self._connect()
             self._cursor.execute(self._begin + sql)
+
+    def _seems_alive(self) -> bool:
+        idle = time.monotonic() - self._committed_at
+        if self.raw.closed or idle > _TRUSTED_IF_SILENT_FOR:
+            return False
+        return idle < _TRUSTED_FOR or not selector.ready({self.raw.fileno(): selector.READ}, 0)
 
     def _connect(self) -> None:
         with self._connecting() as connector:

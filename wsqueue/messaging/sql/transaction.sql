@@ -14,6 +14,21 @@ EXCEPTION WHEN insufficient_privilege THEN
 END
 $$;
 
+-- Opens a handler's transaction on an application's connection: see transactions/forecast.py.
+CREATE OR REPLACE FUNCTION wsqueue.open_as_forecast(
+    tag bigint, isolation text, read_only text, login text, acting_as text, path text
+) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('transaction_isolation') <> isolation OR current_setting('transaction_read_only') <> read_only
+        OR current_setting('session_authorization') <> login OR current_setting('role') <> acting_as
+        OR current_setting('search_path') <> path
+    THEN
+        RAISE 'the session has changed, so wsqueue begins this transaction again' USING ERRCODE = 'WQ004';
+    END IF;
+    RETURN set_config('wsqueue_transaction.tag', tag::text, true) || pg_advisory_xact_lock_shared(tag)::text;
+END
+$$;
+
 -- Whether a message is still to be handled. `entry` is the one that it was claimed in, if any.
 CREATE OR REPLACE FUNCTION wsqueue.is_unfinished(of_queue text, message_id bigint, entry_id bigint) RETURNS boolean
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$

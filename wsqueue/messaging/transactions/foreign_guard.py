@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-import psycopg2
 from psycopg2 import extensions
 
 from wsqueue.errors import TransactionError
@@ -27,9 +26,10 @@ _ARM = f"DECLARE wsqueue_guard NO SCROLL CURSOR WITH HOLD FOR SELECT current_set
 _IS_ARMED = "SELECT EXISTS (SELECT FROM pg_cursors WHERE name = 'wsqueue_guard')"
 _DISARM = "CLOSE wsqueue_guard"
 
-# Holds the tag, which tells the transaction from a later one.
-_MARK = "wsqueue_transaction.tag"
-_READ_MARK = f"current_setting('{_MARK}', true)"
+# Either of these tells a transaction from the next, whatever the session's settings. The second needs no result of the
+# opening, but RESET ALL clears it. The tag's lock is then the sure sign, though slow to look up.
+_STARTED_AT = "extract(epoch FROM now())::text"
+_TAG = "current_setting('wsqueue_transaction.tag', true)"
 _HAS_LOCK = """SELECT %s IN (
     SELECT classid::int8 << 32 | objid::int8 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()
 )"""
@@ -64,6 +64,7 @@ class ForeignGuard(Guard):
     _changes: SessionChanges | None = None  # from the opening on
     _armed: bool | None = False  # None after a ROLLBACK TO, which drops the cursor if it came after the savepoint
     _handed_over = False
+    _sign: tuple[str, str]  # from the opening on: an expression, and its value in this transaction alone
     _state: SessionState | None = None  # as the opening found it, unless the application had run SQL before
 
     def __init__(self, database: Database, new_tag: Callable[[], int]):
@@ -114,20 +115,23 @@ class ForeignGuard(Guard):
     def open(self, *, arm: bool = False) -> None:
         if self._changes is not None:
             return
-        raw, self.unopened = self.raw, False
-        opening = self._opening(arm := self._needs_arming and (arm or self._handed_over))
+        assert self.new_tag is not None
+        raw, tag, self.unopened = self.raw, self.new_tag(), False
         self.failed_to_open = not self.used
         if not drivers.in_transaction(raw):
             raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
         fresh = drivers.is_idle(raw)  # else the application has run SQL, perhaps SET LOCAL ROLE
+        arm = self._needs_arming and (arm or self._handed_over)
         privileged = "'true'" if fresh else f"({self._database.sql(_MAY_ACKNOWLEDGE)})::text"
         # One array, because a driver takes longer to describe a column than to read it.
-        [found] = drivers.execute(raw, f"{opening}, {STATE}, {privileged}]") or ()
-        _, *state, privileged = found
-        self._opened(SessionState(*state), arm, fresh=fresh, privileged=privileged == "true")
-        if self._may_be_read_only:
+        sql = f"SELECT ARRAY[{_STARTED_AT}, {STATE}, {privileged}, pg_advisory_xact_lock_shared({tag})::text]"
+        [found] = drivers.execute(raw, f"{_ARM}; {sql}" if arm else sql) or ()
+        started_at, *values, privileged, _ = found
+        state = SessionState(*values)
+        if state.read_only == "on":
             [self.server_read_only] = drivers.execute(raw, f"SELECT {SERVER_READ_ONLY}") or ()
-        self.failed_to_open = False
+        self._opened(tag, state, arm, fresh=fresh, privileged=privileged == "true")
+        self._sign, self.failed_to_open = (_STARTED_AT, started_at), False
 
     def open_with(self, traits: Traits, send: Callable[[str], object]) -> bool:
         """The opening's result cannot come back with the statement's, so this needs a session whose state is known."""
@@ -135,31 +139,32 @@ class ForeignGuard(Guard):
         if traits.affects_session or (state := forecast.state_of(raw)) is None or not drivers.is_idle(raw):
             return False
         super().before(traits)
-        self.unopened = False
+        assert self.new_tag is not None
+        tag, self.unopened = self.new_tag(), False
+        opening = self._database.sql(forecast.opening(tag, state))
+        self._sign = _TAG, str(tag)
+        self._opened(tag, state, traits.writes)  # first, for any other thread of the handler's
         try:
-            send(f"{self._opening(traits.writes)}, {forecast.check(state)}];\n")
-        except psycopg2.Error as error:
+            send(f"{_ARM}; {opening};\n" if traits.writes else f"{opening};\n")
+        except BaseException as error:
+            if raw.status == extensions.STATUS_READY:  # the driver has refused the parameters, or its BEGIN has failed
+                self._changes, self.failed_to_open = None, bool(raw.closed)
+                raise
             if not forecast.has_failed(raw, error):
                 raise
-            raw.rollback()  # nothing of the user's has run
+            self._changes = None
+            raw.rollback()
             return False
-        finally:
-            if not drivers.is_idle(raw):  # as it still is if the driver has refused the parameters
-                self._opened(state, traits.writes)
         return True
 
-    def _opening(self, arm: bool) -> str:
-        """The statements that open the transaction, up to the first element of the array that the last one selects."""
-        assert self.new_tag is not None
-        tag = self._tag = self.new_tag()
-        sql = f"SET LOCAL {_MARK} = '{tag}'; SELECT ARRAY[pg_advisory_xact_lock_shared({tag})::text"
-        return f"{_ARM}; {sql}" if arm else sql
-
-    def _opened(self, state: SessionState, armed: bool, *, fresh: bool = True, privileged: bool = True) -> None:
-        self.one_snapshot, self._may_be_read_only = not state.isolation.startswith("read "), state.read_only == "on"
+    def _opened(
+        self, tag: int, state: SessionState, armed: bool, *, fresh: bool = True, privileged: bool = True
+    ) -> None:
+        self.one_snapshot = not state.isolation.startswith("read ")
         self.identity = state.user, state.role if privileged else None
+        self._may_be_read_only |= state.read_only == "on"
         self._role_may_differ |= not fresh or self._handed_over
-        self._changes = SessionChanges(self.raw, self._tag, state.restored if fresh else None)
+        self._changes = SessionChanges(self.raw, tag, state.restored if fresh else None)
         self._armed, self._state = armed, state if fresh else None
 
     def committed(self) -> None:
@@ -201,16 +206,16 @@ class ForeignGuard(Guard):
         # Deferred constraints are checked first, under the handler's own role and settings.
         closing = [*[_DISARM] * self._is_armed(), "SET CONSTRAINTS ALL IMMEDIATE", *self._changes.undo()]
         acknowledging = not self.has_only_read()
-        last = f"{acknowledge(self) if acknowledging else 'SELECT NULL'}, {_READ_MARK}"
+        last = f"{acknowledge(self) if acknowledging else 'SELECT NULL'}, {self._sign[0]}"
         if acknowledging and self._role_may_differ:
             last = self._with_own_role(last)
         try:
-            _, mark, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
+            _, sign, *_ = drivers.execute(self.raw, "; ".join([*closing, last])) or ()
         except Exception as error:
             if drivers.sqlstate(error) != "34000":  # the guard's cursor has gone
                 raise
             self._escaped()
-        self._check_same(mark)
+        self._check_same(sign)
         return acknowledging
 
     def check_on_server(self, error: BaseException) -> None:
@@ -219,11 +224,11 @@ class ForeignGuard(Guard):
             self.ended = self.ended or TransactionEnded("commit() was called")
         self.check()
         if self._changes is not None and self.attached:
-            self._check_same((drivers.execute(self.raw, f"SELECT {_READ_MARK}") or ())[0])
+            self._check_same((drivers.execute(self.raw, f"SELECT {self._sign[0]}") or ())[0])
 
-    def _check_same(self, mark: object) -> None:
-        # RESET ALL clears the mark too. The lock is the sure sign, but slow to look up.
-        if mark != str(self._tag) and not (drivers.execute(self.raw, _HAS_LOCK, [self._tag]) or ())[0]:
+    def _check_same(self, found: object) -> None:
+        sql, expected = self._sign
+        if found != expected and not (sql == _TAG and (drivers.execute(self.raw, _HAS_LOCK, [expected]) or ())[0]):
             self._escaped()
 
     def _escaped(self) -> NoReturn:
