@@ -2,10 +2,13 @@
 
 import base64
 import enum
+import itertools
 import json
 import sys
+import threading
 import uuid
 from collections import OrderedDict, defaultdict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from http import HTTPStatus
@@ -184,3 +187,20 @@ def test_what_sql_and_the_standard_module_have_stored_is_read(broker):
     broker.database.query("SELECT wsqueue.publish('default', 't', to_json('NaN'::float))")
     broker.database.query("SELECT wsqueue.publish('default', 't', %s::bytea)", [bytes(range(256))])
     assert repr(payloads(drain(broker))) == repr([*map(json.loads, texts), "NaN", bytes(range(256))])
+
+
+def test_a_dict_that_another_thread_is_changing_is_stored_as_it_was_at_some_moment():
+    def change():
+        for number in itertools.count():
+            value[f"new {number}"] = number
+            if done.wait(0.0001):
+                return
+
+    value, done = dict.fromkeys(map(str, range(200_000)), 1), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(change)
+        try:
+            texts = [codec.dumps(value) for _ in range(10)]
+        finally:
+            done.set()
+    assert all(codec.loads(text).items() <= value.items() for text in texts)

@@ -124,7 +124,7 @@ class Batcher:
         repeats = tracker if tracker is not None and tracker.repeats else None
         size, index = 0, start
         try:
-            for item in chunk.items[start:]:
+            for item in map(chunk.items.__getitem__, range(start, len(chunk.items))):
                 position = position_error = None
                 dead = type(item) is BadMessage
                 if position_of is not None and not dead:

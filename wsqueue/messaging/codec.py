@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate
 from typing import Any, NoReturn
@@ -157,24 +157,29 @@ def _is_plain(value: Any, levels: int) -> bool:
 
     This is the largest cost of a bulk publish, so the most common types are tested first.
     """
-    if type(value) is dict:
-        for key in value:
-            if type(key) is not str:
+    try:
+        if type(value) is dict:
+            for key in value:
+                if type(key) is not str:
+                    return False
+            items: Iterable[Any] = value.values()
+        else:
+            items = value if type(value) is list else (value,)
+        for item in items:
+            if type(item) is str or type(item) is int:
+                continue
+            if type(item) is float:
+                if item - item:  # NaN, unless the item is finite
+                    return False
+            elif type(item) is dict or type(item) is list:
+                if levels == 1 or not _is_plain(item, levels - 1):
+                    return False
+            elif item is not None and type(item) is not bool:
                 return False
-        value = value.values()
-    elif type(value) is not list:
-        value = (value,)
-    for item in value:
-        if type(item) is str or type(item) is int:
-            continue
-        if type(item) is float:
-            if item - item:  # NaN, unless the item is finite
-                return False
-        elif type(item) is dict or type(item) is list:
-            if levels == 1 or not _is_plain(item, levels - 1):
-                return False
-        elif item is not None and type(item) is not bool:
-            return False
+    except RecursionError:
+        raise
+    except RuntimeError:  # another thread has changed the dict
+        return _is_plain(value.copy(), levels)
     return True
 
 
@@ -183,7 +188,7 @@ def dumps(value: object, what: str = _PAYLOAD) -> str:
     try:
         if _is_plain(value, _PLAIN_DEPTH) and len(data := _encode(value)) <= MAX_BYTES:
             return data.decode()
-    except (*_DECLINED, RuntimeError):  # another thread may be changing a dict
+    except _DECLINED:
         pass
     return _standard_dumps(value, what)
 
