@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -98,6 +99,36 @@ def test_what_is_dropped_after_a_leader_that_died_soon_after_its_gap_is_reported
     since, until = takeover.skipped or (0, 0)
     assert all(since <= at <= until for at, n in standby if n in lost)
     assert resumed > 12 or not takeover.skipped
+
+
+@pytest.mark.parametrize("leader_stalls", [True, False])
+@pytest.mark.parametrize("seed", range(10))
+def test_after_a_stall_nothing_from_the_leaders_gap_is_stored_out_of_order(seed, leader_stalls):
+    def stalled(events):
+        return [(since + 7 if since <= at < since + 7 else at, n) for at, n in events]
+
+    chance = random.Random(seed)
+    since = 10 + seed / 20 if leader_stalls else 9
+    leader, standby = arrivals(chance, 10, 0, 0.5), arrivals(chance, 1, 0, 0.5)
+    events, seamless = take_over(stalled(leader) if leader_stalls else leader, stalled(standby), 1)
+    assert complete(events) and seamless
+
+
+def test_what_a_stalled_standby_drops_after_the_leaders_gap_is_reported():
+    coverage = coverage_from(1)
+    feed = sorted((n / 100 + (n % SYMBOLS == 0), n) for n in range(100, 3000))
+    stored = [n for at, n in feed if n >= 1000 and at < 11.5]
+    backlog = backlog_of(coverage, *((19 if 11 <= n / 100 < 19 else n / 100, n, str(n)) for n in range(100, 3000)))
+    log = [LoggedIds([str(n)], not index) for index, n in enumerate(stored)]
+    takeover = backlog.take_over(Predecessor(log, 11.5, 11.5), coverage, 31)
+    assert takeover.skipped or {*stored, *items_of(takeover)} >= set(range(1000, 3000))
+
+
+def test_a_sparse_feed_has_no_gap_although_other_items_have_overflowed_the_backlog():
+    coverage, backlog = coverage_from(0), Backlog(HoldLimits(100, 10**9), 5)
+    backlog.add(Chunk([n], "standby", n, 10, None, coverage, [None if n % 30 else str(n)]) for n in range(1000))
+    log = [LoggedIds([str(n)], not n) for n in range(0, 1000, 30)]
+    assert backlog.take_over(Predecessor(log, 999, 999), coverage, 1000).continued is coverage
 
 
 def test_a_rare_symbol_that_the_leader_lacked_from_the_start_is_a_gap():

@@ -32,7 +32,7 @@ def rotate(old, new, seconds, limit, cut_at=None):
         marked = recent.mark_duplicates(list(map(str, events)), 0)
         delivered.extend(n for n, id in zip(events, marked, strict=True) if id != DUPLICATE)
 
-    for now in (tick / 20 for tick in range(1000)):
+    for now in (tick / 20 for tick in range(1600)):
         while new and new[-1][0] <= now and overlap.room():
             n = new.pop()[1]
             overlap.hold(Chunk([n], "new", now, 1, ids=[str(n)]))
@@ -80,13 +80,21 @@ def stalled(events, since, seconds):
 
 
 @pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize(("seconds", "cut"), [(6, False), (12, False), (2, True)])
+@pytest.mark.parametrize(("seconds", "cut"), [(6, False), (12, False), (70, False), (2, True)])
 def test_a_feed_that_stalls_as_the_overlap_begins_never_hides_a_gap(seed, seconds, cut):
     for since in (5 + hundredths / 100 for hundredths in range(0, 60, 3)):
         chance = random.Random(seed)
-        old, new = (stalled(arrivals(chance, start, 0, 0.2), since, seconds) for start in (0, 5))
+        old, new = (stalled(arrivals(chance, start, 0, 0.2 if cut else 2), since, seconds) for start in (0, 5))
         events, seamless = rotate(old, new, 5, 10**6, since + 1 if cut else None)
-        assert in_order(events) and (len(events) == 2500 or not seamless) and (seamless or seconds != 6)
+        assert in_order(events) and (len(events) == 2500 or not seamless) and (seamless or cut or seconds == 70)
+
+
+def test_a_rotation_ends_although_its_reader_lags_and_items_without_an_id_fill_the_hold():
+    overlap = Overlap(RecentIds(10), 2, HoldLimits(3, 10**6))
+    overlap.subscribed(0)
+    overlap.hold(Chunk([1, 2, 3, 4], "new", 0, 1, ids=["a", None, None, None]))
+    overlap.delivered(["a"])
+    assert [overlap.verdict(now, 0, -1) for now in (0, 1, 2)] == [None, None, True]
 
 
 def test_a_quiet_feed_is_not_changed_while_the_old_connection_has_unread_messages():
@@ -107,7 +115,7 @@ def test_on_a_quiet_feed_the_old_connection_must_show_that_it_is_alive(heard_at,
         overlap.hold(Chunk(["earlier"], "new", 0, 1, ids=["earlier"]))
     assert [overlap.ping_due(now, heard_at) for now in (0.9, 1.2, 1.3)] == [False, not alive, False]
     assert overlap.seamless_if_cut(heard_at) == alive
-    verdicts = (overlap.verdict(now, now, heard_at) for now in range(20))
+    verdicts = (overlap.verdict(now, now, now if alive else heard_at) for now in range(70))
     assert next(verdict for verdict in verdicts if verdict is not None) == alive
 
 

@@ -66,53 +66,66 @@ class Backlog:
         if before.log is None:
             return Takeover([each for each in self._chunks if each.arrived > before.read_until + self._overlap], None)
         known = set(chain.from_iterable(batch.ids for batch in before.log))
-        known_at = {id: at for id, at in self._events() if id in known}
-        last_known_at = max(known_at.values(), default=-math.inf)
-        cutoff = self._end_of_leaders_gap(before.log, known_at, last_known_at)
-        # An event that the leader lacked for less than the overlap may have come after its gap, on a slow symbol.
-        doubtful = [at for id, at in self._events() if last_known_at - self._overlap < at < cutoff and id not in known]
-        skipped = (doubtful[0], doubtful[-1]) if doubtful else None
+        events = list(self._events())
+        late, skipped = self._in_leaders_gap(before.log, events, known)
+        last_known_at = max((at for id, at in events if id in known), default=-math.inf)
         anonymous_after = max(last_known_at, before.read_until)  # the leader had its own items without an id
 
         def is_new(id: str | None, arrived: float) -> bool:
-            return arrived > anonymous_after if id is None else bool(id) and id not in known and arrived >= cutoff
+            return arrived > anonymous_after if id is None else bool(id) and id not in known and id not in late
 
         chunks = [chunk.select([is_new(id, chunk.arrived) for id in chunk.ids or ()]) for chunk in self._chunks]
         chunks = [chunk for chunk in chunks if chunk.items]
         coverage = next((chunk.coverage for chunk in chunks if any(chunk.ids or ())), current)
         start = next((index for index, chunk in enumerate(chunks) if chunk.coverage is coverage), len(chunks))
         if coverage is not None:
-            events = [(id in known, at) for id, at in self._events(coverage) if id in known or at >= cutoff]
-            if self._continues(coverage, events, before.stored_until, now):
+            own = [(id in known, at) for id, at in self._events(coverage) if id not in late]
+            if self._continues(coverage, own, before.stored_until, now):
                 return Takeover(chunks[start:], coverage, skipped)
         return Takeover(chunks[start:], None, skipped)
 
     def _continues(self, coverage: Coverage, events: list[tuple[bool, float]], stored_until: float, now: float) -> bool:
         """Whether the coverage continues what is stored. ``events`` says of each if it is stored, and when it came."""
-        if coverage.began is None:
+        if (since := self.complete_since(coverage)) is None or coverage.began is None:
             return False
         common = next((index for index, (is_known, _) in enumerate(events) if not is_known), len(events))
         last_known = max((index for index, (is_known, _) in enumerate(events) if is_known), default=None)
-        quiet_until = coverage.began + QUIET_OVERLAP
-        kept_up = self.complete_since(coverage) == coverage.began and quiet_until <= stored_until
+        kept_up = since + QUIET_OVERLAP <= stored_until
         if last_known is None:
-            return kept_up and quiet_until <= (events[0][1] if events else now)
+            return kept_up and since == coverage.began and since + QUIET_OVERLAP <= (events[0][1] if events else now)
         seam = Seam()
         for _, at in events:
             seam.add(1, at)
         return seam.joins(common, last_known, kept_up=kept_up)
 
-    def _end_of_leaders_gap(self, log: Sequence[LoggedIds], known_at: dict[str, float], last_known_at: float) -> float:
-        """Unknown events that arrived before this time fell into a gap of the leader's, and would now be out of order.
+    def _in_leaders_gap(
+        self, log: Sequence[LoggedIds], events: list[tuple[str, float]], known: set[str]
+    ) -> tuple[set[str], tuple[float, float] | None]:
+        """The unknown events that fell into the leader's last gap, and would now be out of order. Also the times of
+        those among them that may instead have come after that gap, on a slow symbol.
 
         On a slow symbol, events from the gap arrive a little after the leader's first event. Those that the leader had
-        yet to get arrive a little before its last. The time returned lies between the two.
+        yet to get arrive a little before its last. The line is drawn between the two.
         """
-        for index in reversed(range(len(log))):
-            if (log[index].after_gap or not index) and (times := [*filter(None, map(known_at.get, log[index].ids))]):
-                resumed = min(times)
-                return resumed + min((last_known_at - resumed) / 2, self._overlap)
-        return -math.inf
+        places = {id: place for place, (id, _) in enumerate(events) if id in known}
+        resumptions = (batch.ids for index, batch in reversed(list(enumerate(log))) if batch.after_gap or not index)
+        first = next(filter(None, ([places[id] for id in ids if id in places] for ids in resumptions)), None)
+        if first is None:
+            return set(), None
+        resumed, last, times = min(first), max(places.values()), [at for _, at in events]
+        interval = (times[-1] - times[0]) / len(times)
+
+        # A stall distorts times, and a burst distorts counts. So both of these go by either.
+        def near(earlier: int, later: int) -> bool:
+            return min(times[later] - times[earlier], (later - earlier) * interval) < self._overlap
+
+        def in_first_half(place: int) -> bool:
+            return 2 * place < resumed + last or 2 * times[place] < times[resumed] + times[last]
+
+        unknown = (place for place, (id, _) in enumerate(events) if id not in known)
+        late = [place for place in unknown if in_first_half(place) and near(resumed, place)]
+        doubtful = [times[place] for place in late if near(place, last)]
+        return {events[place][0] for place in late}, (doubtful[0], doubtful[-1]) if doubtful else None
 
     def _events(self, coverage: Coverage | None = None) -> Iterator[tuple[str, float]]:
         """The ids and their times of arrival, of one coverage or of all."""

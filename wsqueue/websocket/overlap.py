@@ -27,6 +27,7 @@ LEAST_OVERLAP = 0.25
 #: After the overlap, the old connection gets at least this many seconds to catch up with the new one.
 CATCH_UP_TIME = 3.0
 _PING_INTERVAL = 0.5
+_STALL_FACTOR = 10  # a stall is waited out for this many times as long as a connection that lags
 _LONGEST_STEP = 0.05  # a longer silence between two events may be a stall, in which neither connection got further
 
 
@@ -159,12 +160,14 @@ class Overlap:
         self._end = events, idle_before = self._end or (self._events, idle)
         has_all = next(iter(self._unknown.values()), events) >= events
         has_read_enough = idle > idle_before or self._caught_up_to >= max(events - 1, 0)
-        if has_all and has_read_enough and self._second_half is not None and self._old_was_alive(heard_at):
+        if self._second_half is None:
+            return None if idle - idle_before < _STALL_FACTOR * self._catch_up_time else False
+        if has_all and has_read_enough and self._old_was_alive(heard_at):
             return True
         if idle - idle_before < self._catch_up_time:
             return None
         if self._last_known is None:
-            return self.seamless_if_cut(heard_at)
+            return False
         if resubscribed and self._old_is_busy:  # what it lacks is taken to be of the new subscriptions
             return True
         # If it has had later events, a symbol lags by more than the overlap. If not, it was cut and its socket is open.
@@ -196,7 +199,9 @@ class Overlap:
             self._halfway, self._second_half, self._end = now + half, None, None
         if now < self._halfway:
             self._events_by_halfway = self._events
-        elif self._second_half is None and (heard_at >= self._halfway or self._events > self._events_by_halfway):
+        elif self._second_half is None and (
+            heard_at >= self._halfway or self._events > self._events_by_halfway or self.room() is None
+        ):  # without room, the new connection is not read, and a reader that lags keeps the old from being heard
             self._second_half, self._end = now, None
         return now >= (self._second_half or self._halfway) + half
 
