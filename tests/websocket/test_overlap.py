@@ -97,6 +97,12 @@ def test_a_rotation_ends_although_its_reader_lags_and_items_without_an_id_fill_t
     assert [overlap.verdict(now, 0, -1) for now in (0, 1, 2)] == [None, None, True]
 
 
+def test_a_stalled_feed_gets_few_pings():
+    overlap = Overlap(RecentIds(10), 5, HoldLimits(10, 1000))
+    overlap.subscribed(0)
+    assert 2 <= sum(overlap.ping_due(tenths / 10, -1) for tenths in range(600)) <= 12
+
+
 def test_a_quiet_feed_is_not_changed_while_the_old_connection_has_unread_messages():
     overlap = Overlap(RecentIds(10), 5, HoldLimits(10, 1000))
     overlap.subscribed(0)

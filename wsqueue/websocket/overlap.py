@@ -143,7 +143,7 @@ class Overlap:
         stalled = self._second_half is None and heard_at < self._halfway <= now
         if now < self._next_ping or not (unproven or stalled):
             return False
-        self._next_ping = now + _PING_INTERVAL
+        self._next_ping = now + max(_PING_INTERVAL, now - self._halfway)  # or after a stall, many would arrive at once
         return True
 
     def verdict(self, now: float, idle: float, heard_at: float, *, resubscribed: bool = False) -> bool | None:
