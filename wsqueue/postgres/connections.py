@@ -26,6 +26,7 @@ from wsqueue.postgres.dsn import Dsn
 
 Params = Sequence[Any] | dict[str, Any] | None
 Row = tuple[Any, ...]
+Hook = Callable[[], None] | None
 
 TIMEOUT = 30.0
 #: The SQLSTATE of a write on a server that a failover has demoted. Only a new connection leads to the new primary.
@@ -221,9 +222,9 @@ class InternalConnection(BaseConnection):
         """Run the statements, commit, and return the last one's rows."""
         return self.run(Statement(sql, params), Deadline(timeout))
 
-    def run(self, statement: Statement, deadline: Deadline, sent: Callable[[], None] | None = None) -> list[Row]:
-        """The same. ``sent`` is called while the server works."""
-        self.send(statement, deadline)
+    def run(self, statement: Statement, deadline: Deadline, sent: Hook = None, sending: Hook = None) -> list[Row]:
+        """The same. ``sent`` is called while the server works, and ``sending`` is as for :meth:`send`."""
+        self.send(statement, deadline, sending)
         if sent is not None:
             try:
                 sent()
@@ -239,17 +240,22 @@ class InternalConnection(BaseConnection):
             statement.text(self.raw.cursor())
         return statement
 
-    def send(self, statement: Statement, deadline: Deadline) -> None:
-        """The first half of :meth:`query`. The caller may do other work while the server does this."""
+    def send(self, statement: Statement, deadline: Deadline, sending: Hook = None) -> None:
+        """The first half of :meth:`query`. The caller may do other work while the server does this.
+
+        A thread that ``sending`` wakes gets the GIL just as the statement goes out.
+        """
         try:
             if not self._usable():
                 self._connect(deadline)
             self._cursor = self.raw.cursor()
             # A server that waits for a lock does not notice that we have given up, so it gets the deadline too.
             milliseconds = int(deadline.left(_LONGEST_STATEMENT) * 1000) + 1000
-            self._cursor.execute(
-                b"%bSET LOCAL statement_timeout = %d; %b" % (self._opening, milliseconds, statement.text(self._cursor))
-            )
+            timeout = b"SET LOCAL statement_timeout = %d; " % milliseconds
+            text = b"".join((self._opening, timeout, statement.text(self._cursor)))
+            if sending is not None:
+                sending()
+            self._cursor.execute(text)
             self._poll_while(_SENDING, self.raw.poll(), deadline)
         except BaseException as error:
             self._fail_statement(error, deadline)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 import time
 import weakref
-from collections.abc import Callable
 from functools import partial
 
 from wsqueue.core import checks
 from wsqueue.core.deadline import Deadline
 from wsqueue.postgres import steps
-from wsqueue.postgres.connections import TIMEOUT, InternalConnection, Params, PinnedConnection, Row, Statement
+from wsqueue.postgres.connections import TIMEOUT, Hook, InternalConnection, Params, PinnedConnection, Row, Statement
 from wsqueue.postgres.connector import ServerRefused
 from wsqueue.postgres.dsn import Dsn
 from wsqueue.postgres.heartbeat import Heartbeat
@@ -90,28 +89,30 @@ class Database:
         *,
         timeout: float | None = TIMEOUT,
         via: Via = None,
-        sent: Callable[[], None] | None = None,
+        sent: Hook = None,
+        sending: Hook = None,
     ) -> list[Row]:
         """Run SQL in a transaction of its own, over ``via`` or a pooled connection, and return its last rows.
 
         Raises ``DatabaseUnavailable`` when trying again may help, and else another ``DatabaseError``.
-        ``sent`` is called while the server works, and also before any wait for a connection.
+        ``sending`` is called as the statement goes out, and ``sent`` while the server works. Either is also called
+        before any wait for a connection.
         """
         deadline = Deadline(timeout)
         if isinstance(via, InternalConnection):
             pool, connection = None, via
         else:
-            pool, connection = self._borrow(via or self._statements, deadline, sent)
+            pool, connection = self._borrow(via or self._statements, deadline, sent or sending)
         try:
             if not self.installation.ready:
                 deadline = self.installation.prepare(connection, deadline)
-            return connection.run(Statement(self.sql(sql), params), deadline, sent)
+            return connection.run(Statement(self.sql(sql), params), deadline, sent, sending)
         finally:
             if pool is not None:
                 pool.release(connection)
 
     def _borrow(
-        self, pool: Pool[InternalConnection], deadline: Deadline, before_waiting: Callable[[], None] | None
+        self, pool: Pool[InternalConnection], deadline: Deadline, before_waiting: Hook
     ) -> tuple[Pool[InternalConnection], InternalConnection]:
         """If the pool has no connection and the server refuses it one, borrow from the services instead."""
         may_share = pool is not self.services and pool is not self.renewals

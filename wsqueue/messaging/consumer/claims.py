@@ -6,7 +6,6 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from wsqueue.messaging import codec
@@ -16,7 +15,7 @@ from wsqueue.messaging.consumer.lease import Lease
 from wsqueue.messaging.consumer.prefetch import NOTHING, TICK, Demand
 from wsqueue.messaging.consumer.reports import OpenClaim, Unsent
 from wsqueue.messaging.consumer.settings import ConsumerSettings
-from wsqueue.postgres.connections import TIMEOUT, Params, Row, id_array, literal, next_transaction
+from wsqueue.postgres.connections import TIMEOUT, Hook, Params, Row, id_array, literal, next_transaction
 from wsqueue.postgres.database import Database
 
 #: A consumer fetches ahead only while its payloads come to less than this.
@@ -86,11 +85,12 @@ class Claims:
         *,
         phase: Phase = "running",
         timeout: float = TIMEOUT,
-        sent: Callable[[], None] | None = None,
+        sent: Hook = None,
+        sending: Hook = None,
     ) -> ClaimResult:
         """Send the reports, and claim more. After an error it is safe to call again.
 
-        ``sent`` is called before any wait, for a connection or for the server.
+        ``sent`` and ``sending`` are called before any wait, as by ``Database.query``.
         """
         self.collect_reports(settle_all=phase == "leaving")
         self.out_of_sync = True
@@ -103,7 +103,7 @@ class Claims:
             answer, claim = ClaimAnswer(*row), None
         elif self.lease.registered:
             sql = f"SELECT set_config('wsqueue_claim.answer', {call}::text, false); {self._read_sql}"
-            answer, claim = read_claim(self._query(sql, values, timeout, sent))
+            answer, claim = read_claim(self._query(sql, values, timeout, sent, sending))
         else:
             answer, claim = self._register_and_claim(call, values, timeout)
         if answer.status == "lost":
@@ -160,6 +160,7 @@ class Claims:
         self._query("SELECT wsqueue.clear_blame(%s, %s)", (self.queue, id_array(ids)))
 
     def _query(
-        self, sql: str, params: Params, timeout: float = TIMEOUT, sent: Callable[[], None] | None = None
+        self, sql: str, params: Params, timeout: float = TIMEOUT, sent: Hook = None, sending: Hook = None
     ) -> list[Row]:
-        return self._database.query(sql, params, via=self._database.services, timeout=timeout, sent=sent)
+        database = self._database
+        return database.query(sql, params, via=database.services, timeout=timeout, sent=sent, sending=sending)

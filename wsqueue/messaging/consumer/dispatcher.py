@@ -136,7 +136,7 @@ class Dispatcher(ABC):
         if self.claims.lease.lost:
             self._register_again()
         phase: Phase = "stopping" if stopping else "running"
-        result = self.claims.ack_and_claim(demand, phase=phase, sent=self._start_workers)
+        result = self.claims.ack_and_claim(demand, phase=phase, sending=self._start_workers)
         self._stop_recorded = stopping
         now, count = time.monotonic(), result.claim.count if result.claim else 0
         busy = result.status == "busy"

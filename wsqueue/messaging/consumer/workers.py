@@ -81,7 +81,7 @@ class PoolDispatcher(Dispatcher):
 
     def _start_workers(self) -> None:
         # Busy workers keep the GIL for milliseconds at a time. If they started before the next claim was sent, the
-        # server would sit idle until they had finished.
+        # server would sit idle until they had finished. Woken after it, they often share a local server's core.
         self.threads.submit(self._unannounced)
         self._unannounced.clear()
 
