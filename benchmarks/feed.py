@@ -55,8 +55,12 @@ class Feed:
         self.size = size
         self.tls = tls
         self.ssl_context = None
-        self.last = message(count - 1, size)
         self._options = {"fragments": fragments, "deflate": deflate, "echo_every": echo_every}
+
+    @property
+    def last(self):
+        """Not made in advance: every later trial would inherit the memory that a large one takes."""
+        return message(self.count - 1, self.size)
 
     def __enter__(self):
         with tempfile.TemporaryDirectory() as folder:
