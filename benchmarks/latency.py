@@ -25,9 +25,7 @@ class Stopwatch:
         self._arrivals.put((payload["seq"], time.monotonic()))
 
     def time(self, send, count):
-        delays = [self._one(send, payload) for payload in queues.payloads(count + 1)][
-            1:
-        ]  # the first waits for the start
+        _, *delays = [self._one(send, each) for each in queues.payloads(count + 1)]  # the first waits for the start
         return {"median": statistics.median(delays), "p99": percentile(delays, 99)}
 
     def _one(self, send, payload):
@@ -74,7 +72,7 @@ def from_frame(trial):
 BENCHMARKS = [
     Benchmark(
         "latency",
-        {queue: Trial(from_publish, 200, {"queue": queue}) for queue in ("wsqueue", "pgqueuer")},
+        {queue: Trial(from_publish, 100, {"queue": queue}) for queue in ("wsqueue", "pgqueuer")},
         [
             Row(
                 "Idle publish to handler: median",
@@ -86,7 +84,7 @@ BENCHMARKS = [
             ),
             Row("Idle publish to handler: p99", beside=("pgqueuer",), figure="p99", unit=MILLISECONDS, floor=0.025),
         ],
-        rounds=1,
+        rounds=5,  # because the machine's wake-up times drift
     ),
     Benchmark(
         "latency-ingest",

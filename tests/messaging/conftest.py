@@ -84,6 +84,11 @@ def empties(broker, queue="default", timeout=20):
     reaches(broker, queue, timeout, ready=0, running=0, delayed=0)
 
 
+def holds_durably(consumer):
+    """Wait until a handler runs, and the claim of its message is on the server's disk."""
+    eventually(lambda: consumer.stats()["running"] and not consumer.latest_run.dispatcher.claims.unflushed)
+
+
 def fail(message):
     raise RuntimeError("boom")
 

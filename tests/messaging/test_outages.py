@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.messaging.conftest import payloads, reaches
+from tests.messaging.conftest import holds_durably, payloads, reaches
 from tests.support import eventually
 from tests.support.proxy import Proxy
 from wsqueue import Broker, Consumer, Message
@@ -55,7 +55,7 @@ def test_a_newcomer_evicts_nobody_who_is_alive_after_a_shared_outage(failover, i
     release, proxy, primary = threading.Event(), failover.proxy, failover.primary
     failover.broker.publish("t", 1)
     with Consumer(failover.broker, "default", lambda message: release.wait(60), lease=2) as holder:
-        eventually(lambda: holder.stats()["running"])
+        holds_durably(holder)
         failover.replica.catch_up(primary)
         proxy.freeze() if outage == "silent network" else (proxy.refuse(), proxy.cut())
         if outage == "crash":
@@ -148,7 +148,7 @@ def test_a_handlers_commit_that_the_replica_never_saw_is_made_again_and_in_order
     consumer.events.subscribe(lose_the_primary, "message.handled")
     # The claim loop stands still meanwhile, as it does between two of its ticks.
     consumer.start()
-    eventually(lambda: consumer.stats()["running"])
+    holds_durably(consumer)
     claims = consumer.latest_run.dispatcher.claims
     with consumer, pytest.MonkeyPatch.context() as patch:
         patch.setattr(claims, "collect_reports", lambda **options: None)

@@ -21,7 +21,7 @@ from wsqueue.postgres.database import Database
 #: A consumer fetches ahead only while its payloads come to less than this.
 MAX_BYTES = 32 * 2**20
 
-Phase = Literal["running", "stopping", "leaving"]
+Phase = Literal["running", "waking", "flushing", "stopping", "leaving"]  # see wsqueue.ack_and_claim
 
 
 class ClaimResult(NamedTuple):
@@ -49,6 +49,8 @@ class Claims:
         self.abandoned_tags: deque[int] = deque()
         #: Whether the database may list other rows for this consumer than it should.
         self.out_of_sync = False
+        #: Whether the latest claim may not have reached the server's disk.
+        self.unflushed = False
         #: When :meth:`collect_reports` will next settle a claim that is only partly finished.
         self.settle_at = math.inf
         #: False once a handler has used repeatable read or serializable. Such a transaction cannot see rows that are
@@ -109,6 +111,7 @@ class Claims:
         if answer.status == "lost":
             self.lease.mark_lost()
             return ClaimResult(None, "lost", 0, None)
+        self.unflushed = phase == "waking" and answer.stored_turn > self._stored_turn
         self._stored_turn, self._unsent = answer.stored_turn, Unsent()
         if claim is not None:
             self._open.append(claim)

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 #: Messages that have not started this long after their claim are released, for other consumers and a new choice.
 FRESH_FOR = 1.0
+#: A claim that has not waited for the disk is flushed after this time, in which its first handlers get to start.
+FLUSH_AFTER = 0.001
 
 
 class Dispatcher(ABC):
@@ -135,13 +137,17 @@ class Dispatcher(ABC):
         self._urgent = False
         if self.claims.lease.lost:
             self._register_again()
-        phase: Phase = "stopping" if stopping else "running"
-        result = self.claims.ack_and_claim(demand, phase=phase, sending=self._start_workers)
+        claims = self.claims
+        phase: Phase = (
+            "stopping" if stopping else "flushing" if claims.unflushed else "waking" if self.idle else "running"
+        )
+        result = claims.ack_and_claim(demand, phase=phase, sending=self._start_workers)
         self._stop_recorded = stopping
         now, count = time.monotonic(), result.claim.count if result.claim else 0
         busy = result.status == "busy"
         more = (count >= demand.want and not busy) or result.status in ("again", "suspect")
-        self._schedule.answered(now, count, more=more, busy=busy, next_due=result.next_due)
+        next_due = FLUSH_AFTER if claims.unflushed else result.next_due
+        self._schedule.answered(now, count, more=more, busy=busy, next_due=next_due)
         if (timer := self.batch_timer) is not None:
             timer.answered(now, demand, count, result.status)
             if result.status == "filling":  # after the other answers, the next poll comes before the timer ends
@@ -152,7 +158,7 @@ class Dispatcher(ABC):
         if result.claim is not None:
             fresh_until = math.inf if result.crashes else now + FRESH_FOR  # a suspect may have to wait for its turn
             batch = ClaimedBatch(
-                self.claims, result.claim, result.crashes, self._settings.ordered, fresh_until, not self.long_lived
+                claims, result.claim, result.crashes, self._settings.ordered, fresh_until, not self.long_lived
             )
             self._batches.append(batch)
         self._dispatch(batch, result)

@@ -10,6 +10,15 @@
 -- there are several priorities, the claim takes that line from its start instead (line_order.sql). A row of the scan may
 -- be an entry that stands for a block of messages (blocks.sql). If messages have tenants, those take turns (tenants.sql).
 
+-- Whether a publisher that has committed since the queue was opened may have messages where no scan looks: under the
+-- floors, or in a stream.
+CREATE OR REPLACE FUNCTION wsqueue.hides_messages(q wsqueue.queue) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}') OR (q.subscribed AND wsqueue.is_owed(q.name));
+END
+$$;
+
 -- Chooses rows for a consumer, within its limits. The status is as wsqueue.ack_and_claim returns it.
 CREATE OR REPLACE FUNCTION wsqueue.claim(q wsqueue.queue, c wsqueue.consumer, d wsqueue.demand) RETURNS wsqueue.choice
 LANGUAGE plpgsql AS $$
@@ -33,10 +42,9 @@ BEGIN
             chosen.status := 'again';
         END LOOP;
     END IF;
-    -- A publisher that has committed meanwhile may have earlier messages of these lines where the scan did not look: under
-    -- the floors, in a stream, or with a tenant. Or an ingest may have committed a dead letter that holds one of them.
-    IF (q.open_publishers <> '{}' AND wsqueue.ended_publishers(q) <> '{}') OR (q.subscribed AND wsqueue.is_owed(q.name))
-        OR (chosen.count > 0 AND NOT has_tenants AND wsqueue.has_tenants(q.name))
+    -- A publisher that has committed meanwhile may have earlier messages of these lines where the scan did not look, which
+    -- includes those with a tenant. Or an ingest may have committed a dead letter that holds one of them.
+    IF wsqueue.hides_messages(q) OR (chosen.count > 0 AND NOT has_tenants AND wsqueue.has_tenants(q.name))
         OR (chosen.count > 0 AND h.holding IS NULL AND NOT c.skip_dead AND wsqueue.first_due(q, 'dead') IS NOT NULL)
     THEN
         RETURN wsqueue.ask_again();
@@ -71,9 +79,11 @@ CREATE TYPE wsqueue.claim_answer AS (status text, taken bigint[], crashes intege
 -- A consumer's one call. It says which rows it still has (`keep`) and what became of the rest, so repeating a call whose
 -- answer was lost is safe, and releases what that answer held. Then it claims more. wsqueue.read_claim has the messages.
 --
--- `phase` is 'running', 'stopping' or 'leaving'. `quick` says that the consumer will be done in a moment with all that it
--- has. `last_stored_turn` is the `stored_turn` of its previous answer. `kept` is for history.sql. The status is
--- null or one of these:
+-- `phase` is 'running', 'stopping' or 'leaving', or for a consumer that has nothing in hand 'waking'. That call does not
+-- wait for the disk, and may leave due messages to the next. If it has written, the next is 'flushing' and follows at once.
+--
+-- `quick` says that the consumer will be done in a moment with all that it has. `last_stored_turn` is the `stored_turn` of
+-- its previous answer. `kept` is for history.sql. The status is null or one of these:
 --
 --   lost     the lease is gone              paused   the queue is paused
 --   again    there is more: ask at once     busy     there is more when a quick consumer has freed its keys
@@ -96,7 +106,7 @@ BEGIN
         answer.status := 'lost';
         RETURN answer;
     END IF;
-    -- A failover has lost commits that the consumer saw. Its ids may have been given out again, so no report counts.
+    -- A failover or a crash has lost commits that the consumer saw. Its ids may be others' now, so no report counts.
     IF c.turn < last_stored_turn OR (
         (committed <> '{}' OR settled IS NOT NULL) AND wsqueue.commit_is_lost(c, committed, settled)
     ) THEN
@@ -114,27 +124,36 @@ BEGIN
         answer.stored_turn := this_turn;
         RETURN answer;
     END IF;
-    IF suspects IS NOT NULL THEN
-        PERFORM wsqueue.evict_dead(of_queue, suspects);
-    END IF;
-    answer.next_due := wsqueue.admit_due(q, lookahead);
 
     c.quick_until := CASE WHEN quick THEN clock_timestamp() + '0.1 s' END;
-    IF q.paused THEN
-        answer.status := 'paused';
-    ELSIF d.want > 0 THEN
-        IF q.subscribed THEN
-            PERFORM wsqueue.catch_up(of_queue);
+    IF phase = 'waking' THEN
+        SET LOCAL synchronous_commit = off;
+        IF NOT (changed OR q.paused) AND suspects IS NULL AND d.want > 0 AND d.tenant_cap IS NULL AND multiple_of = 1 THEN
+            chosen := wsqueue.claim_all(q, c, d);
         END IF;
-        SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
-        chosen := CASE WHEN multiple_of > 1 THEN wsqueue.claim_whole_batches(q, c, d, multiple_of) ELSE wsqueue.claim(q, c, d) END;
-        answer.status := chosen.status;
-        answer.taken := chosen.ids;
-        answer.crashes := chosen.crashes;
+    END IF;
+    IF chosen.ids IS NULL THEN
+        IF suspects IS NOT NULL THEN
+            PERFORM wsqueue.evict_dead(of_queue, suspects);
+        END IF;
+        answer.next_due := wsqueue.admit_due(q, lookahead);
+        IF q.paused THEN
+            chosen.status := 'paused';
+        ELSIF d.want > 0 THEN
+            IF q.subscribed THEN
+                PERFORM wsqueue.catch_up(of_queue);
+            END IF;
+            SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
+            chosen := CASE WHEN multiple_of > 1 THEN wsqueue.claim_whole_batches(q, c, d, multiple_of) ELSE wsqueue.claim(q, c, d) END;
+        END IF;
     END IF;
 
+    answer.status := chosen.status;
+    answer.taken := chosen.ids;
+    answer.crashes := chosen.crashes;
     answer.stored_turn := c.turn;
-    IF changed OR chosen.ids <> '{}' OR c.stopping <> (phase = 'stopping') THEN  -- an idle poll writes nothing
+    -- An idle poll writes nothing. A commit waits for the disk only if it has written.
+    IF changed OR chosen.ids <> '{}' OR c.stopping <> (phase = 'stopping') OR phase = 'flushing' THEN
         UPDATE wsqueue.consumer
         SET turn = this_turn, stopping = phase = 'stopping', ids = c.ids || chosen.ids, keys = c.keys || chosen.keys,
             handled = c.handled, quick_until = c.quick_until, churn = churn + 8 + coalesce(cardinality(chosen.ids), 0),
