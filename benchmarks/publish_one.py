@@ -235,7 +235,7 @@ def _from_handler(name, title, count, size):
     row = Row(
         title, against=("one that inserts the payload",), beside=("one that inserts a number",), floor=0.9, goal=1
     )
-    return Benchmark(f"publish-one{name}", trials, [row])
+    return Benchmark(f"publish-one{name}", trials, [row], rounds=9)
 
 
 def _options():

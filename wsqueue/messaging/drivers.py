@@ -12,6 +12,7 @@ from wsqueue.postgres.connections import Params, Row, quote_long_texts
 from wsqueue.postgres.supervised import SupervisedConnection, opening_cursor
 
 _IDLE = 0  # libpq's transaction status
+_UNWATCHED = opening_cursor(psycopg2.extensions.cursor)  # for a connection with a supervisor
 
 
 def unwrap(conn: Any) -> Any:
@@ -106,7 +107,7 @@ def execute(raw: Any, sql: str, params: Params = None) -> Row | None:
     if type(raw) is psycopg2.extensions.connection:
         cursor = psycopg2.extensions.cursor(raw)
     elif isinstance(raw, SupervisedConnection):
-        cursor = opening_cursor(psycopg2.extensions.cursor)(raw)  # one that its supervisor does not watch
+        cursor = _UNWATCHED(raw)
     elif hasattr(raw, "row_factory"):
         return _execute_with_psycopg(raw, sql, params)
     else:

@@ -20,11 +20,13 @@ from wsqueue.messaging.middleware import MiddlewareChain
 from wsqueue.messaging.row import PAYLOAD, RecordList
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
+from wsqueue.messaging.transactions.announcer import announcers
 from wsqueue.messaging.transactions.block import savepoint
 from wsqueue.messaging.transactions.joining import scope_of
 from wsqueue.messaging.transactions.orphans import Orphans
 from wsqueue.postgres.connections import LONG_TEXT, TIMEOUT, Params, Row, SqlError, Statement
 from wsqueue.postgres.database import Database
+from wsqueue.postgres.supervised import SupervisedConnection
 
 CHUNK_MESSAGES = 2000
 CHUNK_BYTES = 2 * 2**20
@@ -52,6 +54,8 @@ class Publisher:
         self._events = events
         self.dedupe_window = float(settings.dedupe_window)
         self._calls = Calls(bool(settings.notify), self.dedupe_window)
+        self._silent_calls = Calls(False, self.dedupe_window)
+        self._announcer_of = announcers(database.schema) if settings.notify else None
         self._connection = settings.connection
         self._require_transaction = settings.require_transaction
         self.orphans = Orphans(database)
@@ -66,12 +70,14 @@ class Publisher:
         [outgoing] = self._middleware.outgoing((message,), to.name)
         record = self._encoder.record(outgoing)
         raw, brief = self._join(conn)
+        short = len(record[PAYLOAD]) <= LONG_TEXT
         if raw is None:
             [row] = self._database.query(*self._calls.one(to, record, brief, name))
+        elif type(raw) is SupervisedConnection:
+            row = self._run_on(raw, *self._calls_on(raw, to).one(to, record, brief, name), short)
         else:
             insert = self._calls.plain_insert(to, record, brief, name) if self._is_new(raw) else None
-            sql, values = insert or self._calls.one(to, record, brief, name)
-            row = self._run_on(raw, sql, values, short=len(record[PAYLOAD]) <= LONG_TEXT)
+            row = self._run_on(raw, *insert or self._calls.one(to, record, brief, name), short)
         message_id: int | None = row[0]
         if self._events.subscribers:
             self._events.emit("message.published", **{to.kind: to.name}, count=int(message_id is not None))
@@ -81,7 +87,8 @@ class Publisher:
         """Store all of the messages or none. Returns how many were no duplicates."""
         chunks, several = _look_ahead(_chunks(self._encoder, self._middleware.outgoing(messages, to.name)))
         raw, brief = self._join(conn)
-        statements = (self._calls.many(to, chunk, brief and not several) for chunk in chunks)
+        calls = self._calls_on(raw, to)
+        statements = (calls.many(to, chunk, brief and not several) for chunk in chunks)
         if not several:
             rows = [self._database.query(*each)[0] if raw is None else self._run_on(raw, *each) for each in statements]
         elif raw is None:
@@ -120,6 +127,14 @@ class Publisher:
             conn = inside.conn if inside is not None and inside.detached else self._connection()
         return None if conn is None else drivers.unwrap(conn)
 
+    def _calls_on(self, raw: Any, to: Destination) -> Calls:
+        """In one of the broker's own transactions, a publish to a queue leaves its notification to the commit."""
+        if type(raw) is not SupervisedConnection or raw.supervisor is None or to.kind != "queue":
+            return self._calls
+        if self._announcer_of is not None:
+            raw.supervisor.announcers.add(self._announcer_of(to.name))
+        return self._silent_calls
+
     def _is_new(self, raw: Any) -> bool:
         """Counts a publish, and returns whether it is among the first on an application's connection."""
         try:
@@ -131,7 +146,7 @@ class Publisher:
         self._publishes[raw] = count + 1
         return guard.guard_of(raw) is None  # a guard takes only SELECTs, and its connection lives long
 
-    def _run_on(self, raw: Any, sql: str, values: Params, *, short: bool = False) -> Row:
+    def _run_on(self, raw: Any, sql: str, values: Params, short: bool = False) -> Row:
         self._database.prepare()
         if not short:
             values = drivers.for_long_texts(raw, values)

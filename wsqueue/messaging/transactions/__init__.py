@@ -6,6 +6,7 @@
   statement does.
 - ``session`` undoes what a handler has changed on an application's connection.
 - ``joining`` finds the transaction that a publish joins, and ``block`` is ``broker.transaction()``.
+- ``announcer`` notifies consumers as a pooled one commits.
 - ``orphans`` ends on the server those whose connection was lost.
 """
 

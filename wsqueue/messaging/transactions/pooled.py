@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from psycopg2 import extensions
 from wsqueue.core import fork
 from wsqueue.errors import TransactionError
 from wsqueue.messaging import drivers
+from wsqueue.messaging.transactions.announcer import Announcer
 from wsqueue.messaging.transactions.guard import Guard, ignored_error, watched
 from wsqueue.postgres.connections import READ_ONLY
 from wsqueue.postgres.database import Database
@@ -36,7 +38,7 @@ class GuardedConnection:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._guard.live(), name)
+        return getattr(self._guard.hand_out(), name)
 
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
         return self._guard.cursor(name, cursor_factory, **options)
@@ -59,7 +61,12 @@ class GuardedConnection:
 class PooledGuard(Guard):
     """The pool's connections ask their ``supervisor`` for cursors, and before they end a transaction."""
 
+    #: Whether the user's code has had the means to run SQL. If not, the session needs no reset.
+    handed_out = False
+
     def __init__(self, raw: Any):
+        #: Those of the queues that the transaction has published to.
+        self.announcers: set[Announcer] = set()
         self._cursors: set[weakref.ref[Any]] = set()  # much cheaper than a WeakSet
         self.attach(raw)
         raw.supervisor = self
@@ -74,9 +81,13 @@ class PooledGuard(Guard):
             raise TransactionError("this connection's transaction has ended, and the connection with it")
         return self.raw
 
+    def hand_out(self) -> Any:
+        self.handed_out = True
+        return self.live()
+
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
         kind = _CURSOR if cursor_factory is None else watched(opening_cursor(cursor_factory))
-        cursor = _make_cursor(self.live(), name, kind, **options)
+        cursor = _make_cursor(self.hand_out(), name, kind, **options)
         self._cursors.add(weakref.ref(cursor, self._cursors.discard))
         return cursor
 
@@ -120,12 +131,16 @@ class PooledTransaction:
         try:
             unused = guard.raw.opening is not None
             closing = "" if acknowledge is None or unused or guard.has_only_read() else acknowledge(guard)
+            acknowledged = bool(closing)
+            for announcer in guard.announcers.copy():
+                if call := announcer.call(time.monotonic()):
+                    closing = f"{closing}, {call}" if closing else f"SELECT {call}"
             guard.release()
-            self._connection.commit(closing)
+            self._connection.commit(closing, reset=guard.handed_out)
         except psycopg2.Error as error:
             raise ignored_error(error) from None
         self._give_back()
-        return bool(closing)
+        return acknowledged
 
     def rollback(self, error: BaseException) -> BaseException:
         """Returns the error by which a handler is to be judged."""
