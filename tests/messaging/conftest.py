@@ -1,5 +1,6 @@
 import queue
-from contextlib import closing
+import re
+from contextlib import closing, contextmanager
 
 import psycopg2
 import pytest
@@ -51,6 +52,25 @@ class Effects:
 def effects(server, schema, broker):
     broker.migrate()
     return Effects(server, schema)
+
+
+@pytest.fixture
+def pause_in(server, schema, dsn, broker):
+    """Claims wait at the start of this function until the block ends. It yields a function that waits for one."""
+
+    @contextmanager
+    def pause_in(function):
+        [(definition,)] = server.sql(f"SELECT pg_get_functiondef('{schema}.{function}'::regproc)")
+        server.sql(re.sub(r"(?m)^BEGIN$", "BEGIN PERFORM pg_advisory_xact_lock_shared(42);", definition, count=1))
+        conn.cursor().execute("SELECT pg_advisory_xact_lock(42)")
+        try:
+            yield lambda: eventually(lambda: server.sql("SELECT 1 FROM pg_locks WHERE objid = 42 AND NOT granted"))
+        finally:
+            conn.rollback()
+
+    broker.migrate()
+    with closing(psycopg2.connect(dsn)) as conn:
+        yield pause_in
 
 
 def drain(broker, queue="default"):

@@ -2,21 +2,27 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 
 import psycopg
+import psycopg2.errors
 import pytest
 
 from tests.messaging.conftest import reaches
 from tests.support import eventually
-from wsqueue import Broker, Consumer, Message
+from wsqueue import Broker, Consumer, Message, WSQueueError
 from wsqueue.messaging.consumer.prefetch import LINGER
 from wsqueue.messaging.transactions.announcer import Announcer
 
 
 def announced(times):
-    announcer = Announcer("wsqueue", "q")
-    return [now for now in times if announcer.call(now)]
+    announcer, result = Announcer("wsqueue", "q"), []
+    for now in times:
+        if due := now >= announcer.quiet_until:
+            result.append(now)
+        assert not announcer.committed(due, now, now)
+    return result
 
 
 def test_each_message_of_a_slow_stream_is_announced():
@@ -68,6 +74,42 @@ def test_a_transaction_that_overlapped_another_and_commits_late_is_announced(bro
             publish("never", lambda: (outlast_the_other(), 1 / 0))
         assert inbox.payloads(1) == ["late"]
         reaches(broker, handled=1)
+
+
+@pytest.mark.parametrize("trouble", ["the one before fails", "it is slow"])
+def test_a_commit_that_follows_another_closely_is_still_heard_of(broker, server, schema, inbox, monkeypatch, trouble):
+    monkeypatch.setattr("wsqueue.messaging.transactions.announcer.GAP", 60)
+    broker.migrate()
+    server.sql(f"""
+        CREATE TABLE {schema}.checked (seconds float8);
+        CREATE FUNCTION {schema}.check_it() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN ASSERT NEW.seconds >= 0; PERFORM pg_sleep(NEW.seconds); RETURN NULL; END $$;
+        CREATE CONSTRAINT TRIGGER checking AFTER INSERT ON {schema}.checked INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION {schema}.check_it()
+    """)
+
+    def publish(seconds):
+        with suppress(psycopg2.errors.AssertFailure), broker.transaction() as conn:
+            broker.publish("t", seconds)
+            conn.cursor().execute(f"INSERT INTO {schema}.checked VALUES (%s)", [seconds])
+
+    with Consumer(broker, "default", inbox, poll_interval=600):
+        eventually(lambda: broker.database.listener.presence)
+        time.sleep(3 * LINGER)  # until the consumer has gone to sleep
+        durations = [-1, 0] if trouble == "the one before fails" else [0, 3 * LINGER]
+        for seconds in durations:
+            publish(seconds)
+        stored = [seconds for seconds in durations if seconds >= 0]
+        assert inbox.payloads(len(stored)) == stored
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_a_publish_that_failed_does_not_fail_the_commit(broker, dsn, schema, effects, many):
+    with Broker(dsn, schema=f"{schema}_missing", migrate=False) as other, broker.transaction() as conn:
+        effects.write(conn, 1)
+        with pytest.raises(WSQueueError), broker.transaction():
+            other.publish_many([Message("t", 1)]) if many else other.publish("t", 1)
+    assert effects.read() == [1]
 
 
 def test_a_handler_that_only_publishes_leaves_nothing_in_the_session(broker):

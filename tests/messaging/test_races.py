@@ -1,14 +1,12 @@
 """Publishers that commit at an awkward moment, and costs that an old transaction adds."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import psycopg2
 import pytest
 
 from tests.messaging.conftest import drain, fail, payloads, reaches
-from tests.support import eventually
 from wsqueue import Consumer, Message
 from wsqueue.messaging.row import RecordList, make_record
 
@@ -28,23 +26,6 @@ def backup(dsn, broker):
         conn.set_session(isolation_level="REPEATABLE READ")
         conn.cursor().execute("SELECT 1")
         yield
-
-
-@pytest.fixture
-def pause_in(server, schema, conn):
-    """Claims wait at the start of this function until the block ends. It yields a function that waits for one."""
-
-    @contextmanager
-    def pause_in(function):
-        [(definition,)] = server.sql(f"SELECT pg_get_functiondef('{schema}.{function}'::regproc)")
-        server.sql(re.sub(r"(?m)^BEGIN$", "BEGIN PERFORM pg_advisory_xact_lock_shared(42);", definition, count=1))
-        conn.cursor().execute("SELECT pg_advisory_xact_lock(42)")
-        try:
-            yield lambda: eventually(lambda: server.sql("SELECT 1 FROM pg_locks WHERE objid = 42 AND NOT granted"))
-        finally:
-            conn.rollback()
-
-    return pause_in
 
 
 def store_as_an_ingest(broker, *items):

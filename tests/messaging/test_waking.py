@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psycopg2
@@ -42,7 +43,7 @@ class Quiet:
                 f" '{phase}', true, '{{}}', '{{}}', '{{}}', NULL, NULL, NULL, '{demand}', 1, NULL)"
             )
             [taken] = cursor.fetchone()
-            cursor.execute(f"SELECT pg_stat_get_xact_function_calls('{self.schema}.admit_due'::regproc) IS NOT NULL")
+            cursor.execute(f"SELECT pg_stat_get_xact_function_calls('{self.schema}.claim'::regproc) IS NOT NULL")
             [long_way] = cursor.fetchone()
             conn.commit() if commit else conn.rollback()
         return taken or [], long_way
@@ -114,6 +115,11 @@ def behind_parked_messages(quiet):
     quiet.broker.redrive("default")
 
 
+def behind_an_urgent_one_that_is_due(quiet):
+    quiet.publish(delay=600), quiet.publish(priority=1)
+    quiet.sql("UPDATE wsqueue.message SET due = now() WHERE state = 'delayed'")
+
+
 def a_suspect(quiet):
     quiet.publish(2)
     quiet.sql("UPDATE wsqueue.message SET crashes = 2")
@@ -124,21 +130,12 @@ def paused(quiet):
     quiet.broker.pause("default")
 
 
-def owed_by_a_stream(quiet):
-    stream = quiet.broker.stream("events", retain=60)
-    with closing(psycopg2.connect(quiet.dsn)) as conn:
-        stream.publish("t", 0, key="k", conn=conn)
-        stream.subscribe("default")
-        conn.commit()
-    quiet.publish(key="k")
-
-
 @pytest.mark.parametrize(
     "obstacle",
     [
         *(more_than_wanted, more_bytes_than_wanted, two_priorities_in_a_line, a_priority_without_a_floor, a_block),
         *(a_tenant_in_the_line, behind_a_retry, behind_a_dead_letter, behind_another_consumer, a_suspect, paused),
-        owed_by_a_stream,
+        behind_an_urgent_one_that_is_due,
     ],
 )
 def test_anything_else_takes_the_long_way(quiet, obstacle):
@@ -152,6 +149,18 @@ def test_a_line_with_parked_messages_is_taken_from_its_start(broker, dsn, server
     assert quiet.sql("SELECT count(*) FROM wsqueue.message WHERE state = 'parked'") == [(1,)]
     quiet.publish(key="k")
     assert quiet.claim("waking") == ([3, 4, 5, 6], True)
+
+
+def test_a_publisher_that_commits_under_the_floors_during_the_claim_keeps_its_order(quiet, pause_in):
+    with closing(psycopg2.connect(quiet.dsn)) as slow, ThreadPoolExecutor(1) as pool:
+        quiet.broker.publish("t", "first", key="k", conn=slow)
+        quiet.sql("SELECT wsqueue.raise_floors(wsqueue.open_queue('default'), '{}')")
+        with pause_in("claim_all") as claim_waits:
+            claim = pool.submit(quiet.claim, "waking")
+            claim_waits()
+            slow.commit()
+            quiet.publish(key="k")
+        assert claim.result() == ([], True)
 
 
 def test_a_cap_on_tenants_takes_the_long_way(quiet):

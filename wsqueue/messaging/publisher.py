@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +21,7 @@ from wsqueue.messaging.middleware import MiddlewareChain
 from wsqueue.messaging.row import PAYLOAD, RecordList
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
-from wsqueue.messaging.transactions.announcer import announcers
+from wsqueue.messaging.transactions.announcer import Announcer
 from wsqueue.messaging.transactions.block import savepoint
 from wsqueue.messaging.transactions.joining import scope_of
 from wsqueue.messaging.transactions.orphans import Orphans
@@ -53,9 +54,10 @@ class Publisher:
         self._database = database
         self._events = events
         self.dedupe_window = float(settings.dedupe_window)
-        self._calls = Calls(bool(settings.notify), self.dedupe_window)
+        self._notify = bool(settings.notify)
+        self._calls = Calls(self._notify, self.dedupe_window)
         self._silent_calls = Calls(False, self.dedupe_window)
-        self._announcer_of = announcers(database.schema) if settings.notify else None
+        self._announcer_of = functools.lru_cache(maxsize=256)(functools.partial(Announcer, database.schema))
         self._connection = settings.connection
         self._require_transaction = settings.require_transaction
         self.orphans = Orphans(database)
@@ -73,8 +75,9 @@ class Publisher:
         short = len(record[PAYLOAD]) <= LONG_TEXT
         if raw is None:
             [row] = self._database.query(*self._calls.one(to, record, brief, name))
-        elif type(raw) is SupervisedConnection:
-            row = self._run_on(raw, *self._calls_on(raw, to).one(to, record, brief, name), short)
+        elif (announcers := self._announcers(raw, to)) is not None:
+            row = self._run_on(raw, *self._silent_calls.one(to, record, brief, name), short)
+            announcers.add(self._announcer_of(to.name))
         else:
             insert = self._calls.plain_insert(to, record, brief, name) if self._is_new(raw) else None
             row = self._run_on(raw, *insert or self._calls.one(to, record, brief, name), short)
@@ -87,7 +90,8 @@ class Publisher:
         """Store all of the messages or none. Returns how many were no duplicates."""
         chunks, several = _look_ahead(_chunks(self._encoder, self._middleware.outgoing(messages, to.name)))
         raw, brief = self._join(conn)
-        calls = self._calls_on(raw, to)
+        announcers = self._announcers(raw, to)
+        calls = self._calls if announcers is None else self._silent_calls
         statements = (calls.many(to, chunk, brief and not several) for chunk in chunks)
         if not several:
             rows = [self._database.query(*each)[0] if raw is None else self._run_on(raw, *each) for each in statements]
@@ -95,6 +99,8 @@ class Publisher:
             rows = self._run_in_own_transaction(statements)
         else:
             rows = self._run_atomically_on(raw, statements)
+        if announcers is not None:
+            announcers.add(self._announcer_of(to.name))
         stored: int = sum(row[0] for row in rows)
         self._events.emit("message.published", **{to.kind: to.name}, count=stored)
         return stored
@@ -127,13 +133,10 @@ class Publisher:
             conn = inside.conn if inside is not None and inside.detached else self._connection()
         return None if conn is None else drivers.unwrap(conn)
 
-    def _calls_on(self, raw: Any, to: Destination) -> Calls:
-        """In one of the broker's own transactions, a publish to a queue leaves its notification to the commit."""
-        if type(raw) is not SupervisedConnection or raw.supervisor is None or to.kind != "queue":
-            return self._calls
-        if self._announcer_of is not None:
-            raw.supervisor.announcers.add(self._announcer_of(to.name))
-        return self._silent_calls
+    def _announcers(self, raw: Any, to: Destination) -> set[Announcer] | None:
+        """Those of the transaction, if it is a broker's own and so can leave the notification to its commit."""
+        supervisor = raw.supervisor if type(raw) is SupervisedConnection else None
+        return supervisor.announcers if supervisor is not None and self._notify and to.kind == "queue" else None
 
     def _is_new(self, raw: Any) -> bool:
         """Counts a publish, and returns whether it is among the first on an application's connection."""

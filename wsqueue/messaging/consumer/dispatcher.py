@@ -146,7 +146,7 @@ class Dispatcher(ABC):
         now, count = time.monotonic(), result.claim.count if result.claim else 0
         busy = result.status == "busy"
         more = (count >= demand.want and not busy) or result.status in ("again", "suspect")
-        next_due = FLUSH_AFTER if claims.unflushed else result.next_due
+        next_due = FLUSH_AFTER if claims.unflushed else result.next_due  # the flush asks for that again
         self._schedule.answered(now, count, more=more, busy=busy, next_due=next_due)
         if (timer := self.batch_timer) is not None:
             timer.answered(now, demand, count, result.status)

@@ -80,7 +80,7 @@ CREATE TYPE wsqueue.claim_answer AS (status text, taken bigint[], crashes intege
 -- answer was lost is safe, and releases what that answer held. Then it claims more. wsqueue.read_claim has the messages.
 --
 -- `phase` is 'running', 'stopping' or 'leaving', or for a consumer that has nothing in hand 'waking'. That call does not
--- wait for the disk, and may leave due messages to the next. If it has written, the next is 'flushing' and follows at once.
+-- wait for the disk. If it has written, the next is 'flushing' and follows at once.
 --
 -- `quick` says that the consumer will be done in a moment with all that it has. `last_stored_turn` is the `stored_turn` of
 -- its previous answer. `kept` is for history.sql. The status is null or one of these:
@@ -124,33 +124,31 @@ BEGIN
         answer.stored_turn := this_turn;
         RETURN answer;
     END IF;
+    IF suspects IS NOT NULL THEN
+        PERFORM wsqueue.evict_dead(of_queue, suspects);
+    END IF;
+    answer.next_due := wsqueue.admit_due(q, lookahead);
 
     c.quick_until := CASE WHEN quick THEN clock_timestamp() + '0.1 s' END;
-    IF phase = 'waking' THEN
-        SET LOCAL synchronous_commit = off;
-        IF NOT (changed OR q.paused) AND suspects IS NULL AND d.want > 0 AND d.tenant_cap IS NULL AND multiple_of = 1 THEN
-            chosen := wsqueue.claim_all(q, c, d);
+    IF q.paused THEN
+        answer.status := 'paused';
+    ELSIF d.want > 0 THEN
+        IF q.subscribed THEN
+            PERFORM wsqueue.catch_up(of_queue);
         END IF;
-    END IF;
-    IF chosen.ids IS NULL THEN
-        IF suspects IS NOT NULL THEN
-            PERFORM wsqueue.evict_dead(of_queue, suspects);
+        SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
+        IF phase = 'waking' THEN
+            SET LOCAL synchronous_commit = off;
+            chosen := CASE WHEN multiple_of = 1 AND d.tenant_cap IS NULL THEN wsqueue.claim_all(q, c, d) END;
         END IF;
-        answer.next_due := wsqueue.admit_due(q, lookahead);
-        IF q.paused THEN
-            chosen.status := 'paused';
-        ELSIF d.want > 0 THEN
-            IF q.subscribed THEN
-                PERFORM wsqueue.catch_up(of_queue);
-            END IF;
-            SELECT * INTO q FROM wsqueue.queue WHERE name = of_queue;  -- the steps above may have lowered the floors
+        IF chosen.ids IS NULL THEN
             chosen := CASE WHEN multiple_of > 1 THEN wsqueue.claim_whole_batches(q, c, d, multiple_of) ELSE wsqueue.claim(q, c, d) END;
         END IF;
+        answer.status := chosen.status;
+        answer.taken := chosen.ids;
+        answer.crashes := chosen.crashes;
     END IF;
 
-    answer.status := chosen.status;
-    answer.taken := chosen.ids;
-    answer.crashes := chosen.crashes;
     answer.stored_turn := c.turn;
     -- An idle poll writes nothing. A commit waits for the disk only if it has written.
     IF changed OR chosen.ids <> '{}' OR c.stopping <> (phase = 'stopping') OR phase = 'flushing' THEN

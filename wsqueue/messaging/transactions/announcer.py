@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 
 from wsqueue.postgres import steps
 from wsqueue.postgres.connections import literal
@@ -19,17 +17,15 @@ class Announcer:
     """For one queue. A publish cannot know when its transaction will commit, and so has to notify far more often."""
 
     def __init__(self, schema: str, queue: str):
-        self._call = steps.qualify(f"wsqueue.try_announce({literal(queue)}, true)", schema)
-        self._announced_at = self._quiet_until = -math.inf  # a race between threads only moves a notification
+        #: The SQL expression that notifies.
+        self.call = steps.qualify(f"wsqueue.try_announce({literal(queue)}, true)", schema)
+        #: A commit that begins before this time need not notify.
+        self.quiet_until = -math.inf
+        self._announced_at = -math.inf  # a race between threads only brings a notification forward
 
-    def call(self, now: float) -> str | None:
-        """The SQL expression for a transaction that is about to commit, unless it need not notify."""
-        if due := now >= self._quiet_until:
+    def committed(self, announced: bool, began: float, now: float) -> bool:
+        """Returns whether the commit took so long that it has to be announced after all."""
+        if announced:
             self._announced_at = now
-        self._quiet_until = min(now + GAP, self._announced_at + INTERVAL)
-        return self._call if due else None
-
-
-def announcers(schema: str) -> Callable[[str], Announcer]:
-    """The function that gives a queue's announcer."""
-    return functools.lru_cache(maxsize=256)(functools.partial(Announcer, schema))
+        self.quiet_until = min(began + GAP, self._announced_at + INTERVAL)
+        return now > self._announced_at + 2 * INTERVAL

@@ -13,7 +13,7 @@ import psycopg2
 from psycopg2 import extensions
 
 from wsqueue.core import fork
-from wsqueue.errors import TransactionError
+from wsqueue.errors import DatabaseError, TransactionError
 from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.announcer import Announcer
 from wsqueue.messaging.transactions.guard import Guard, ignored_error, watched
@@ -131,16 +131,27 @@ class PooledTransaction:
         try:
             unused = guard.raw.opening is not None
             closing = "" if acknowledge is None or unused or guard.has_only_read() else acknowledge(guard)
-            acknowledged = bool(closing)
-            for announcer in guard.announcers.copy():
-                if call := announcer.call(time.monotonic()):
-                    closing = f"{closing}, {call}" if closing else f"SELECT {call}"
             guard.release()
-            self._connection.commit(closing, reset=guard.handed_out)
+            if guard.announcers:
+                self._commit_and_announce(closing, tuple(guard.announcers))
+            else:
+                self._connection.commit(closing, reset=guard.handed_out)
         except psycopg2.Error as error:
             raise ignored_error(error) from None
         self._give_back()
-        return acknowledged
+        return bool(closing)
+
+    def _commit_and_announce(self, closing: str, announcers: tuple[Announcer, ...]) -> None:
+        connection, began = self._connection, time.monotonic()
+        due = [each.call for each in announcers if began >= each.quiet_until]
+        connection.commit(f"{closing}; SELECT {', '.join(due)}" if due else closing, reset=self.guard.handed_out)
+        now = time.monotonic()
+        if late := [each.call for each in announcers if each.committed(each.call in due, began, now)]:
+            try:
+                connection.begin(f"SELECT {', '.join(late)}")
+                connection.commit("", reset=False)
+            except (psycopg2.Error, DatabaseError):  # the transaction has committed, and a poll finds its messages
+                connection.close()
 
     def rollback(self, error: BaseException) -> BaseException:
         """Returns the error by which a handler is to be judged."""
