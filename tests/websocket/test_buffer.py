@@ -371,12 +371,13 @@ def test_large_messages_among_pings_and_small_ones_keep_their_order_up_to_the_cl
 
 
 @pytest.mark.parametrize("buffer_size", [1, 10], ids=["full", "idle"])
-def test_a_waiting_source_gives_back_the_memory_that_it_read_a_large_message_into(buffer_size):
+@pytest.mark.parametrize("size", [MIB // 4, 4 * MIB])
+def test_a_waiting_source_gives_back_the_memory_that_it_read_a_large_message_into(buffer_size, size):
     drivers = []
     options = {"buffer_size": buffer_size, "on_connect": lambda ws: drivers.append(ws._driver)}
-    with serving([bytes(4 * MIB)]) as server, Watched(server.url, **options) as source:
+    with serving([bytes(size)]) as server, Watched(server.url, **options) as source:
         holds(source, 1)
-        until(lambda: not drivers[0]._read_buffer.enlarged)
+        until(lambda: not drivers[0]._read_buffer.can_shrink)
 
 
 def test_a_connection_that_has_ended_keeps_no_read_buffer(net):

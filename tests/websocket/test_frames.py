@@ -1,3 +1,4 @@
+import sys
 import tracemalloc
 import zlib
 
@@ -7,8 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support.feeds import BINARY, CLOSE, CONTINUATION, PING, PONG, TEXT, frame, header
 from tests.websocket.streams import check_any_bytes, cut, feed, parse
-from wsqueue.websocket.frames import Close, Ping
+from wsqueue.websocket.frames import Close, MessageBatch, Ping
 from wsqueue.websocket.parser import Parser
+from wsqueue.websocket.read_buffer import ReadBuffer
 
 MIB = 1 << 20
 
@@ -149,6 +151,25 @@ def test_a_bomb_is_refused_without_being_inflated():
     (_, error), peak = peak_memory(lambda: parse([bomb], limit=MIB))
     assert error.code == 1009
     assert peak < 3 * MIB
+
+
+def test_one_message_of_the_large_batches_is_kept_until_the_buffer_shrinks():
+    buffer, messages = ReadBuffer(), [bytearray(2**14) for _ in range(20)]
+
+    def references():
+        return sum(map(sys.getrefcount, messages))
+
+    def pin_all(size):
+        for message in messages:
+            buffer.pin(MessageBatch([message], size))
+
+    before = references()
+    pin_all(2**14), pin_all(16 * MIB)
+    assert references() == before and not buffer.can_shrink
+    pin_all(MIB)
+    assert references() == before + 1 and buffer.can_shrink
+    buffer.shrink()
+    assert references() == before
 
 
 def test_tiny_fragments_take_no_more_memory_than_their_bytes():

@@ -195,7 +195,7 @@ class ProtocolDriver:
         if protocol.ending is not None:
             raise protocol.ending
         self.writer.flush()
-        if self._read_buffer.enlarged:
+        if self._read_buffer.can_shrink:
             timeout = min(timeout, _SHRINK_INTERVAL)
             if self._next_shrink.passed:
                 self._next_shrink = Deadline(_SHRINK_INTERVAL)
@@ -210,8 +210,10 @@ class ProtocolDriver:
         protocol.data_read(count)
         if not (batch := self._parse(limit, limit_bytes)):
             protocol.advance(time.monotonic() - read_at)  # or a flood of pings would keep idle_timeout from expiring
-        elif count >= self._read_size and len(batch.messages) < _FEW_MESSAGES:
-            return self._extend(batch, limit, min(limit_bytes, _LARGE_BATCH))
+            return None
+        if count >= self._read_size and len(batch.messages) < _FEW_MESSAGES:
+            batch = self._extend(batch, limit, min(limit_bytes, _LARGE_BATCH))
+        self._read_buffer.pin(batch)
         return batch
 
     def _extend(self, batch: MessageBatch, limit: int, limit_bytes: int) -> MessageBatch:
