@@ -34,7 +34,7 @@ _READ_SIZE = 256 * 1024
 # Compressed data can inflate a thousandfold, and a stop buffers all that was read. So read less of it at a time.
 _COMPRESSED_READ_SIZE = 32 * 1024
 # A full read with fewer messages than this is followed by more reads, for a batch of up to this many bytes.
-_FEW_MESSAGES, _LARGE_BATCH = 200, 1024 * 1024
+_FEW_MESSAGES, _LARGE_BATCH = 1000, 1024 * 1024
 _LAST_SENDS_TIME = 1.0  # how long a close waits for the sends that send_interval holds back
 _SHRINK_INTERVAL = 1.0  # how often a read buffer that has grown for a large message is given back
 _READ_AHEAD_TIME = 0.02  # bounds one call of read_ahead, which a flood of pings could otherwise keep busy

@@ -32,6 +32,7 @@ _AHEAD_BYTES = 1024 * 1024
 # drop_oldest cannot drop what was read ahead, so with it that is only what the workers handle in this many seconds.
 _LIVE_AHEAD_TIME = 0.01
 _TURN_TIME = 0.001
+_LOCK_RETRY = 0.0001
 # How often the feeder, while it waits for the source, checks whether the run should quit.
 _POLL_INTERVAL = 0.5
 # How often the feeder, while it has read enough, counts again. A turn may take many items and then block in a call.
@@ -240,13 +241,19 @@ class ProcessorRun(Run):
                     slot.handled += count
                 if clock() >= slot.until:
                     break
-            with state.lock:
+            # A thread that blocks on a lock gets it before it has the GIL, so the running one has to block next.
+            # With short turns, that convoy would never end.
+            while not state.lock.acquire(blocking=False):
+                time.sleep(_LOCK_RETRY)
+            try:
                 state.queued.finish(turn)
                 slot.turn = None
                 state.free_slots.append(slot)
                 if self._source_ended:
                     self._notify_all()
                 slot = self._begin_turn()
+            finally:
+                state.lock.release()
 
     def _begin_turn(self) -> _Slot | None:
         """With the lock held, wait for a turn, and return the slot that has it. None means that the worker is done."""
