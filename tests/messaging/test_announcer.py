@@ -112,13 +112,18 @@ def test_a_publish_that_failed_does_not_fail_the_commit(broker, dsn, schema, eff
     assert effects.read() == [1]
 
 
-def test_a_handler_that_only_publishes_leaves_nothing_in_the_session(broker):
+def test_a_handler_that_only_publishes_leaves_nothing_in_the_session(broker, server, schema):
     def state():
         with broker.transaction() as conn, conn.cursor() as cursor:
             cursor.execute("SELECT pg_backend_pid(), array_agg(name) FROM pg_settings WHERE source = 'session'")
             return cursor.fetchone()
 
     broker.publish("t", 0)
+    server.sql(f"""
+        CREATE FUNCTION {schema}.meddle() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN SET work_mem = '7MB'; RETURN NULL; END $$;
+        CREATE TRIGGER meddling AFTER INSERT ON {schema}.message EXECUTE FUNCTION {schema}.meddle()
+    """)
     before = state()
     assert broker.process("default", lambda message: broker.publish("t", 1, queue="next", dedupe_id=1)) == 1
     with pytest.raises(Exception, match="lastval is not yet defined"), broker.transaction() as conn:

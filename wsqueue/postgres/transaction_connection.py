@@ -102,19 +102,15 @@ class TransactionConnection(BaseConnection):
         again = "".join(f"SELECT set_config({literal(name)}, {literal(value)}, false);" for name, value in settings)
         self._after_commit = _AFTER_COMMIT.format(settings=again)
 
-    def commit(self, sql: str, *, reset: bool = True) -> None:
-        """Run ``sql`` under the initial role, commit, and with ``reset`` undo all changes to the session.
+    def commit(self, sql: str) -> None:
+        """Run ``sql`` under the initial role, commit, and reset the session.
 
         What the server refuses is the user's doing, and stays the driver's own error.
         """
         if self._cancel_opening():
             return
         try:
-            self._cursor.execute(
-                f"{self._before_commit}; {sql}; COMMIT; {self._after_commit}"
-                if reset
-                else f"{sql}; DISCARD SEQUENCES; COMMIT"  # or lastval() would give a message's id
-            )
+            self._cursor.execute(f"{self._before_commit}; {sql}; COMMIT; {self._after_commit}")
             self._committed_at = time.monotonic()
         except psycopg2.Error as error:
             if self.raw.closed:

@@ -38,7 +38,7 @@ class GuardedConnection:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._guard.hand_out(), name)
+        return getattr(self._guard.live(), name)
 
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
         return self._guard.cursor(name, cursor_factory, **options)
@@ -61,9 +61,6 @@ class GuardedConnection:
 class PooledGuard(Guard):
     """The pool's connections ask their ``supervisor`` for cursors, and before they end a transaction."""
 
-    #: Whether the user's code has had the means to run SQL. If not, the session needs no reset.
-    handed_out = False
-
     def __init__(self, raw: Any):
         #: Those of the queues that the transaction has published to.
         self.announcers: set[Announcer] = set()
@@ -81,13 +78,9 @@ class PooledGuard(Guard):
             raise TransactionError("this connection's transaction has ended, and the connection with it")
         return self.raw
 
-    def hand_out(self) -> Any:
-        self.handed_out = True
-        return self.live()
-
     def cursor(self, name: str | None = None, cursor_factory: Any = None, **options: Any) -> Any:
         kind = _CURSOR if cursor_factory is None else watched(opening_cursor(cursor_factory))
-        cursor = _make_cursor(self.hand_out(), name, kind, **options)
+        cursor = _make_cursor(self.live(), name, kind, **options)
         self._cursors.add(weakref.ref(cursor, self._cursors.discard))
         return cursor
 
@@ -135,7 +128,7 @@ class PooledTransaction:
             if guard.announcers:
                 self._commit_and_announce(closing, tuple(guard.announcers))
             else:
-                self._connection.commit(closing, reset=guard.handed_out)
+                self._connection.commit(closing)
         except psycopg2.Error as error:
             raise ignored_error(error) from None
         self._give_back()
@@ -144,12 +137,12 @@ class PooledTransaction:
     def _commit_and_announce(self, closing: str, announcers: tuple[Announcer, ...]) -> None:
         connection, began = self._connection, time.monotonic()
         due = [each.call for each in announcers if began >= each.quiet_until]
-        connection.commit(f"{closing}; SELECT {', '.join(due)}" if due else closing, reset=self.guard.handed_out)
+        connection.commit(f"{closing}; SELECT {', '.join(due)}" if due else closing)
         now = time.monotonic()
         if late := [each.call for each in announcers if each.committed(each.call in due, began, now)]:
             try:
                 connection.begin(f"SELECT {', '.join(late)}")
-                connection.commit("", reset=False)
+                connection.commit("")
             except (psycopg2.Error, DatabaseError):  # the transaction has committed, and a poll finds its messages
                 connection.close()
 
