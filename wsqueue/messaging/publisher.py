@@ -76,11 +76,12 @@ class Publisher:
         if raw is None:
             [row] = self._database.query(*self._calls.one(to, record, brief, name))
         elif (announcers := self._announcers(raw, to)) is not None:
-            row = self._run_on(raw, *self._silent_calls.one(to, record, brief, name), short)
+            row = self._run_on(raw, *self._silent_calls.one(to, record, brief, name), short=short)
             announcers.add(self._announcer_of(to.name))
         else:
             insert = self._calls.plain_insert(to, record, brief, name) if self._is_new(raw) else None
-            row = self._run_on(raw, *insert or self._calls.one(to, record, brief, name), short)
+            sql, values = insert or self._calls.one(to, record, brief, name)
+            row = self._run_on(raw, sql, values, short=short)
         message_id: int | None = row[0]
         if self._events.subscribers:
             self._events.emit("message.published", **{to.kind: to.name}, count=int(message_id is not None))
@@ -149,7 +150,7 @@ class Publisher:
         self._publishes[raw] = count + 1
         return guard.guard_of(raw) is None  # a guard takes only SELECTs, and its connection lives long
 
-    def _run_on(self, raw: Any, sql: str, values: Params, short: bool = False) -> Row:
+    def _run_on(self, raw: Any, sql: str, values: Params, *, short: bool = False) -> Row:
         self._database.prepare()
         if not short:
             values = drivers.for_long_texts(raw, values)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from psycopg2 import extensions
 
-_IDLE = extensions.TRANSACTION_STATUS_IDLE
 _HAS_STATEMENT = re.compile(r"\s*\w")
 
 
@@ -57,29 +57,26 @@ class SupervisedConnection(extensions.connection):
     set_session, set_isolation_level = map(_refusable, ("set_session", "set_isolation_level"))
     set_client_encoding = _refusable("set_client_encoding")  # which rolls back
 
-    def send_opening(self, execute: Any = None, cursor: Any = None, query: str = "", params: Any = None) -> bool:
-        """Begin the transaction, if that is still to be done. Returns whether this call has.
-
-        With ``execute``, a method of the cursor's class, the query runs in the same round trip.
-        """
+    def send_opening(self, execute: Callable[[str], object] | None = None) -> bool:
+        """Begin the transaction, if that is still to be done. Returns whether this call has."""
         with self._sending:
-            if (opening := self.opening) is None:
+            if self.opening is None:
                 return False
             try:
-                if execute is None:
-                    extensions.cursor(self).execute(opening)
-                else:
-                    execute(cursor, f"{opening}; {query}", params)
+                (execute or extensions.cursor(self).execute)(self.opening)
             except Exception:
-                if execute is None or self.get_transaction_status() != _IDLE:
+                if execute is None or self._has_begun():
                     raise
                 # A syntax error keeps the whole string from running. It has to fail inside the transaction.
-                extensions.cursor(self).execute(opening)
+                extensions.cursor(self).execute(self.opening)
                 return False
             finally:
-                if self.get_transaction_status() != _IDLE:
+                if self._has_begun():
                     self.opening = None
             return True
+
+    def _has_begun(self) -> bool:
+        return bool(self.get_transaction_status() != extensions.TRANSACTION_STATUS_IDLE)
 
 
 @functools.lru_cache(maxsize=64)
@@ -94,10 +91,10 @@ def opening_cursor(kind: Any) -> Any:
         return run
 
     def execute(self: Any, query: Any, vars: Any = None) -> None:
-        if (connection := self.connection).opening is not None:
+        if self.connection.opening is not None:
             if not takes_prefix(self, query):
-                connection.send_opening()
-            elif connection.send_opening(kind.execute, self, query, vars):
+                self.connection.send_opening()
+            elif self.connection.send_opening(lambda opening: kind.execute(self, f"{opening}; {query}", vars)):
                 return
         kind.execute(self, query, vars)
 

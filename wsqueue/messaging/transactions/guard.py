@@ -16,7 +16,7 @@ from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.statements import Traits, examine
 from wsqueue.postgres import green
 from wsqueue.postgres.connections import READ_ONLY, Params, Row, literal
-from wsqueue.postgres.supervised import SupervisedConnection, is_stock, takes_prefix
+from wsqueue.postgres.supervised import is_stock, takes_prefix
 
 _ONLY_READ = "SELECT current_setting('transaction_read_only')::bool, pg_current_xact_id_if_assigned() IS NULL"
 _INVALID_TERMINATION = "2D000"
@@ -160,7 +160,7 @@ def guard_of(raw: Any) -> Guard | None:
 
 def execute(raw: Any, select: str, params: Params = None) -> Row | None:
     """Run one of wsqueue's own SELECTs on any connection, guarded or not."""
-    guard = raw.supervisor if type(raw) is SupervisedConnection else guard_of(raw)
+    guard = guard_of(raw)
     return drivers.execute(raw, select, params) if guard is None else guard.execute(select, params)
 
 
