@@ -136,3 +136,15 @@ def test_claims_do_not_read_again_what_an_old_transaction_keeps(
         for turn in range(1, 7)
     ]
     assert max(reads[2:]) < 2000, reads
+
+
+def test_upkeep_does_not_read_again_the_expired_dedupe_ids_that_an_old_transaction_keeps(server, schema, conn, dsn):
+    server.sql(f"INSERT INTO {schema}.dedupe SELECT 'q', n, now() - interval '1 h' FROM generate_series(1, 5000) n")
+    with closing(psycopg2.connect(dsn)) as old:
+        old.cursor().execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+        [(reached,)] = server.sql(f"SELECT reached FROM {schema}.expire_dedupe_ids(NULL)")
+        afresh, going_on = (
+            index_entries_read(conn, f"{schema}.dedupe_expires", f"SELECT {schema}.expire_dedupe_ids({since})")
+            for since in ("NULL", f"'{reached}'")
+        )
+    assert afresh >= 5000 and going_on < 10
