@@ -1,5 +1,6 @@
 """An outage that all consumers share costs none its lease, and a failover loses only what was not replicated."""
 
+import math
 import threading
 import time
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from tests.messaging.conftest import holds_durably, payloads, reaches
 from tests.support import eventually
 from tests.support.proxy import Proxy
 from wsqueue import Broker, Consumer, Message
+from wsqueue.messaging.consumer import dispatcher
 from wsqueue.postgres.heartbeat import RECOVERY
 
 
@@ -129,8 +131,9 @@ def test_a_claim_that_the_replica_never_saw_deletes_no_message_that_gets_its_id(
 
 
 @pytest.mark.parametrize("successor", [False, True])
-def test_a_handlers_commit_that_the_replica_never_saw_is_made_again_and_in_order(failover, successor):
+def test_a_handlers_commit_that_the_replica_never_saw_is_made_again_and_in_order(failover, monkeypatch, successor):
     """The claim is replicated, and neither the commit nor any report that follows it."""
+    monkeypatch.setattr(dispatcher, "FRESH_FOR", math.inf)  # the successor starts, however long the failover takes
     broker, turn, committed = failover.broker, threading.Semaphore(0), threading.Event()
     broker.publish_many(Message("t", n, key="k") for n in range(1 + successor))
 
@@ -152,9 +155,6 @@ def test_a_handlers_commit_that_the_replica_never_saw_is_made_again_and_in_order
     claims = consumer.latest_run.dispatcher.claims
     with consumer, pytest.MonkeyPatch.context() as patch:
         patch.setattr(claims, "collect_reports", lambda **options: None)
-        for worker in consumer.latest_run.dispatcher.workers:
-            if worker.assignment:
-                worker.assignment.batch.fresh_until = float("inf")
         failover.stop_replicating()
         turn.release(3)
         assert committed.wait(60)
