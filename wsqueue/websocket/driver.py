@@ -50,7 +50,8 @@ class ProtocolDriver:
         self.idle_time = 0.0  # the seconds spent waiting for the server with nothing left to read
         #: By time.monotonic(): all messages until then have been returned, and the server has answered since.
         self.heard_at = -math.inf
-        self._drained_at = -math.inf  # when a wait for the server last ended
+        self._drained_at = -math.inf  # all messages that had arrived by then have been returned
+        self._woke_at = -math.inf  # when a wait for the server last ended
         self._transport = transport
         self._settings = settings
         self._read_size = _COMPRESSED_READ_SIZE if upgrade.deflate else _READ_SIZE
@@ -201,14 +202,18 @@ class ProtocolDriver:
                 self._next_shrink = Deadline(_SHRINK_INTERVAL)
                 self._read_buffer.shrink()
         if not (count := self._read()) and protocol.ending is None:
+            self._drained_at = began
             count = self._read_after_wait(min(timeout, protocol.next_timer()))
         read_at = time.monotonic()
         protocol.advance(read_at - began)
         if not count:
             return None
-        self.heard_at = self._drained_at
         protocol.data_read(count)
-        if not (batch := self._parse(limit, limit_bytes)):
+        batch = self._parse(limit, limit_bytes)
+        if count < self._read_size and self._read_buffer.start == self._read_buffer.end:  # nothing is left over
+            self._drained_at = max(self._drained_at, self._woke_at)
+        self.heard_at = self._drained_at
+        if not batch:
             protocol.advance(time.monotonic() - read_at)  # or a flood of pings would keep idle_timeout from expiring
             return None
         if count >= self._read_size and len(batch.messages) < _FEW_MESSAGES:
@@ -236,9 +241,10 @@ class ProtocolDriver:
         ready = self.writer.wait(timeout, read=True)
         self._lag.waited((now := time.monotonic()) - idle_from, now)
         self.idle_time += now - idle_from
-        self._drained_at = now
+        self._woke_at = now
         if ready:
             return self._read()
+        self._drained_at = now
         self.writer.flush()  # a wake-up mostly means that another thread has queued a frame
         return 0
 
