@@ -290,6 +290,25 @@ def test_a_wrong_forecast_keeps_the_isolation_level(busy):
     assert busy.handle(step) and busy.notes() == ["serializable"]
 
 
+def test_a_wrong_forecast_keeps_a_transaction_read_only_and_deferrable(busy):
+    def step():
+        busy.db.session.connection(execution_options={"postgresql_readonly": True, "postgresql_deferrable": True})
+        assert [busy.sql(f"SHOW transaction_{mode}").scalar() for mode in ("read_only", "deferrable")] == ["on", "on"]
+
+    assert busy.handle(step)
+
+
+def test_a_wrong_forecast_spares_a_named_cursor_that_was_made_before(busy):
+    def step():
+        connection = busy.db.session.connection(execution_options={"isolation_level": "SERIALIZABLE"})
+        with connection.connection.cursor("rows") as named:
+            busy.sql(busy.insert, text="once")
+            named.execute("SELECT 7")
+            assert named.fetchall() == [(7,)]
+
+    assert busy.handle(step) and busy.notes() == ["once"]
+
+
 def test_a_handler_that_lacks_a_privilege_gets_its_own_error(busy):
     assert not busy.handle(lambda: busy.sql("DO 'BEGIN RAISE insufficient_privilege; END'"))
     assert "InsufficientPrivilege" in busy.broker.peek()[0].error.partition("\n")[0]

@@ -22,12 +22,15 @@ MESSAGE, PONG = b"\x81\x02hi", b"\x8a\x00"
 
 @pytest.fixture
 def connect():
-    with socket.create_server(("127.0.0.1", 0)) as listener, closing(Waker()) as waker:
-        with closing(Transport(waker, threading.Event())) as transport:
-            transport.connect(*listener.getsockname(), Deadline(PATIENCE))
-            settings, upgrade = WebSocketSource("ws://127.0.0.1")._settings, HandshakeResult(None, False, b"")
-            with listener.accept()[0] as server:
-                yield lambda: (ProtocolDriver(transport, upgrade, settings, tolerant=False), server)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(Waker()) as waker,
+        closing(Transport(waker, threading.Event())) as transport,
+    ):
+        transport.connect(*listener.getsockname(), Deadline(PATIENCE))
+        settings, upgrade = WebSocketSource("ws://127.0.0.1")._settings, HandshakeResult(None, False, b"")
+        with listener.accept()[0] as server:
+            yield lambda: (ProtocolDriver(transport, upgrade, settings, tolerant=False), server)
 
 
 def arrive_during_the_wait(driver, server, data):

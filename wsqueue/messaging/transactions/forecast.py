@@ -10,6 +10,8 @@ import functools
 import weakref
 from typing import Any
 
+from psycopg2 import extensions
+
 from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.session import SessionState
 from wsqueue.postgres.connections import literal
@@ -17,6 +19,10 @@ from wsqueue.postgres.connections import literal
 # The function's own refusal, and that of a role which may not even call it. The latter may also be the error of the
 # handler's statement, which then merely fails once more.
 _FAILURES = ("WQ004", "42501")
+_ISOLATION = {
+    getattr(extensions, f"ISOLATION_LEVEL_{name.replace(' ', '_')}"): f"ISOLATION LEVEL {name}"
+    for name in ("READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+}
 
 # None stays for a connection whose forecast has failed, because the server logs each failure.
 _states: weakref.WeakKeyDictionary[Any, SessionState | None] = weakref.WeakKeyDictionary()
@@ -47,3 +53,14 @@ def has_failed(raw: Any, error: BaseException) -> bool:
     if failed := drivers.sqlstate(error) in _FAILURES:
         _states[raw] = None
     return failed
+
+
+def restart(raw: Any) -> None:
+    """After a failed :func:`opening`, begin again as the driver did.
+
+    Its ``rollback()`` would invalidate the handler's named cursors, and AND CHAIN loses a failed transaction's modes.
+    """
+    isolation = _ISOLATION.get(raw.isolation_level, "")
+    access = {True: "READ ONLY", False: "READ WRITE", None: ""}[raw.readonly]
+    deferrable = {True: "DEFERRABLE", False: "NOT DEFERRABLE", None: ""}[raw.deferrable]
+    drivers.execute(raw, f"ROLLBACK; BEGIN {isolation} {access} {deferrable}")

@@ -112,7 +112,8 @@ class ForeignGuard(Guard):
         """Whether there is a transaction on the server."""
         return self._changes is not None or (self.attached and not drivers.is_idle(self.raw) and not self.raw.closed)
 
-    def open(self, *, arm: bool = False) -> None:
+    def open(self, *, arm: bool = False, restarted: bool = False) -> None:
+        """``restarted`` says that the transaction has begun on the server, but has run nothing."""
         if self._changes is not None:
             return
         assert self.new_tag is not None
@@ -120,7 +121,7 @@ class ForeignGuard(Guard):
         self.failed_to_open = not self.used
         if not drivers.in_transaction(raw):
             raise TransactionError("transaction= yielded a connection in autocommit mode, outside a transaction")
-        fresh = drivers.is_idle(raw)  # else the application has run SQL, perhaps SET LOCAL ROLE
+        fresh = restarted or drivers.is_idle(raw)  # else the application has run SQL, perhaps SET LOCAL ROLE
         arm = self._needs_arming and (arm or self._handed_over)
         privileged = "'true'" if fresh else f"({self._database.sql(_MAY_ACKNOWLEDGE)})::text"
         # One array, because a driver takes longer to describe a column than to read it.
@@ -153,7 +154,8 @@ class ForeignGuard(Guard):
             if not forecast.has_failed(raw, error):
                 raise
             self._changes = None
-            raw.rollback()
+            forecast.restart(raw)
+            self.open(arm=traits.writes, restarted=True)
             return False
         return True
 
