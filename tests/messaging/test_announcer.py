@@ -58,6 +58,20 @@ def test_each_queue_of_a_transaction_is_notified(dsn, schema, server, inside, no
     assert heard - {"queue:default"} == {f"queue:{queue}" for queue in queues if notify}
 
 
+@pytest.mark.parametrize(("queues", "rounds"), [(1700, 1), (257, 7)])
+def test_a_transaction_may_publish_to_any_number_of_queues(broker, dsn, schema, server, queues, rounds):
+    broker.migrate()
+    with psycopg.connect(dsn, autocommit=True) as listener:
+        listener.execute(f"LISTEN {schema}")
+        with broker.transaction():
+            for n in range(queues * rounds):
+                broker.publish("t", n, queue=f"q{n % queues}")
+        server.sql(f"NOTIFY {schema}, 'end'")
+        heard = set(iter((each.payload for each in listener.notifies(timeout=20)).__next__, "end"))
+    assert heard == {f"queue:q{n}" for n in range(queues)}
+    assert server.sql(f"SELECT count(*) FROM {schema}.message") == [(queues * rounds,)]
+
+
 def test_a_transaction_that_overlapped_another_and_commits_late_is_announced(broker, inbox):
     def publish(payload, then):
         with broker.transaction():

@@ -21,7 +21,7 @@ from wsqueue.messaging.middleware import MiddlewareChain
 from wsqueue.messaging.row import PAYLOAD, RecordList
 from wsqueue.messaging.settings import BrokerSettings
 from wsqueue.messaging.transactions import guard
-from wsqueue.messaging.transactions.announcer import Announcer
+from wsqueue.messaging.transactions.announcer import MAX_ANNOUNCERS, Announcer
 from wsqueue.messaging.transactions.block import savepoint
 from wsqueue.messaging.transactions.joining import scope_of
 from wsqueue.messaging.transactions.orphans import Orphans
@@ -137,7 +137,9 @@ class Publisher:
     def _announcers(self, raw: Any, to: Destination) -> set[Announcer] | None:
         """Those of the transaction, if it is a broker's own and so can leave the notification to its commit."""
         supervisor = raw.supervisor if type(raw) is SupervisedConnection else None
-        return supervisor.announcers if supervisor is not None and self._notify and to.kind == "queue" else None
+        if supervisor is None or not self._notify or to.kind != "queue":
+            return None
+        return supervisor.announcers if len(supervisor.announcers) < MAX_ANNOUNCERS else None
 
     def _is_new(self, raw: Any) -> bool:
         """Counts a publish, and returns whether it is among the first on an application's connection."""

@@ -11,6 +11,8 @@ from wsqueue.postgres.connections import literal
 GAP = 0.002
 #: Messages that follow each other so closely are still announced this often, well within a consumer's ``LINGER``.
 INTERVAL = 0.02
+#: Each announcer takes a lock and a column at the commit. Past this many, a transaction notifies as it publishes.
+MAX_ANNOUNCERS = 32
 
 
 class Announcer:
