@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from wsqueue import Broker, DatabaseUnavailable, Ingest, Message, Router, WebSoc
 from wsqueue.integrations import flask as integration
 from wsqueue.integrations.flask import WSQueue
 from wsqueue.messaging.transactions import LazyBegin
+from wsqueue.messaging.transactions.foreign_guard import ForeignGuard
 from wsqueue.testing import Feed, drain
 
 
@@ -309,9 +311,48 @@ def test_a_wrong_forecast_spares_a_named_cursor_that_was_made_before(busy):
     assert busy.handle(step) and busy.notes() == ["once"]
 
 
-def test_a_handler_that_lacks_a_privilege_gets_its_own_error(busy):
-    assert not busy.handle(lambda: busy.sql("DO 'BEGIN RAISE insufficient_privilege; END'"))
+def test_a_handler_that_lacks_a_privilege_gets_its_own_error_from_one_run(busy, server, schema):
+    server.sql(f"CREATE SEQUENCE {schema}.runs")
+    refused = f"DO $$BEGIN PERFORM nextval('{schema}.runs'); RAISE insufficient_privilege; END$$"
+    assert not busy.handle(lambda: busy.sql(refused))
     assert "InsufficientPrivilege" in busy.broker.peek()[0].error.partition("\n")[0]
+    assert server.sql(f"SELECT last_value FROM {schema}.runs") == [(1,)]
+
+
+@pytest.mark.parametrize("may_use_schema", [False, True])
+def test_a_role_that_may_not_check_the_forecast_still_runs_its_first_statement(busy, server, schema, may_use_schema):
+    server.sql(f"REVOKE EXECUTE ON FUNCTION {schema}.open_as_forecast FROM PUBLIC")
+    if may_use_schema:
+        server.sql(f"GRANT USAGE ON SCHEMA {schema} TO pg_monitor")
+    with busy.app.app_context():
+        busy.sql("SET ROLE pg_monitor")
+        busy.db.session.commit()
+    roles = []
+    busy.handle(lambda: roles.append(busy.sql("SELECT current_user").scalar()))
+    assert roles == ["pg_monitor"]
+
+
+@pytest.mark.parametrize("statement", ["SELECT 1", "write"])
+def test_a_handlers_threads_may_race_for_its_first_statement(busy, monkeypatch, statement):
+    """A second thread comes just before the first has sent anything."""
+    sql = busy.insert.replace(":text", "'one'") if statement == "write" else statement
+    opened, second = ForeignGuard._opened, []
+
+    def step():
+        raw = busy.db.session.connection().connection.dbapi_connection
+
+        def let_another_in(guard, *args, **options):
+            opened(guard, *args, **options)
+            second.append(pool.submit(raw.cursor().execute, sql))
+            wait(second, timeout=0.2)
+
+        with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
+            patch.setattr(ForeignGuard, "_opened", let_another_in)
+            raw.cursor().execute(sql)
+            second[0].result()
+
+    assert busy.handle(step)
+    assert busy.notes() == ["one"] * (2 if statement == "write" else 0)
 
 
 @pytest.mark.parametrize("statement", ["RESET ALL", "SET TRANSACTION READ ONLY"])

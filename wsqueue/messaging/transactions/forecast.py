@@ -16,9 +16,7 @@ from wsqueue.messaging import drivers
 from wsqueue.messaging.transactions.session import SessionState
 from wsqueue.postgres.connections import literal
 
-# The function's own refusal, and that of a role which may not even call it. The latter may also be the error of the
-# handler's statement, which then merely fails once more.
-_FAILURES = ("WQ004", "42501")
+_REFUSED, _NO_PRIVILEGE = "WQ004", "42501"
 _ISOLATION = {
     getattr(extensions, f"ISOLATION_LEVEL_{name.replace(' ', '_')}"): f"ISOLATION LEVEL {name}"
     for name in ("READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
@@ -48,9 +46,13 @@ def _as_sql(state: SessionState) -> str:
     return ", ".join(map(literal, state))
 
 
-def has_failed(raw: Any, error: BaseException) -> bool:
-    """Whether the error may be that of :func:`opening`. If so, the connection gets no further forecast."""
-    if failed := drivers.sqlstate(error) in _FAILURES:
+def has_failed(raw: Any, error: Any, prefix: str) -> bool:
+    """Whether the error is that of the :func:`opening` in ``prefix``, which ends the connection's forecasts."""
+    failed = drivers.sqlstate(error) == _REFUSED
+    if drivers.sqlstate(error) == _NO_PRIVILEGE:  # that for the schema has a position, and that for the function a name
+        position, message = error.diag.statement_position, error.diag.message_primary
+        failed = int(position) <= len(prefix) if position else "open_as_forecast" in message
+    if failed:
         _states[raw] = None
     return failed
 

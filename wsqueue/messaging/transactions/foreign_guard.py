@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -70,6 +71,8 @@ class ForeignGuard(Guard):
     def __init__(self, database: Database, new_tag: Callable[[], int]):
         self._database = database
         self.new_tag: Callable[[], int] | None = new_tag  # None once the transaction has ended
+        # A handler's threads may share the connection. Each has this while it opens or arms the transaction.
+        self._preparing = threading.RLock()
         self._replaced: list[_Replaced] = []  # methods of the ORM's objects
         self._replaced_in_driver: list[_Replaced] = []  # and of the driver's connection, which are restored earlier
 
@@ -136,6 +139,10 @@ class ForeignGuard(Guard):
 
     def open_with(self, traits: Traits, send: Callable[[str], object]) -> bool:
         """The opening's result cannot come back with the statement's, so this needs a session whose state is known."""
+        with self._preparing:
+            return self.unopened and self._open_as_forecast(traits, send)
+
+    def _open_as_forecast(self, traits: Traits, send: Callable[[str], object]) -> bool:
         raw = self.raw
         if traits.affects_session or (state := forecast.state_of(raw)) is None or not drivers.is_idle(raw):
             return False
@@ -144,14 +151,15 @@ class ForeignGuard(Guard):
         tag, self.unopened = self.new_tag(), False
         opening = self._database.sql(forecast.opening(tag, state))
         self._sign = _TAG, str(tag)
-        self._opened(tag, state, traits.writes)  # first, for any other thread of the handler's
+        self._opened(tag, state, traits.writes)
+        prefix = f"{_ARM}; {opening};\n" if traits.writes else f"{opening};\n"
         try:
-            send(f"{_ARM}; {opening};\n" if traits.writes else f"{opening};\n")
+            send(prefix)
         except BaseException as error:
             if raw.status == extensions.STATUS_READY:  # the driver has refused the parameters, or its BEGIN has failed
                 self._changes, self.failed_to_open = None, bool(raw.closed)
                 raise
-            if not forecast.has_failed(raw, error):
+            if not forecast.has_failed(raw, error, prefix):
                 raise
             self._changes = None
             forecast.restart(raw)
@@ -183,16 +191,17 @@ class ForeignGuard(Guard):
             raise self.ended
 
     def before(self, traits: Traits, params: object = None) -> None:
-        super().before(traits, params)
-        self.open(arm=traits.writes)
-        assert self._changes is not None
-        if traits.writes and self._needs_arming and not self._is_armed():
-            drivers.execute(self.raw, _ARM)
-            self._armed = True
-        if traits.to_savepoint and self._armed and not self._handed_over:
-            self._armed = None
-        if not traits.plain:
-            self._changes.before(traits, params)
+        with self._preparing:
+            super().before(traits, params)
+            self.open(arm=traits.writes)
+            assert self._changes is not None
+            if traits.writes and self._needs_arming and not self._is_armed():
+                drivers.execute(self.raw, _ARM)
+                self._armed = True
+            if traits.to_savepoint and self._armed and not self._handed_over:
+                self._armed = None
+            if not traits.plain:
+                self._changes.before(traits, params)
 
     def _is_armed(self) -> bool:
         if self._armed is None:
