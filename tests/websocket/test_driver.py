@@ -1,5 +1,6 @@
 """What the driver knows of how far it has read, on a socket whose other end the test writes to."""
 
+import math
 import socket
 import threading
 import time
@@ -47,11 +48,40 @@ def arrive_during_the_wait(driver, server, data):
     return times
 
 
-def test_a_read_that_returns_all_there_was_vouches_for_the_time_until_then(connect):
+def test_bytes_vouch_for_the_time_until_the_socket_was_last_empty(connect):
     driver, server = connect()
-    sent = arrive_during_the_wait(driver, server, MESSAGE * 3)
+    assert driver.receive(10, 10**6, 0) is None and driver.heard_at == -math.inf
+    before, sent = time.monotonic(), arrive_during_the_wait(driver, server, MESSAGE * 3)
     assert len(driver.receive(10, 10**6, PATIENCE).messages) == 3
-    assert driver.heard_at >= sent[0]
+    assert before <= driver.heard_at <= sent[0]
+
+
+def test_a_stall_after_a_wait_that_found_nothing_is_not_vouched_for(connect):
+    driver, server = connect()
+    sent = []
+    driver.writer.wait = lambda *_, **__: sent.append(time.monotonic()) or server.sendall(MESSAGE) or False
+    assert driver.receive(10, 10**6, 0) is None
+    del driver.writer.wait
+    server.shutdown(socket.SHUT_WR)
+    driver.close(frames.NORMAL, Deadline(PATIENCE))
+    assert -math.inf < driver.heard_at <= sent[0]
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [(b"\x81", b"\x02", b"h", b"i"), (b"\x01\x01h", PONG, b"\x00\x00", b"\x80\x01i")],
+    ids=["one frame", "fragments"],
+)
+def test_no_time_is_vouched_for_since_an_unfinished_message_began(connect, pieces):
+    driver, server = connect()
+    began = []
+    for piece in pieces[:-1]:
+        began.append(arrive_during_the_wait(driver, server, piece))
+        assert driver.receive(10, 10**6, PATIENCE) is None and driver.heard_at <= began[0][0]
+    ended = arrive_during_the_wait(driver, server, pieces[-1] + pieces[0])  # and the next begins at once
+    assert driver.receive(10, 10**6, PATIENCE).messages == ["hi"]
+    arrive_during_the_wait(driver, server, pieces[1])
+    assert driver.receive(10, 10**6, PATIENCE) is None and began[-1][0] <= driver.heard_at <= ended[0]
 
 
 @pytest.mark.parametrize("cut_short_by", ["the limit", "a control frame", "the size of a read"])

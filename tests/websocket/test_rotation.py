@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.exchange import Exchange, trade_id
-from tests.support.feeds import PATIENCE
+from tests.support.feeds import PATIENCE, Scripted, frame
 from tests.support.proxy import Proxy
 from tests.websocket.watching import Watched, until
 from wsqueue import Fatal, WSQueueError
@@ -140,6 +140,27 @@ def test_a_quiet_old_connection_is_trusted_only_if_it_answers_a_ping(dead, monke
             assert source.get(PATIENCE) == "new"
             until(lambda: source.stats()["gaps"] == dead)
         assert source.stats()["gaps"] == dead
+
+
+def test_a_rotation_waits_for_a_message_that_is_still_arriving():
+    def script(peer):
+        peer.upgrade()
+        if peer.number == 1:
+            for byte in frame("slow text"):
+                peer.sock.sendall(bytes([byte]))
+                began.set(), peer.hang(0.1)
+        peer.stay()
+
+    began = threading.Event()
+    with Scripted(script) as server, Watched(server.url, item_id=str, overlap=0.2, ping_interval=3600) as source:
+        assert began.wait(PATIENCE)
+        source.event("success"), source.rotate()
+        assert source.get(PATIENCE) == "slow text"
+        until(lambda: len(server.peers) == 2)
+        for peer in server.peers:
+            peer.send("next")
+        source.event("rotated")
+        assert source.get(PATIENCE) == "next" and not source.stats()["gaps"]
 
 
 def test_a_feed_that_refuses_a_second_connection_is_not_hammered():

@@ -48,14 +48,17 @@ class ProtocolDriver:
         self.reconnect_requested = False
         self._reconnect_reason = ""
         self.idle_time = 0.0  # the seconds spent waiting for the server with nothing left to read
-        #: By time.monotonic(): all messages until then have been returned, and the server has answered since.
+        #: By time.monotonic(): all messages that had begun by then have been returned, and bytes have come since.
+        #: The end of a wait shows neither, for the process may have stalled. So short waits keep this recent.
         self.heard_at = -math.inf
-        self._drained_at = -math.inf  # all messages that had arrived by then have been returned
-        self._woke_at = -math.inf  # when a wait for the server last ended
+        self._drained_at = -math.inf  # the same, whether or not bytes have come since
+        self._empty_at = -math.inf  # when the socket was last found empty
+        self._parsed_since_empty = False
         self._transport = transport
         self._settings = settings
         self._read_size = _COMPRESSED_READ_SIZE if upgrade.deflate else _READ_SIZE
         parser = Parser(settings.max_message_size, deflate=upgrade.deflate, tolerant=tolerant)
+        self._parser = parser
         self._read_buffer = parser.buffer
         self._next_shrink = Deadline(_SHRINK_INTERVAL)
         self._protocol = Protocol(
@@ -175,6 +178,7 @@ class ProtocolDriver:
             with self.writer.lock:  # parsing queues pongs
                 batch = self._protocol.next_messages(limit, limit_bytes)
             if batch:
+                self._parsed_since_empty = True
                 self._lag.received(batch.size, time.monotonic())
             if not batch or not self.writer.requests.waiting or (batch := self.writer.requests.take_replies(batch)):
                 break
@@ -202,18 +206,15 @@ class ProtocolDriver:
                 self._next_shrink = Deadline(_SHRINK_INTERVAL)
                 self._read_buffer.shrink()
         if not (count := self._read()) and protocol.ending is None:
-            self._drained_at = began
+            self._found_empty(began)
             count = self._read_after_wait(min(timeout, protocol.next_timer()))
         read_at = time.monotonic()
         protocol.advance(read_at - began)
         if not count:
             return None
-        protocol.data_read(count)
-        batch = self._parse(limit, limit_bytes)
-        if count < self._read_size and self._read_buffer.start == self._read_buffer.end:  # nothing is left over
-            self._drained_at = max(self._drained_at, self._woke_at)
         self.heard_at = self._drained_at
-        if not batch:
+        protocol.data_read(count)
+        if not (batch := self._parse(limit, limit_bytes)):
             protocol.advance(time.monotonic() - read_at)  # or a flood of pings would keep idle_timeout from expiring
             return None
         if count >= self._read_size and len(batch.messages) < _FEW_MESSAGES:
@@ -236,15 +237,20 @@ class ProtocolDriver:
                 messages, size, bad = messages + more.messages, size + more.size, bad or more.bad
         return MessageBatch(messages, size, bad)
 
+    def _found_empty(self, now: float) -> None:
+        if not self._parser.in_message:
+            self._drained_at = now
+        elif self._parsed_since_empty:  # so this message had not begun the time before
+            self._drained_at = self._empty_at
+        self._empty_at, self._parsed_since_empty = now, False
+
     def _read_after_wait(self, timeout: float) -> int:
         idle_from = time.monotonic()
         ready = self.writer.wait(timeout, read=True)
         self._lag.waited((now := time.monotonic()) - idle_from, now)
         self.idle_time += now - idle_from
-        self._woke_at = now
         if ready:
             return self._read()
-        self._drained_at = now
         self.writer.flush()  # a wake-up mostly means that another thread has queued a frame
         return 0
 

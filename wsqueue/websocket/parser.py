@@ -77,6 +77,11 @@ class Parser:
         self._final = False  # whether that frame is its message's last
         self._error: ProtocolError | None = None
 
+    @property
+    def in_message(self) -> bool:
+        """Once :meth:`parse` has returned None: whether a part of a message, or of any frame, is here."""
+        return self._message is not None or self.buffer.start < self.buffer.end
+
     def space(self, size: int) -> memoryview:
         """Where to read to: room for the rest of a message that is being collected, and ``size`` bytes more."""
         return self.buffer.space(self._awaited + size)

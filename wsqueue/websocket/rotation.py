@@ -31,6 +31,7 @@ from wsqueue.websocket.settings import SourceSettings
 
 #: The seconds between a connection's checks on a rotation that is under way.
 TICK = 0.05
+_LONGEST_TICK = 0.25  # between rotations. A driver's heard_at lags behind a quiet feed's bytes by this much
 _RETRY = Backoff(2, maximum=300)
 _ID_AGE = 3600.0  # for how long a source remembers an id
 
@@ -181,7 +182,7 @@ class Rotator:
         if attempt.rotation_requested or now >= attempt.rotate_at:
             self._begin_rotation()
             return TICK
-        return attempt.rotate_at - now
+        return min(attempt.rotate_at - now, _LONGEST_TICK)
 
     def announce(self, attempt: ConnectAttempt) -> None:
         if attempt.role is Role.CURRENT and attempt.coverage is not None and not attempt.announced:
