@@ -1,6 +1,7 @@
 """item_id as an ingest's dedupe_id, gaps, and lag."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -175,8 +176,34 @@ def test_a_gap_in_a_quiet_feed_is_told_without_waiting_for_an_item(broker):
         cut_at = time.time()
         feed.cut()
         [gap] = eventually(lambda: gaps)
-    assert gap["since"].timestamp() == pytest.approx(stored(broker)[0].metadata["received_at"], abs=1e-5)
+    assert -1e-5 < stored(broker)[0].metadata["received_at"] - gap["since"].timestamp() < 5
     assert cut_at < gap["until"].timestamp() < time.time()
+
+
+@pytest.mark.parametrize("item_id", [None, trade_id])
+@pytest.mark.parametrize("reported_by", ["the same leader", "the next"])
+def test_the_gap_of_an_ingest_that_lags_reaches_back_to_what_it_had_not_read(broker, item_id, reported_by):
+    def on_frame(text, ws):
+        if trade_id(text) == 1:
+            busy.set(), go_on.wait(60)
+        return [text]
+
+    busy, go_on = threading.Event(), threading.Event()
+    with Feed() as feed:
+        ingest = ingest_of(broker, feed.url, {"item_id": item_id, "on_frame": on_frame})
+        gaps = events_of(ingest, "gap")
+        with ingest:
+            eventually(lambda: feed.connections)[0].send({"id": 1})
+            assert busy.wait(60)
+            feed.connections[0].send({"id": 2})
+            sent_by = time.time()
+            time.sleep(0.1)  # for so long it waits in the socket
+            go_on.set()
+            eventually(lambda: ingest.stats()["stored"] == 2)
+            if reported_by == "the same leader":
+                feed.cut(), eventually(lambda: gaps)
+        with ingest:
+            assert eventually(lambda: gaps)[0]["since"].timestamp() < sent_by
 
 
 @pytest.mark.parametrize("spell", [float, lambda moment: datetime.fromtimestamp(moment, timezone.utc)])

@@ -275,7 +275,7 @@ def test_the_gap_of_a_leader_that_dies_while_it_subscribes_is_reported_by_the_ne
         with successor:
             end_the_lease(server, schema)
             [gap] = eventually(lambda: gaps)
-    assert gap["since"].timestamp() == pytest.approx(stored(broker)[0].metadata["received_at"], abs=1e-5)
+    assert -1e-5 < stored(broker)[0].metadata["received_at"] - gap["since"].timestamp() < 5
     assert gap["until"].timestamp() > died and not leader.stats()["gaps"]
     assert server.sql(f"SELECT gap_since FROM {schema}.ingest") == [(None,)]
 

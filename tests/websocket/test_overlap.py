@@ -125,6 +125,29 @@ def test_on_a_quiet_feed_the_old_connection_must_show_that_it_is_alive(heard_at,
     assert next(verdict for verdict in verdicts if verdict is not None) == alive
 
 
+def test_an_early_common_event_does_not_spare_the_old_connection_its_ping():
+    recent = RecentIds(10)
+    overlap = Overlap(recent, 5, HoldLimits(10, 1000))
+    overlap.subscribed(0)
+    overlap.hold(Chunk(["a"], "new", 0.4, 1, ids=["a"]))
+    overlap.delivered(["a"])
+    assert not overlap.seamless_if_cut(0.4) and overlap.ping_due(1.1, 0.4) and overlap.seamless_if_cut(1.1)
+
+
+@pytest.mark.parametrize("answers", [False, True])
+@pytest.mark.parametrize("resubscribed", [False, True])
+def test_events_that_a_quiet_old_connection_lacks_are_no_gap_if_it_was_not_subscribed(resubscribed, answers):
+    overlap, heard_at = Overlap(RecentIds(10), 5, HoldLimits(1000, 10**6)), 0
+    overlap.subscribed(0)
+    for now in range(1, 100):
+        overlap.hold(Chunk([now], "new", now, 1, ids=[str(now)]))
+        if overlap.ping_due(now, heard_at) and answers:
+            heard_at = now
+        if (seamless := overlap.verdict(now, now, heard_at, resubscribed=resubscribed)) is not None:
+            break
+    assert seamless is (resubscribed and answers)
+
+
 @pytest.mark.parametrize(("lag", "complete"), [(5.5, True), (12, False)])
 def test_a_rare_symbol_that_lags_by_more_than_the_overlap_is_waited_for_or_reported(lag, complete):
     rare, chance = [(4.9, 10_000), (8.5, 10_005)], random.Random(0)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -73,7 +74,7 @@ def test_subscriptions_that_change_during_a_rotation_end_up_right(monkeypatch):
         source.rotate()
         assert connecting.wait(PATIENCE)
         source.unsubscribe("0"), exchange.subscribe(source, 3)
-        until(lambda: set(exchange.clients[0].next) == {1, 2, 3})
+        until(lambda: set(exchange.clients[0].next) == {1, 2})
         go_on.set()
         until(lambda: 2 in reading)
         source.unsubscribe("1"), exchange.subscribe(source, 4)
@@ -81,8 +82,30 @@ def test_subscriptions_that_change_during_a_rotation_end_up_right(monkeypatch):
         changed.set()
         source.event("rotated")
         trades = read_on(source, exchange)
-        assert [set(client.next) for client in exchange.clients] == [{2, 3}, {2, 3, 4}]
+        assert [set(client.next) for client in exchange.clients] == [{2}, {2, 3, 4}]
         assert not exchange.missing(trades) and not source.stats()["gaps"]
+
+
+def test_what_the_old_connection_has_yet_to_subscribe_to_is_left_to_the_new_one():
+    with Exchange(symbols=4, delay=lambda number: 0) as exchange, source_of(exchange, 0, send_interval=0.5) as source:
+        until(lambda: exchange.clients and exchange.clients[0].sent)
+        exchange.subscribe(source, 1, 2, 3).rotate()
+        source.event("rotated")
+        assert 3 not in exchange.clients[0].next
+        assert not exchange.missing(read_on(source, exchange)) and not source.stats()["gaps"]
+
+
+def test_the_gap_of_a_source_that_lags_reaches_back_to_what_it_had_not_read():
+    with Feed() as feed, Watched(feed.url, item_id=str, buffer_size=1) as source:
+        source.event("success")
+        feed.connections[0].send("fills the buffer")
+        until(lambda: source.stats()["messages"])
+        feed.connections[0].send("waits")
+        sent_by = time.time()
+        time.sleep(0.1)
+        assert source.take(2, PATIENCE) == ["fills the buffer", "waits"]
+        feed.cut()
+        assert source.event("gap")["since"].timestamp() < sent_by
 
 
 def test_if_the_new_connection_fails_the_old_stays_and_gets_what_was_subscribed_meanwhile():

@@ -49,6 +49,16 @@ def test_any_changes_end_up_right_and_no_frame_is_sent_out_of_turn(steps):
     assert server == {each.frame[1:] for each in subscriptions.wanted.values()}
 
 
+def test_later_changes_do_not_put_off_being_subscribed():
+    wanted, queue = {name: Subscription(name, None) for name in "ab"}, SendQueue(1)
+    queue.start_subscribing(sync := SubscriptionSync(wanted))
+    for now, subscribed in enumerate([False, True, True]):
+        for name in (f"x{now}", f"y{now}"):
+            wanted[name] = Subscription(name, None)
+            sync.note_change(name)
+        assert queue.pop(now) and queue.subscribed == subscribed and queue.waiting
+
+
 def test_on_connect_goes_first_and_then_sends_and_subscriptions_take_turns():
     queue = SendQueue(1)
     queue.push(Outgoing(b"login")), queue.push(Outgoing(b"options"))

@@ -29,7 +29,7 @@ _DECLINED_FOR = 10.0
 _RECORD_INTERVAL = 1.0  # the least time between an idle leader's records of how far it has stored the feed
 
 _PREDECESSOR = """
-SELECT coalesce(last_arrival, date_part('epoch', last_item_at)), gap_since, id_scope IS NOT NULL OR stored = 0,
+SELECT coalesce(caught_up_at, date_part('epoch', last_item_at)), gap_since, id_scope IS NOT NULL OR stored = 0,
        date_part('epoch', clock_timestamp() - covered_until), date_part('epoch', clock_timestamp() - stored_until)
 FROM wsqueue.ingest WHERE name = %s
 """
@@ -48,7 +48,7 @@ class Continuity:
 
     def __init__(self, settings: IngestSettings, election: Election, reader: BufferReader, report: IngestReporter):
         self.coverage: Coverage | None = None  # of the items that are being stored
-        self.last_arrival: float | None = None  # of the last item that was stored, also by an earlier leader
+        self.caught_up_at: float | None = None  # of the last chunk that was stored, also by an earlier leader
         self._settings = settings
         self._election = election
         self._reader = reader
@@ -87,7 +87,7 @@ class Continuity:
             self._offered_at = None
         if not coverage.followed:  # if it was, these items are what a fatal error has left in the buffer
             self._after_gap = True
-            if since := self.last_arrival or (before.established if before else predecessor.read_until):
+            if since := self.caught_up_at or (before.established if before else predecessor.read_until):
                 self._open_gap(since, first_arrival)
         self.coverage, coverage.followed = coverage, True
         self.settle_gap(retrying)
@@ -165,7 +165,7 @@ class Continuity:
     def _load_predecessor(self) -> Predecessor:
         if self._predecessor is None:
             rows = self._settings.broker.database.query(_PREDECESSOR, [self._settings.name])
-            self.last_arrival, self._recorded_gap, logged, *ages = rows[0] if rows else (None, None, True, None, None)
+            self.caught_up_at, self._recorded_gap, logged, *ages = rows[0] if rows else (None, None, True, None, None)
             read_until, stored_until = (0 if age is None else time.time() - age for age in ages)
             self._predecessor = Predecessor([] if logged else None, read_until, stored_until)
             if self._recorded_gap is not None:

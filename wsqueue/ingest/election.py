@@ -32,7 +32,7 @@ _RESIGN = "SELECT wsqueue.resign(%(feed)s, %(me)s)"
 _BATCH = """
 SELECT * FROM wsqueue.ingest_batch(
     %(feed)s, %(me)s, %(number)s, %(resumes)s, %(replays)s, %(only_repeats)s,
-    %(moves)s, %(new_checkpoint)s, %(shared)s, %(tail)s::text[], %(to_stream)s, %(arrived)s,
+    %(moves)s, %(new_checkpoint)s, %(shared)s, %(tail)s::text[], %(to_stream)s, %(caught_up)s,
     %(item_ids)s, %(id_count)s, %(ids_kept)s, %(after_gap)s, %(own_ids)s, {}
 )
 """
@@ -153,7 +153,7 @@ class Election:
         return self._database.query(sql, values, via=self._database.services, timeout=heartbeat.BEAT_TIMEOUT)[0]
 
     def prepare(
-        self, records: RecordList, update: CheckpointUpdate, entry: IdLogEntry, *, arrived: float, only_repeats: bool
+        self, records: RecordList, update: CheckpointUpdate, entry: IdLogEntry, caught_up: float, *, only_repeats: bool
     ) -> Statement:
         """The next batch, ready for :meth:`stage`. The one before may still be under way."""
         settings = self._settings
@@ -164,7 +164,7 @@ class Election:
         )
         values.update(update._asdict(), tail=list(update.tail), number=self._prepared, only_repeats=only_repeats)
         values.update(self._identity, resumes=settings.resumes, replays=settings.replays, to_stream=to_stream)
-        values.update(entry._asdict(), arrived=arrived)
+        values.update(entry._asdict(), caught_up=caught_up)
         sql = self._database.sql(_BATCH.format(arguments))
         # The next batch is likely to get the same connection.
         return Statement(sql, values) if self._under_way is None else self._under_way.bind(sql, values)

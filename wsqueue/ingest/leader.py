@@ -170,12 +170,12 @@ class Leader:
         skipped = ids.count(DUPLICATE) if len(new) < count else 0
         return IdLogEntry(codec.dumps_plain(new), len(new), kept, after_gap, own_ids), skipped
 
-    def _arrival(self, count: int) -> float:
-        """When the last of the first ``count`` pending items arrived."""
+    def _last_chunk(self, count: int) -> Chunk:
+        """That of the last of the first ``count`` pending items."""
         for chunk in self._taken:
             if (count := count - len(chunk.items)) <= 0:
                 break
-        return chunk.arrived
+        return chunk
 
     def _send(self, batch: IngestBatch) -> None:
         update = CheckpointUpdate()
@@ -183,8 +183,8 @@ class Leader:
             update = self._tracker.advance(batch.marks, batch.next_position, self._known_ids)
         entry, skipped = self._log_entry(len(batch.items))
         only_repeats = not batch.records and (skipped > 0 or any(mark.repeat for mark in batch.marks))
-        arrived = self._arrival(len(batch.items) + (len(self._sent.items) if self._sent else 0))
-        statement = self._election.prepare(batch.records, update, entry, arrived=arrived, only_repeats=only_repeats)
+        caught_up_at = self._last_chunk(len(batch.items) + (len(self._sent.items) if self._sent else 0)).caught_up_at
+        statement = self._election.prepare(batch.records, update, entry, caught_up_at, only_repeats=only_repeats)
         self._commit()
         self._election.stage(statement)
         self._sent, self._skipped = batch, skipped
@@ -209,22 +209,22 @@ class Leader:
         stored, lost = self._until_available(self._election.confirm)
         if lost:
             self._report.batches_lost(lost)
-        arrived = self._release(len(batch.items))
+        last = self._release(len(batch.items))
         dead = len(batch.records) - batch.records.column(ERROR).count(None)
         duplicates = len(batch.records) - stored + sum([len(mark.records) for mark in batch.marks if mark.repeat])
         duplicates += self._skipped
         if self._continuity is not None:
-            self._continuity.last_arrival = arrived
+            self._continuity.caught_up_at = last.caught_up_at
         if stored or not duplicates:
-            self._report.last_item_at = arrived
+            self._report.last_item_at = last.arrived
         self._report.stored(stored - dead, duplicates, dead)
         if self._settings.on_stored is not None:
             self._acknowledge(batch, self._settings.on_stored)
         if stored and self._event_clock is not None and (moment := self._event_clock.latest(batch.items)) is not None:
             self._lag = time.time() - moment
 
-    def _release(self, count: int) -> float:
-        """Forget the first ``count`` pending items. Returns when the last of them arrived."""
+    def _release(self, count: int) -> Chunk:
+        """Forget the first ``count`` pending items. Returns the chunk of the last."""
         self.pending -= count
         while True:
             chunk = self._taken.popleft()
@@ -232,7 +232,7 @@ class Leader:
                 self._taken.appendleft(chunk.part(count, len(chunk.items)))
             count -= len(chunk.items)
             if count <= 0:
-                return chunk.arrived
+                return chunk
 
     def _acknowledge(self, batch: IngestBatch, on_stored: Callable[[Any], object]) -> None:
         errors = []

@@ -40,6 +40,12 @@ class Chunk(NamedTuple):
     origins: list[Any] | None = None
     coverage: Coverage | None = None
     ids: list[str | None] | None = None  # with item_id: one for each item
+    lag: float = 0  # the most seconds for which its messages may have waited to be read
+
+    @property
+    def caught_up_at(self) -> float:
+        """If the connection ends after these items, what it has missed came no earlier than this."""
+        return self.arrived - self.lag
 
     @property
     def memory(self) -> int:

@@ -52,7 +52,9 @@ class ProtocolDriver:
         #: The end of a wait shows neither, for the process may have stalled. So short waits keep this recent.
         self.heard_at = -math.inf
         self._drained_at = -math.inf  # the same, whether or not bytes have come since
-        self._empty_at = -math.inf  # when the socket was last found empty
+        #: That moment by time.time(), which also counts the time that the machine was suspended.
+        self.caught_up_at = time.time()
+        self._found_empty_at = -math.inf, self.caught_up_at  # by both clocks
         self._parsed_since_empty = False
         self._transport = transport
         self._settings = settings
@@ -238,11 +240,12 @@ class ProtocolDriver:
         return MessageBatch(messages, size, bad)
 
     def _found_empty(self, now: float) -> None:
+        before, self._found_empty_at = self._found_empty_at, (now, time.time() - (time.monotonic() - now))
         if not self._parser.in_message:
-            self._drained_at = now
+            self._drained_at, self.caught_up_at = self._found_empty_at
         elif self._parsed_since_empty:  # so this message had not begun the time before
-            self._drained_at = self._empty_at
-        self._empty_at, self._parsed_since_empty = now, False
+            self._drained_at, self.caught_up_at = before
+        self._parsed_since_empty = False
 
     def _read_after_wait(self, timeout: float) -> int:
         idle_from = time.monotonic()

@@ -139,9 +139,7 @@ class Overlap:
 
     def ping_due(self, now: float, heard_at: float) -> bool:
         """Whether to ping the old connection now. ``heard_at`` is when it was last known to be alive."""
-        unproven = now >= self._quiet_until and not self._old_was_alive(heard_at)
-        stalled = self._second_half is None and heard_at < self._halfway <= now
-        if now < self._next_ping or not (unproven or stalled):
+        if now < self._next_ping or not (heard_at < self._quiet_until <= now or heard_at < self._halfway <= now):
             return False
         self._next_ping = now + max(_PING_INTERVAL, now - self._halfway)  # or after a stall, many would arrive at once
         return True
@@ -166,10 +164,11 @@ class Overlap:
             return True
         if idle - idle_before < self._catch_up_time:
             return None
+        works = self._old_is_busy or heard_at >= self._halfway
+        if resubscribed and works and (self._last_known is not None or not self._old_had_event):
+            return True  # what it lacks is taken to be of the new subscriptions
         if self._last_known is None:
             return False
-        if resubscribed and self._old_is_busy:  # what it lacks is taken to be of the new subscriptions
-            return True
         # If it has had later events, a symbol lags by more than the overlap. If not, it was cut and its socket is open.
         return self._last_known < events and self.seamless_if_cut(heard_at)
 

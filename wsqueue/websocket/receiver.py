@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import sys
 import time
 import uuid
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 # After this many seconds of on_frame calls, their items are buffered and a heartbeat that is due is sent.
 _TIME_SLICE = 0.02
+# Where gaps are reported, no wait is longer. What the driver knows of a quiet feed's times is this much behind.
+_LONGEST_TICK = 0.25
 _UNLIMITED = sys.maxsize
 
 
@@ -56,6 +59,8 @@ class Receiver:
         self._report_bad_message = report.bad_message
         self._id = uuid.uuid4().hex
         self._identifier = None if settings.item_id is None else Identifier(settings.name, settings.item_id)
+        reports_gaps = self._identifier is not None or (buffer.reader is not None and buffer.reader.for_ingest)
+        self._longest_tick = _LONGEST_TICK if reports_gaps else math.inf
         self._heartbeat = settings.heartbeat
         self._next_beat = Deadline(settings.heartbeat_interval if settings.heartbeat else None)
         self._failure: Exception | None = None  # ends the connection once the messages already read are delivered
@@ -119,9 +124,8 @@ class Receiver:
 
     def _run_timers(self) -> float:
         """Do what is due. Returns the seconds until something is again."""
-        if self._identifier is None:
-            return self._heartbeat_if_due()
-        return min(self._heartbeat_if_due(), self._rotator.tick(self._attempt))
+        due_in = min(self._heartbeat_if_due(), self._longest_tick)
+        return due_in if self._identifier is None else min(due_in, self._rotator.tick(self._attempt))
 
     def _heartbeat_if_due(self) -> float:
         """Send the heartbeat if it is due. Returns the seconds until the next."""
@@ -242,14 +246,17 @@ class Receiver:
             self._add(items, arrived, message.__sizeof__(), origins)
 
     def _add(self, items: list[Any], arrived: float, size: int, origins: list[Any] | None = None) -> None:
+        lag = max(0.0, arrived - self._driver.caught_up_at)
         if self._identifier is None:
-            self._buffer.add(self._run, Chunk(items, self._id, arrived, size, origins, self._attempt.coverage))
+            chunk = Chunk(items, self._id, arrived, size, origins, self._attempt.coverage, None, lag)
+            self._buffer.add(self._run, chunk)
             return
         ids, fatal = self._identifier.identify(items)
         count = len(ids)
         while fatal and origins and origins[count] is None:  # all of a message's items or none
             count -= 1
         if count:
-            self._rotator.add(self._attempt, Chunk(items, self._id, arrived, size, origins, None, ids).part(0, count))
+            chunk = Chunk(items, self._id, arrived, size, origins, None, ids, lag)
+            self._rotator.add(self._attempt, chunk.part(0, count))
         if fatal:
             raise fatal

@@ -31,7 +31,6 @@ from wsqueue.websocket.settings import SourceSettings
 
 #: The seconds between a connection's checks on a rotation that is under way.
 TICK = 0.05
-_LONGEST_TICK = 0.25  # between rotations. A driver's heard_at lags behind a quiet feed's bytes by this much
 _RETRY = Backoff(2, maximum=300)
 _ID_AGE = 3600.0  # for how long a source remembers an id
 
@@ -88,8 +87,9 @@ class Rotator:
         # An Ingest drops duplicates itself, and it needs to see them: to acknowledge them, and for its checkpoint.
         self._for_ingest = buffer.reader is not None and buffer.reader.for_ingest
         self._recent = RecentIds(settings.hold_limits.ids, _ID_AGE, indexed=not self._for_ingest)
-        self._last_arrival: float | None = None
-        self._subscription_changes = 0  # their count when the latest rotation began
+        self._caught_up_at: float | None = None  # of the latest chunk
+        # Their count when the latest rotation began, or None if the old connection had not sent them all.
+        self._subscription_changes: int | None = 0
         self._gap_since: float | None = None  # the start of a gap that is reported once its end is known
 
     # The life of an attempt. Its own thread calls these.
@@ -114,10 +114,6 @@ class Rotator:
                 attempt.coverage.began = time.time()
             if attempt is self.candidate and self._overlap is not None:
                 self._overlap.subscribed(time.monotonic())
-                # From now on only the candidate subscribes. A subscription that began on both connections at once
-                # would have no overlap, so its first events might come on just one of them.
-                if (driver := self.current.driver) is not None:
-                    driver.writer.pause_subscribing()
 
     def withdraw(self, attempt: ConnectAttempt, delay: float = 0) -> bool:
         """Give up a candidate, and try no other for ``delay``. Returns False if the attempt is no candidate."""
@@ -180,18 +176,22 @@ class Rotator:
         if self.candidate is not None:
             return 0 if self._change_if_ready(attempt, now) else TICK
         if attempt.rotation_requested or now >= attempt.rotate_at:
-            self._begin_rotation()
+            self._begin_rotation(attempt)
             return TICK
-        return min(attempt.rotate_at - now, _LONGEST_TICK)
+        return attempt.rotate_at - now
 
     def announce(self, attempt: ConnectAttempt) -> None:
         if attempt.role is Role.CURRENT and attempt.coverage is not None and not attempt.announced:
             attempt.announced = True
             self._report.connected(attempt.url)
 
-    def _begin_rotation(self) -> None:
-        candidate = ConnectAttempt(Role.CANDIDATE, Waker())
-        self._subscription_changes = self._settings.subscriptions.changes
+    def _begin_rotation(self, attempt: ConnectAttempt) -> None:
+        """From now on only the candidate subscribes. If it were the first of the two to do so, it alone would get
+        the earliest events, and those would follow the later ones of the old connection.
+        """
+        assert attempt.driver is not None
+        candidate, changes = ConnectAttempt(Role.CANDIDATE, Waker()), self._settings.subscriptions.changes
+        self._subscription_changes = None if attempt.driver.writer.pause_subscribing() else changes
         with self._lock:
             self._recent.set_indexed(True)
             self._overlap = Overlap(self._recent, self._settings.overlap, self._settings.hold_limits)
@@ -243,7 +243,7 @@ class Rotator:
         if (coverage := attempt.coverage) is not None:
             coverage.ended = time.time()
             if self._gap_since is None and not self._for_ingest:
-                self._gap_since = self._last_arrival or coverage.established
+                self._gap_since = self._caught_up_at or coverage.established
 
     def _deliver(self, chunk: Chunk, attempt: ConnectAttempt) -> None:
         ids = chunk.ids or []
@@ -252,5 +252,5 @@ class Rotator:
         elif (marked := self._recent.mark_duplicates(ids, time.monotonic())) is not ids:
             chunk = chunk.select([id != DUPLICATE for id in marked])
         if chunk.items:
-            self._last_arrival = chunk.arrived
+            self._caught_up_at = chunk.caught_up_at
             self._buffer.add(self._run, chunk._replace(coverage=attempt.coverage))

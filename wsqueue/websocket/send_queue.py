@@ -36,8 +36,8 @@ class SendQueue:
 
     @property
     def subscribed(self) -> bool:
-        """Whether all subscriptions have had their turn, and all that ``on_connect`` sent."""
-        return self.subscriptions is not None and not self.subscriptions.changed and not self._from_on_connect
+        """Whether all that ``on_connect`` sent has had its turn, and the subscriptions that there were at its end."""
+        return self.subscriptions is not None and not self.subscriptions.initial and not self._from_on_connect
 
     def start_subscribing(self, subscriptions: SubscriptionSync) -> None:
         self.subscriptions, self._from_on_connect = subscriptions, len(self._sends)

@@ -49,6 +49,8 @@ class SubscriptionSync:
         self._sent: dict[str, Subscription] = {}
         #: The names that wait for their turn.
         self.changed: OrderedDict[str, None] = OrderedDict.fromkeys(list(wanted))
+        #: Those of them that were wanted from the start. They have their turns first, whatever changes later.
+        self.initial = set(self.changed)
         self._deferred: dict[str, None] = {}
 
     def note_change(self, name: str) -> None:
@@ -75,7 +77,11 @@ class SubscriptionSync:
                 continue
             elif wanted is not None:
                 self._sent[name] = wanted
-                del self.changed[name]
+                self._end_turn(name)
                 return wanted.frame
-            del self.changed[name]
+            self._end_turn(name)
         return None
+
+    def _end_turn(self, name: str) -> None:
+        del self.changed[name]
+        self.initial.discard(name)

@@ -173,10 +173,13 @@ class FrameWriter:
                 self._queue.subscriptions.note_change(name)
         self._transport.waker.wake()
 
-    def pause_subscribing(self) -> None:
+    def pause_subscribing(self) -> bool:
+        """Returns whether any change has yet to be sent."""
         with self.lock:
-            if self._queue.subscriptions is not None:
-                self._queue.subscriptions.paused = True
+            if (subscriptions := self._queue.subscriptions) is None:
+                return False
+            subscriptions.paused = True
+            return bool(subscriptions.changed)
 
     def resume_subscribing(self) -> None:
         with self.lock:

@@ -97,7 +97,7 @@ $$;
 -- stored, also when it is repeated, or null if it is refused.
 CREATE OR REPLACE FUNCTION wsqueue.ingest_batch(
     feed text, me bigint, number bigint, resumes boolean, replays boolean, only_repeats boolean,
-    moves boolean, new_checkpoint text, shared boolean, tail text[], is_stream boolean, arrived float8,
+    moves boolean, new_checkpoint text, shared boolean, tail text[], is_stream boolean, caught_up float8,
     item_ids text, id_count integer, ids_kept bigint, after_gap boolean, own_ids boolean,
     into_queue text, batches wsqueue.batch[], dedupe_window float8, notify boolean, brief boolean,
     OUT added bigint, OUT last_batch bigint
@@ -183,7 +183,7 @@ BEGIN
         checkpoint = feed_row.checkpoint, shares_positions = shares_positions OR shared,
         dedupe_clock = feed_row.dedupe_clock, dedupe_clock_at = feed_row.dedupe_clock_at,
         ids_expired_to = feed_row.ids_expired_to, log_start = feed_row.log_start,
-        last_arrival = arrived, logged_ids = feed_row.logged_ids, id_scope = CASE WHEN item_ids IS NOT NULL THEN scope END,
+        caught_up_at = caught_up, logged_ids = feed_row.logged_ids, id_scope = CASE WHEN item_ids IS NOT NULL THEN scope END,
         last_item_at = CASE WHEN added = 0 AND (cardinality(batches) > 0 OR only_repeats) THEN last_item_at
                             ELSE clock_timestamp() END
     WHERE name = feed;

@@ -32,7 +32,7 @@ CREATE TABLE wsqueue.ingest_redrive (
 
 -- What it takes to leave no gap in a feed that cannot resume. ingest/sql/standby.sql explains the handover.
 ALTER TABLE wsqueue.ingest
-    ADD last_arrival float8,                    -- the Unix time at which the last stored item was received
+    ADD caught_up_at float8,                    -- the Unix time from which a gap after the last stored item counts
     ADD covered_until timestamptz,              -- when the leader before this one was last known to read the feed
     ADD stored_until timestamptz,               -- a leader has stored all that the feed had sent it by then
     ADD gap_since float8,                       -- the Unix time at which a gap began that is yet to be reported
