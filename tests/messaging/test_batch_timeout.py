@@ -109,3 +109,18 @@ def test_a_wrong_timeout_is_refused(broker):
         Consumer(broker, "default", print, batch_timeout=1)
     with pytest.raises(ValueError, match="batch_timeout must be"):
         Consumer(broker, "default", print, batch_size=2, batch_timeout=-1)
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("count", [3, 7, 130])
+def test_messages_that_are_left_to_wait_stay_in_reach_when_the_floors_are_raised(broker, server, schema, count, key):
+    broker.publish_many(Message("t", n, key=key) for n in range(count))
+    broker.pause("default"), broker.resume("default")  # which gives the queue its row
+    assert server.sql(f"UPDATE {schema}.queue SET churn = 1000000 RETURNING name") == [("default",)]
+    handled = []
+    with Consumer(broker, "default", handled.extend, batch_size=4, batch_timeout=HOUR) as consumer:
+        eventually(lambda: len(handled) == count - count % 4)
+        waits(consumer)
+        eventually(lambda: server.sql(f"SELECT churn < 1000000 FROM {schema}.queue")[0][0])
+    assert broker.process("default", handled.append, limit=10) == count % 4
+    assert (sorted(payloads(handled)) if key is None else payloads(handled)) == list(range(count))

@@ -68,7 +68,7 @@ BEGIN
         chosen.count < 8 AND chosen.status IS NULL AND clock_timestamp() - began > '2 ms'
         AND q.drawn + 1024 < (SELECT last_value FROM wsqueue.message_seq)
     ) THEN
-        PERFORM wsqueue.raise_floors(q, h.claimed || chosen.ids);
+        PERFORM wsqueue.raise_floors(q, h.claimed);  -- not past the choice, which the caller may drop
     END IF;
     RETURN chosen;
 END
