@@ -145,6 +145,31 @@ def test_json_text_survives_being_read_copied_and_pickled(broker):
     assert [delivery.raw for delivery in drain(broker)] == [EXACT] * 3
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *(("type", each) for each in (None, "", "a\0")),
+        *(("priority", each) for each in (None, 1.5, 2**31)),
+        *(("schema_version", each) for each in (None, -1)),
+        ("metadata", [1]),
+        ("key", ""),
+    ],
+)
+def test_a_field_is_checked_whenever_it_is_set(field, value):
+    message = Message("t", 1)
+    with pytest.raises((TypeError, ValueError), match=field):
+        setattr(message, field, value)
+    assert message == Message("t", 1)
+
+
+def test_fields_that_are_set_later_are_stored(broker):
+    message = Message("t", 1)
+    message.type, message.priority, message.schema_version, message.metadata = "u", 2, 3, {"a": 4}
+    broker.publish_many([message] * 20)
+    stored = [(each.type, each.priority, each.schema_version, each.metadata) for each in drain(broker)]
+    assert stored == [("u", 2, 3, {"a": 4})] * 20
+
+
 def test_an_iterator_may_reuse_one_payload(broker):
     def messages():
         message = Message("t", {"inner": {}})

@@ -82,13 +82,21 @@ class _Unparsed:
     """Stands for a payload that is still only JSON text. Unlike an instance, a class survives copying and pickling."""
 
 
-def _key_field(name: str) -> Any:
-    """A field that becomes text whenever it is set. The paths that every message takes use its slot directly."""
+def _checked_field(name: str, check: Callable[[str, Any], object]) -> Any:
+    """A field that is checked whenever it is set. The paths that every message takes use its slot directly."""
 
-    def store(message: Message, value: Key | None) -> None:
-        setattr(message, "_" + name, None if value is None else check_key(name, value))
+    def store(message: Message, value: object) -> None:
+        setattr(message, "_" + name, check(name, value))
 
     return property(attrgetter("_" + name), store, doc="")
+
+
+def _optional_key(name: str, value: object) -> str | None:
+    return None if value is None else check_key(name, value)
+
+
+def _metadata(name: str, value: object) -> object:
+    return {} if value is None else checks.instance(name, value, dict)
 
 
 class Message:
@@ -107,18 +115,22 @@ class Message:
     __slots__ = (
         "_dedupe_id",
         "_key",
+        "_metadata",
         "_payload",
+        "_priority",
+        "_schema_version",
         "_tenant",
+        "_type",
         "json_text",
-        "metadata",
-        "priority",
-        "schema_version",
-        "type",
     )
 
-    key = _key_field("key")
-    dedupe_id = _key_field("dedupe_id")
-    tenant = _key_field("tenant")
+    type = _checked_field("type", checks.name)
+    schema_version = _checked_field("schema_version", functools.partial(checks.integer, least=0, most=_INT32 - 1))
+    metadata = _checked_field("metadata", _metadata)
+    key = _checked_field("key", _optional_key)
+    priority = _checked_field("priority", functools.partial(checks.integer, least=-_INT32, most=_INT32 - 1))
+    dedupe_id = _checked_field("dedupe_id", _optional_key)
+    tenant = _checked_field("tenant", _optional_key)
 
     def __init__(
         self,
@@ -133,18 +145,19 @@ class Message:
         tenant: Key | None = None,
     ):
         # A million of these are made at a time, so what is known to pass is not checked again.
-        self.type = _check_type(type) if isinstance(type, str) else checks.name("type", type)
+        self._type = _check_type(type) if isinstance(type, str) else checks.name("type", type)
         self._payload = payload
-        self.schema_version = schema_version
-        self.metadata = {} if metadata is None else checks.instance("metadata", metadata, dict)
+        self._schema_version = schema_version
+        self._metadata = {} if metadata is None else _metadata("metadata", metadata)
         self._key = None if key is None else check_key("key", key)
-        self.priority = priority
+        self._priority = priority
         self._dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)
         self._tenant = None if tenant is None else check_key("tenant", tenant)
         self.json_text: str | None = None
-        if schema_version is not _FIRST_VERSION or priority is not _NORMAL_PRIORITY:
-            checks.integer("schema_version", schema_version, least=0, most=_INT32 - 1)
-            checks.integer("priority", priority, least=-_INT32, most=_INT32 - 1)
+        if schema_version is not _FIRST_VERSION:
+            self.schema_version = schema_version
+        if priority is not _NORMAL_PRIORITY:
+            self.priority = priority
 
     @classmethod
     def from_json(
@@ -190,8 +203,8 @@ class Message:
 
         :meta private:
         """
-        if metadata is None and self.metadata:
-            metadata = codec.dumps(self.metadata, "the metadata")
+        if metadata is None and self._metadata:
+            metadata = codec.dumps(self._metadata, "the metadata")
         payload, text, is_bytes = self._payload, self.json_text, False
         if text is None or not (payload is _Unparsed or codec.is_value_of(text, payload)):
             if type(payload) is dict:
@@ -199,8 +212,8 @@ class Message:
             else:
                 text, is_bytes = codec.encode(payload, dumps)
         return (
-            text, is_bytes, self.type, key or self._key, metadata,
-            self._dedupe_id, self.priority, self.schema_version, None, self._tenant,
+            text, is_bytes, self._type, key or self._key, metadata,
+            self._dedupe_id, self._priority, self._schema_version, None, self._tenant,
         )  # fmt: skip
 
     def __eq__(self, other: object) -> bool:
