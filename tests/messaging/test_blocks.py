@@ -10,7 +10,7 @@ import pytest
 
 from tests.messaging.conftest import drain, empties, payloads, reaches
 from tests.support import eventually
-from wsqueue import Broker, Consumer, Message, Reject
+from wsqueue import Broker, Consumer, Message, Reject, Retry
 from wsqueue.postgres.local import binaries
 
 FIELDS = ("type", "payload", "key", "priority", "schema_version", "metadata", "dedupe_id")
@@ -93,6 +93,40 @@ def test_one_packed_message_is_discarded_and_the_rest_keep_their_order(broker, s
     assert payloads(drain(broker)) == [n for n in range(40) if n not in (0, 17, 39)]
     broker.publish_many(numbered(40))
     assert (broker.purge("default"), rows("block")) == (40, 0)
+
+
+def test_peek_shows_the_same_start_with_any_limit_when_a_block_is_partly_unpacked(broker):
+    broker.publish_many(Message("t", n, key="a" if n < 40 else "b") for n in range(50))
+    broker.publish("t", "urgent", key="a", priority=-1)
+    assert broker.process("default", lambda message: None) == 1
+    for limit in (1, 2, 5, 40, 41):
+        assert payloads(broker.peek("default", limit)) == ["urgent", *range(1, 50)][:limit]
+
+
+@pytest.mark.parametrize("finished", [15, 20])
+def test_peek_fills_its_limit_past_messages_that_have_a_receipt(broker, server, schema, finished):
+    for start in (0, 20, 40):
+        broker.publish_many(Message("t", n) for n in range(start, start + 20))
+    ids = [message.id for message in broker.peek("default", 60)]
+    server.sql(f"INSERT INTO {schema}.receipt VALUES ('default', %s, %s, %s)", [-ids[0], ids[0], ids[:finished]])
+    for limit in (1, 10):
+        assert payloads(broker.peek("default", limit)) == list(range(finished, finished + limit))
+
+
+def test_a_deferred_batch_of_many_blocks_comes_again_whole(broker):
+    def handle(batch):
+        sizes.append(len(batch))
+        raise Retry(3600)
+
+    sizes = []
+    for start in range(0, 1200, 20):
+        broker.publish_many(Message("t", n) for n in range(start, start + 20))
+    with Consumer(broker, "default", handle, batch_size=1200, concurrency=1):
+        reaches(broker, delayed=1200, running=0)
+    waiting = broker.peek("default", 2000)
+    assert sizes == [1200] and sorted(payloads(waiting)) == list(range(1200))
+    assert len({message.error.partition("\n")[0] for message in waiting}) == 1
+    assert sum("Traceback" in message.error for message in waiting) == 1000
 
 
 def test_an_urgent_message_pulls_its_key_out_of_earlier_blocks(broker, storage):

@@ -45,18 +45,23 @@ _STORED, _PACKED = (
     for row in ("id", "entry")
 )
 
-# Entries are expanded only as far as the limit reaches.
+# Entries are expanded only as far as the limit reaches. An entry may count for nothing: one whose messages all have
+# receipts, and the last, if rows that were unpacked from it stand before its other messages.
 _PEEK = f"""
 SET LOCAL jit = off;
 WITH front AS (
-    SELECT *, sum({MESSAGES}) OVER (ORDER BY priority, seq) - {MESSAGES} AS before
+    SELECT *, sum(unfinished) OVER (ORDER BY priority, seq) - unfinished AS before
     FROM (
         SELECT m.* FROM generate_series(0, 1) tenants, LATERAL (
             SELECT * FROM wsqueue.message WHERE {IN_SCAN} AND num_nonnulls(tenant) = tenants
-            ORDER BY priority, seq LIMIT %(limit)s
+            ORDER BY priority, seq
+            LIMIT (SELECT %(limit)s + 1::bigint + count(DISTINCT entry) FROM wsqueue.receipt WHERE queue = %(queue)s)
         ) m
         UNION ALL SELECT * FROM wsqueue.owed_entries(%(queue)s)
-    ) scan
+    ) scan, LATERAL (
+        SELECT {MESSAGES} - coalesce(sum(cardinality(ids)), 0) AS unfinished
+        FROM wsqueue.receipt r WHERE scan.packed IS NOT NULL AND r.queue = %(queue)s AND r.entry = scan.id
+    ) counted
 )
 SELECT {", ".join(COLUMNS)} FROM (
     SELECT {_STORED}, seq FROM front WHERE packed IS NULL

@@ -16,7 +16,9 @@ MAX_RESULT_BYTES = 2**20
 
 
 def kept_argument(keep: float | None, results: Mapping[int, str]) -> str | None:
-    return codec.dumps_plain({"seconds": keep, "results": results}) if keep else None
+    if not keep:
+        return None
+    return codec.dumps_plain({"seconds": keep, "results": results} if results else {"seconds": keep})
 
 
 class ResultEncoder:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Step = Literal["begin", "call", "commit"]
 
 _LOCAL_REST = 1.0  # seconds, after which claimed messages that have not started are released anyway
+_TRACEBACKS = 1000  # of a batch that is deferred, this many messages get the traceback, and the rest its first line
 
 
 class Outcome(enum.Enum):
@@ -115,9 +116,10 @@ class Reporter:
     def _fail(self, assignment: Assignment, call: Call, error: BaseException, *, blameless: bool) -> None:
         claim, text = assignment.claim, describe(error)
         rests = tenant_of(call) if isinstance(error, Throttled) and assignment.batch.has_tenants else None
-        for row in call:
+        summary = text.partition("\n")[0]
+        for index, row in enumerate(call):
             if blameless:
-                report = retries.deferral(row, error, text, self._settings)
+                report = retries.deferral(row, error, text if index < _TRACEBACKS else summary, self._settings)
             else:
                 report = retries.failure(row, error, text, self._settings, alone=len(call) == 1)
             if rests is not None:  # stops the messages that are claimed already; the database holds back the others

@@ -45,16 +45,23 @@ BEGIN
 END
 $$;
 
--- Settles one of the consumer's entries, and returns its row with the unfinished messages in the entry's place.
-CREATE OR REPLACE FUNCTION wsqueue.settle(c wsqueue.consumer, entry bigint, unfinished bigint[], kept jsonb)
+-- Settles entries of the consumer, given as for wsqueue.settlements, and returns its row with the unfinished messages in
+-- their place. Of an entry that has no list of those, all are unfinished that have no receipt.
+CREATE OR REPLACE FUNCTION wsqueue.settle(c wsqueue.consumer, settled json, kept jsonb)
 RETURNS wsqueue.consumer LANGUAGE plpgsql AS $$
-DECLARE
-    place integer := array_position(c.ids, entry);
-    rest record := wsqueue.settle_entry(c.queue, entry, unfinished, kept);
 BEGIN
-    c.ids := c.ids[:place - 1] || c.ids[place + 1:] || rest.ids;
-    c.keys := c.keys[:place - 1] || c.keys[place + 1:] || rest.keys;
-    c.handled := c.handled + rest.size - cardinality(rest.ids);
+    IF settled IS NULL THEN
+        RETURN c;
+    END IF;
+    WITH rest AS MATERIALIZED (
+        SELECT s.entry, r.* FROM wsqueue.settlements(c, settled) s, wsqueue.settle_entry(c.queue, s.entry, s.unfinished, kept) r
+    )
+    SELECT coalesce(array_agg(id), '{}'), coalesce(array_agg(key), '{}'),
+           c.handled + (SELECT coalesce(sum(size - cardinality(ids)), 0) FROM rest)
+    INTO c.ids, c.keys, c.handled FROM (
+        SELECT * FROM unnest(c.ids, c.keys) held (id, key) WHERE id NOT IN (SELECT entry FROM rest)
+        UNION ALL SELECT unnest(ids), unnest(keys) FROM rest
+    ) held;
     RETURN c;
 END
 $$;
@@ -75,21 +82,14 @@ BEGIN
     IF 0 > ANY (c.ids) AND wsqueue.any_parked(c.queue) THEN
         freed_in_entries := wsqueue.keys_in_entries(c.queue, ARRAY(SELECT unnest(c.ids) EXCEPT SELECT unnest(keep)));
     END IF;
-    IF settled IS NOT NULL THEN
-        FOR report IN SELECT * FROM wsqueue.settlements(c, settled) LOOP
-            c := wsqueue.settle(c, report.entry, report.unfinished, keeping);
-        END LOOP;
-    END IF;
+    c := wsqueue.settle(c, settled, keeping);
     -- Ctrl-C can cost a consumer the report of an entry. If that were released whole, its receipts would be ignored.
     IF 0 > ANY (c.ids) THEN
-        FOR report IN
-            SELECT id FROM unnest(c.ids) id
-            WHERE id < 0 AND id <> ALL (keep)
+        c := wsqueue.settle(c, (
+            SELECT json_agg(json_build_object('entry', id)) FROM unnest(c.ids) id
+            WHERE id < 0 AND id NOT IN (SELECT unnest(keep))
               AND EXISTS (SELECT FROM wsqueue.receipt r WHERE r.entry = id AND r.queue = c.queue OFFSET 0)
-            ORDER BY id
-        LOOP
-            c := wsqueue.settle(c, report.id, NULL, NULL);
-        END LOOP;
+        ), NULL);
     END IF;
 
     had := cardinality(c.ids);
@@ -114,7 +114,7 @@ BEGIN
         FOR report IN
             SELECT * FROM json_to_recordset(failures)
                 failure (id bigint, attempts integer, deferrals integer, delay float8, error text, rests text)
-            WHERE id = ANY (unfinished)
+            WHERE (id IN (SELECT unnest(unfinished))) IS TRUE
         LOOP
             UPDATE wsqueue.message
             SET state = CASE WHEN report.delay IS NULL THEN 'dead'::wsqueue.state ELSE 'retry' END,

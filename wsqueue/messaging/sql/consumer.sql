@@ -82,12 +82,9 @@ CREATE OR REPLACE FUNCTION wsqueue.evict(c wsqueue.consumer, crashed boolean) RE
 LANGUAGE plpgsql AS $$
 DECLARE
     keys_in_entries text[] := wsqueue.keys_in_entries(c.queue, c.ids);
-    entry bigint;
 BEGIN
     PERFORM wsqueue.end_transactions(c.id, c.id + 1048575);
-    FOR entry IN SELECT id FROM unnest(c.ids) id WHERE id < 0 ORDER BY id LOOP
-        c := wsqueue.settle(c, entry, NULL, NULL);
-    END LOOP;
+    c := wsqueue.settle(c, (SELECT json_agg(json_build_object('entry', id)) FROM unnest(c.ids) id WHERE id < 0), NULL);
     -- This update also keeps a handler that still runs from committing: see wsqueue.ack_in_transaction.
     UPDATE wsqueue.message SET crashes = crashes + crashed::integer WHERE id = ANY (c.ids) AND queue = c.queue;
     UPDATE wsqueue.message SET state = 'dead', due = clock_timestamp(), error = format(

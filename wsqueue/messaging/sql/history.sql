@@ -1,7 +1,7 @@
 -- History: handled messages that stay findable for a time. They are recorded in the transaction that removes them.
 --
--- `kept` is null for a consumer that keeps nothing. Else it has `seconds`, and `results`: by id, the JSON text that the
--- handler returned.
+-- `kept` is null for a consumer that keeps nothing. Else it has `seconds`, and if there are any `results`: by id, the
+-- JSON text that the handler returned.
 
 CREATE OR REPLACE FUNCTION wsqueue.key_hash(of_queue text, key text) RETURNS integer
 LANGUAGE sql IMMUTABLE AS $$
@@ -12,7 +12,6 @@ CREATE OR REPLACE FUNCTION wsqueue.record_block(of_queue text, k wsqueue.block, 
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
-    results jsonb := kept->'results';  -- once, because each such expression copies all of them
 BEGIN
     INSERT INTO wsqueue.history
     SELECT of_queue, wanted, moment, moment + make_interval(secs => (kept->'seconds')::float8),
@@ -20,11 +19,12 @@ BEGIN
                SELECT wsqueue.key_hash(of_queue, key) FROM json_array_elements_text(k.key) key WHERE key IS NOT NULL GROUP BY 1
            ) END,
            failures,
-           CASE WHEN results <> '{}' THEN (
-               SELECT jsonb_object_agg(id, results->id) FROM (
+           CASE WHEN kept ? 'results' THEN (
+               SELECT jsonb_object_agg(id, result) FROM (
                    SELECT coalesce(m.id, k.id + m.pos - 1)::text AS id
                    FROM ROWS FROM (generate_series(1, k.count), unnest(k.ids)) m (pos, id) WHERE wanted @> m.pos
-               ) own WHERE results ? id
+               ) own, jsonb_extract_path(kept, 'results', id) result  -- the operator -> would copy all the results
+               WHERE result IS NOT NULL
            ) END,
            (k).*;
 END

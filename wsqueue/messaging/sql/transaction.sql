@@ -64,6 +64,8 @@ RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     e wsqueue.message;
     finished record;
+    received bigint[] := '{}';
+    each_id bigint;
 BEGIN
     FOR finished IN SELECT * FROM json_to_recordset(packed) listed (entry bigint, ids bigint[]) LOOP
         SELECT * INTO e FROM wsqueue.message WHERE id = finished.entry AND queue = of_queue FOR KEY SHARE;
@@ -73,10 +75,12 @@ BEGIN
             IF FOUND AND kept IS NOT NULL THEN
                 PERFORM wsqueue.record_packed(e, wsqueue.positions_of(e, finished.ids), kept);
             END IF;
-            handled := ARRAY(SELECT unnest(handled) EXCEPT SELECT unnest(finished.ids));
+            FOREACH each_id IN ARRAY finished.ids LOOP
+                received := array_append(received, each_id);  -- in place, where || would copy them all
+            END LOOP;
         END IF;
     END LOOP;
-    RETURN handled;
+    RETURN ARRAY(SELECT unnest(handled) EXCEPT SELECT unnest(received));
 END
 $$;
 
@@ -150,9 +154,7 @@ BEGIN
         handled := wsqueue.write_receipts(me, of_queue, handled, packed, kept);
     END IF;
     FOREACH place IN ARRAY coalesce(places, '{}') LOOP
-        DELETE FROM wsqueue.message   -- not by the index
-        WHERE ctid = place AND array_position(handled, id) IS NOT NULL AND (queue = of_queue) IS TRUE
-        RETURNING * INTO m;
+        DELETE FROM wsqueue.message WHERE ctid = place AND (queue = of_queue) IS TRUE RETURNING * INTO m;  -- not by the index
         IF FOUND THEN
             deleted := array_append(deleted, m);
         END IF;
@@ -160,6 +162,9 @@ BEGIN
     IF kept IS NOT NULL THEN
         PERFORM wsqueue.record_rows(of_queue, deleted, kept);
     END IF;
-    PERFORM wsqueue.require_claim(me, of_queue, handled[1], places IS NOT NULL AND cardinality(deleted) = cardinality(handled));
+    PERFORM wsqueue.require_claim(
+        me, of_queue, handled[1], places IS NOT NULL AND cardinality(deleted) = cardinality(handled)
+            AND NOT EXISTS (SELECT unnest(handled) EXCEPT SELECT id FROM unnest(deleted))
+    );
 END
 $$;
