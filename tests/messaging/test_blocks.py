@@ -129,6 +129,19 @@ def test_a_deferred_batch_of_many_blocks_comes_again_whole(broker):
     assert sum("Traceback" in message.error for message in waiting) == 1000
 
 
+def test_a_dead_letter_further_back_lets_no_row_pass_the_packed_messages_of_its_key(broker, server, schema):
+    """An ingest stores such letters. The claim is as large as that of a consumer that has shown its speed."""
+    numbers = iter(range(10**6))
+    for size in [40, 2] * 3:
+        broker.publish_many([Message("t", n := next(numbers), key="ab"[n % 2]) for _ in range(size)])
+    last = broker.publish("t", "dead", key="a")
+    server.sql(f"UPDATE {schema}.message SET state = 'dead', due = now(), error = 'x' WHERE id = %s", [last])
+    handled = []
+    with Consumer(broker, "default", handled.extend, batch_size=1000, concurrency=1):
+        eventually(lambda: len(handled) == 126)
+    assert [message.payload for message in handled if message.key == "a"] == list(range(0, 126, 2))
+
+
 def test_an_urgent_message_pulls_its_key_out_of_earlier_blocks(broker, storage):
     broker.publish_many(Message("t", n, key=n % 50) for n in range(1200))
     broker.publish("t", "urgent", key=7, priority=-1)

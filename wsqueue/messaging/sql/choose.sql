@@ -159,6 +159,7 @@ DECLARE
     keeps_order boolean;          -- found out when the first key is met
     has_entries boolean := false;
     has_keyed_rows boolean := false;
+    has_unseen_rows boolean := false;  -- unpacked since the scan began, of lines that may be held only further on
     by_place boolean := false;
     held_at bigint;
     passed integer := 0;
@@ -180,6 +181,9 @@ BEGIN
             passed := passed + 1;
             EXIT WHEN passed >= 4000;
             CONTINUE;
+        ELSIF m.key IS NOT NULL AND has_unseen_rows THEN
+            status := 'again';
+            EXIT;
         ELSIF m.key IS NOT NULL AND NOT has_keyed_rows THEN
             keeps_order := coalesce(keeps_order, wsqueue.scan_keeps_order(q));
             IF has_entries AND NOT keeps_order THEN  -- from_line_starts takes only rows
@@ -207,6 +211,7 @@ BEGIN
                     EXIT;
                 END IF;
                 passed := passed + m.packed - e.packed;
+                has_unseen_rows := has_unseen_rows OR (e.packed < m.packed AND h.holding IS NOT NULL);
             END IF;
             IF e.packed = 0 OR e.packed > d.block_limit THEN
                 IF e.packed > 0 THEN
