@@ -168,6 +168,31 @@ def test_a_cut_and_a_restart_are_gaps_with_their_times(broker, caplog, source):
     assert all(f"from {gap['since']} to {gap['until']}" in caplog.text for gap in gaps)
 
 
+@pytest.mark.parametrize("failing", ["transform", "on_frame"])
+@pytest.mark.parametrize("options", [{}, {"position": lambda text: None}, {"on_stored": lambda text: None}])
+def test_an_event_that_was_a_dead_letter_is_stored_once_however_often_it_came(broker, failing, options):
+    def check(step, text):
+        if step == failing and not mended.is_set():
+            raise ValueError("not yet")
+        return text
+
+    mended = threading.Event()
+    source = {"item_id": trade_id, "on_frame": lambda text, ws: [check("on_frame", text)]}
+    with (
+        Feed() as feed,
+        ingest_of(
+            broker, feed.url, source, transform=lambda t: Message("t", check("transform", t)), **options
+        ) as ingest,
+    ):
+        eventually(lambda: feed.connections)[0].send({"id": 1}, {"id": 1})
+        eventually(lambda: seen(ingest) == 2)
+        mended.set(), broker.redrive("default")
+        eventually(lambda: not broker.dead_letters("default"))
+        feed.connections[0].send({"id": 1}, {"id": 2})
+        eventually(lambda: any(trade_id(message.payload) == 2 for message in stored(broker)))
+    assert [trade_id(message.payload) for message in stored(broker)] == [1, 2]
+
+
 def test_a_gap_in_a_quiet_feed_is_told_without_waiting_for_an_item(broker):
     with Feed() as feed, ingest_of(broker, feed.url) as ingest:
         gaps = events_of(ingest, "gap")

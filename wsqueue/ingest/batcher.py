@@ -65,10 +65,11 @@ class _PositionKeepsFailing(Exception):
 
 
 class Batcher:
-    def __init__(self, name: str, converter: Converter, position: Callable[[Any], Any] | None):
+    def __init__(self, name: str, converter: Converter, position: Callable[[Any], Any] | None, logs_ids: bool = False):
         self._name = name
         self._converter = converter
         self._position = position
+        self._logs_ids = logs_ids
         self._position_failures = 0
 
     def batches(
@@ -184,7 +185,8 @@ class Batcher:
         except Exception as key_error:
             _raise_unless_items_fault(key_error)
         log.error("an item of the ingest %r is a dead letter", self._name, exc_info=error)
-        return make_letter(self._name, item, _origin(chunk, index), key, arrival, error)
+        id_logged = self._logs_ids and chunk.ids is not None and bool(chunk.ids[index])
+        return make_letter(self._name, item, _origin(chunk, index), key, arrival, error, id_logged)
 
 
 def _raise_unless_items_fault(error: Exception) -> None:

@@ -64,7 +64,7 @@ class Leader:
         self._election = election
         self._report = report
         self._wakeup = wakeup  # set when the election has changed
-        self._batcher = Batcher(settings.name, settings.converter, settings.position)
+        self._batcher = Batcher(settings.name, settings.converter, settings.position, settings.logs_ids)
         self._redriver = Redriver(settings, reader)
         self._taken: deque[Chunk] = deque()  # the pending items
         self._sent: IngestBatch | None = None  # staged and not yet confirmed

@@ -1,12 +1,13 @@
 """An ingest's dead letter: what it keeps of an item or a message of the feed, and how a redrive gets that back.
 
 Its metadata begins with ``dead_in_ingest``, by which sql/redrive.sql recognises it. That has the ingest's ``name``,
-and two more fields:
+and these fields:
 
 - ``holds`` is ``item``; or ``message``, with an ``index`` if only that item of it failed; or ``excerpt``, which
   cannot be redriven.
 - ``encoding`` is ``text`` for JSON text as it came, ``value`` for bytes or a JSON value, and ``utf8`` for text that is
   stored as bytes.
+- ``id_logged`` is there if the item's id is in the ingest's log, where its own redrive must not find it.
 """
 
 from __future__ import annotations
@@ -37,13 +38,22 @@ class OpenedLetter(NamedTuple):
     content: Any
     index_in_message: int | None
     arrival: Arrival
+    id_logged: bool
 
 
 def make_letter(
-    name: str, item: object, origin: ItemOrigin | None, key: str | None, arrival: Arrival, error: Exception
+    name: str,
+    item: object,
+    origin: ItemOrigin | None,
+    key: str | None,
+    arrival: Arrival,
+    error: Exception,
+    id_logged: bool = False,
 ) -> Record:
     """Keep the item if it can be had back exactly, else the message that it came from, else as much as can be kept."""
     mark: dict[str, Any] = {"name": name, "holds": "item"}
+    if id_logged:
+        mark["id_logged"] = True
     if isinstance(item, BadMessage):
         mark["holds"], item = "excerpt" if item.truncated else "message", item.data
     elif origin is not None and not _is_exact(item):
@@ -65,7 +75,8 @@ def open_letter(payload: str, is_bytes: bool, metadata: str) -> OpenedLetter:
         content = content.decode(errors="surrogatepass")
     elif mark["encoding"] == "value" and not is_bytes:
         content = codec.loads(payload)
-    return OpenedLetter(mark["holds"], content, mark.get("index"), Arrival(fields["received_at"], fields["connection"]))
+    arrival = Arrival(fields["received_at"], fields["connection"])
+    return OpenedLetter(mark["holds"], content, mark.get("index"), arrival, "id_logged" in mark)
 
 
 def _is_exact(item: object) -> bool:

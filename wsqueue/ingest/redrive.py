@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from wsqueue.core.deadline import Deadline
 from wsqueue.errors import Fatal, WSQueueError
@@ -13,6 +13,7 @@ from wsqueue.messaging.message import describe
 from wsqueue.messaging.row import RecordList
 from wsqueue.websocket.callbacks import retry_delay
 from wsqueue.websocket.connection import RedriveConnection
+from wsqueue.websocket.identity import Identifier
 from wsqueue.websocket.reader import BufferReader
 
 log = logging.getLogger(__name__)
@@ -83,5 +84,19 @@ class Redriver:
                 if index >= len(items):
                     raise WSQueueError(f"it is item {index + 1} of its message, and on_frame now gives {len(items)}")
                 items = [items[index]]
-        convert = self._settings.converter.convert
-        return RecordList(record for item in items for record in convert(item, letter.arrival, []))
+        converter, records = self._settings.converter, RecordList()
+        for item, id in zip(items, self._ids(items, letter), strict=True):
+            arguments = item, letter.arrival, list[str]()
+            for record in converter.convert(*arguments) if id is None else converter.convert_named(*arguments, id):
+                records.fields += record
+        return records
+
+    def _ids(self, items: list[Any], letter: OpenedLetter) -> list[str | None]:
+        """The default dedupe ids, for the feed may have sent the same events again."""
+        source = self._settings.source
+        if source.item_id is None or letter.id_logged:  # the log has then kept the repeats out
+            return [None] * len(items)
+        ids, fatal = Identifier(source.name, source.item_id).identify(items)
+        if fatal is not None:
+            raise fatal
+        return ids
