@@ -50,10 +50,10 @@ def arrive_during_the_wait(driver, server, data):
 
 def test_bytes_vouch_for_the_time_until_the_socket_was_last_empty(connect):
     driver, server = connect()
-    assert driver.receive(10, 10**6, 0) is None and driver.heard_at == -math.inf
+    assert driver.receive(10, 10**6, 0) is None and driver.progress.heard_at == -math.inf
     before, sent = time.monotonic(), arrive_during_the_wait(driver, server, MESSAGE * 3)
     assert len(driver.receive(10, 10**6, PATIENCE).messages) == 3
-    assert before <= driver.heard_at <= sent[0]
+    assert before <= driver.progress.heard_at <= sent[0]
 
 
 def test_a_stall_after_a_wait_that_found_nothing_is_not_vouched_for(connect):
@@ -64,7 +64,7 @@ def test_a_stall_after_a_wait_that_found_nothing_is_not_vouched_for(connect):
     del driver.writer.wait
     server.shutdown(socket.SHUT_WR)
     driver.close(frames.NORMAL, Deadline(PATIENCE))
-    assert -math.inf < driver.heard_at <= sent[0]
+    assert -math.inf < driver.progress.heard_at <= sent[0]
 
 
 @pytest.mark.parametrize(
@@ -77,11 +77,11 @@ def test_no_time_is_vouched_for_since_an_unfinished_message_began(connect, piece
     began = []
     for piece in pieces[:-1]:
         began.append(arrive_during_the_wait(driver, server, piece))
-        assert driver.receive(10, 10**6, PATIENCE) is None and driver.heard_at <= began[0][0]
+        assert driver.receive(10, 10**6, PATIENCE) is None and driver.progress.heard_at <= began[0][0]
     ended = arrive_during_the_wait(driver, server, pieces[-1] + pieces[0])  # and the next begins at once
     assert driver.receive(10, 10**6, PATIENCE).messages == ["hi"]
     arrive_during_the_wait(driver, server, pieces[1])
-    assert driver.receive(10, 10**6, PATIENCE) is None and began[-1][0] <= driver.heard_at <= ended[0]
+    assert driver.receive(10, 10**6, PATIENCE) is None and began[-1][0] <= driver.progress.heard_at <= ended[0]
 
 
 @pytest.mark.parametrize("cut_short_by", ["the limit", "a control frame", "the size of a read"])
@@ -96,8 +96,8 @@ def test_no_time_is_vouched_for_while_messages_from_before_it_are_unread(connect
     if then == "close":
         server.sendall(PONG), server.shutdown(socket.SHUT_WR)
         driver.close(frames.NORMAL, Deadline(PATIENCE))
-    assert driver.heard_at <= sent[0]
+    assert driver.progress.heard_at <= sent[0]
     if then == "read on":
         assert len(driver.receive(10, 10**6, PATIENCE).messages) == 1
         arrive_during_the_wait(driver, server, PONG)
-        assert driver.receive(10, 10**6, PATIENCE) is None and driver.heard_at >= sent[0]
+        assert driver.receive(10, 10**6, PATIENCE) is None and driver.progress.heard_at >= sent[0]

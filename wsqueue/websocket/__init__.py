@@ -6,6 +6,7 @@ From the bottom up:
   ``encoding`` writes it, and ``protocol`` has the pings and the close, timed by ``keepalive``.
 - One connection: ``transport`` is the socket, ``handshake`` opens it, and ``driver`` runs the protocol over it. The
   ``writer`` sends, through ``send_queue``, which follows the ``subscriptions``. ``replies`` finds a request's reply.
+  ``progress`` says up to what time everything has been read, and ``lag`` when to read ahead.
 - One source: ``receiver`` moves a connection's messages into the ``buffer``, and ``reconnect`` replaces each connection
   that ends. With ``item_id``, ``identity`` names the items, and ``rotation`` changes connections by the rules of
   ``overlap``. An Ingest or a Processor takes the items through a ``reader``.

@@ -6,7 +6,6 @@ frames with the writer.
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
 import time
@@ -22,6 +21,7 @@ from wsqueue.websocket.handshake import HandshakeResult
 from wsqueue.websocket.keepalive import Keepalive
 from wsqueue.websocket.lag import Lag
 from wsqueue.websocket.parser import Parser
+from wsqueue.websocket.progress import Moment, ReadProgress
 from wsqueue.websocket.protocol import ConnectionEnded, Protocol
 from wsqueue.websocket.replies import Request
 from wsqueue.websocket.settings import SourceSettings
@@ -48,14 +48,7 @@ class ProtocolDriver:
         self.reconnect_requested = False
         self._reconnect_reason = ""
         self.idle_time = 0.0  # the seconds spent waiting for the server with nothing left to read
-        #: By time.monotonic(): all messages that had begun by then have been returned, and bytes have come since.
-        #: The end of a wait shows neither, for the process may have stalled. So short waits keep this recent.
-        self.heard_at = -math.inf
-        self._drained_at = -math.inf  # the same, whether or not bytes have come since
-        #: That moment by time.time(), which also counts the time that the machine was suspended.
-        self.caught_up_at = time.time()
-        self._found_empty_at = -math.inf, self.caught_up_at  # by both clocks
-        self._parsed_since_empty = False
+        self.progress = ReadProgress(time.time())
         self._transport = transport
         self._settings = settings
         self._read_size = _COMPRESSED_READ_SIZE if upgrade.deflate else _READ_SIZE
@@ -180,7 +173,7 @@ class ProtocolDriver:
             with self.writer.lock:  # parsing queues pongs
                 batch = self._protocol.next_messages(limit, limit_bytes)
             if batch:
-                self._parsed_since_empty = True
+                self.progress.returned = True
                 self._lag.received(batch.size, time.monotonic())
             if not batch or not self.writer.requests.waiting or (batch := self.writer.requests.take_replies(batch)):
                 break
@@ -208,13 +201,14 @@ class ProtocolDriver:
                 self._next_shrink = Deadline(_SHRINK_INTERVAL)
                 self._read_buffer.shrink()
         if not (count := self._read()) and protocol.ending is None:
-            self._found_empty(began)
+            wall = time.time() - (time.monotonic() - began)
+            self.progress.found_empty(Moment(began, wall), in_message=self._parser.in_message)
             count = self._read_after_wait(min(timeout, protocol.next_timer()))
         read_at = time.monotonic()
         protocol.advance(read_at - began)
         if not count:
             return None
-        self.heard_at = self._drained_at
+        self.progress.heard()
         protocol.data_read(count)
         if not (batch := self._parse(limit, limit_bytes)):
             protocol.advance(time.monotonic() - read_at)  # or a flood of pings would keep idle_timeout from expiring
@@ -238,14 +232,6 @@ class ProtocolDriver:
             if more:
                 messages, size, bad = messages + more.messages, size + more.size, bad or more.bad
         return MessageBatch(messages, size, bad)
-
-    def _found_empty(self, now: float) -> None:
-        before, self._found_empty_at = self._found_empty_at, (now, time.time() - (time.monotonic() - now))
-        if not self._parser.in_message:
-            self._drained_at, self.caught_up_at = self._found_empty_at
-        elif self._parsed_since_empty:  # so this message had not begun the time before
-            self._drained_at, self.caught_up_at = before
-        self._parsed_since_empty = False
 
     def _read_after_wait(self, timeout: float) -> int:
         idle_from = time.monotonic()
@@ -323,7 +309,7 @@ class ProtocolDriver:
         with suppress(OSError):
             while not stalled.passed and not deadline.passed:
                 if self._transport.read_into(self._protocol.read_space(_READ_SIZE)):
-                    self.heard_at = self._drained_at
+                    self.progress.heard()
                 else:
                     self.writer.wait(stalled.left(deadline.left()), read=True)
                 if self.writer.flush():

@@ -246,7 +246,7 @@ class Receiver:
             self._add(items, arrived, message.__sizeof__(), origins)
 
     def _add(self, items: list[Any], arrived: float, size: int, origins: list[Any] | None = None) -> None:
-        lag = max(0.0, arrived - self._driver.caught_up_at)
+        lag = max(0.0, arrived - self._driver.progress.caught_up_at)
         if self._identifier is None:
             chunk = Chunk(items, self._id, arrived, size, origins, self._attempt.coverage, None, lag)
             self._buffer.add(self._run, chunk)

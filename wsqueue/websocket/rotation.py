@@ -140,7 +140,7 @@ class Rotator:
 
     def note_heard(self, attempt: ConnectAttempt) -> float:
         """Tell the coverage up to when the attempt has delivered everything, and return that time."""
-        heard_at = -math.inf if attempt.driver is None else attempt.driver.heard_at
+        heard_at = -math.inf if attempt.driver is None else attempt.driver.progress.heard_at
         if attempt.role is Role.CURRENT and attempt.coverage is not None:
             attempt.coverage.heard_at = heard_at
         return heard_at
@@ -206,10 +206,10 @@ class Rotator:
             if self._overlap.has_failed(now) and (new_driver := candidate.driver) is not None:
                 new_driver.request_reconnect("it got no events, while the old one did")
                 return False
-            if self._overlap.ping_due(now, driver.heard_at):
+            if self._overlap.ping_due(now, driver.progress.heard_at):
                 driver.ping()
             resubscribed = self._settings.subscriptions.changes != self._subscription_changes
-            seamless = self._overlap.verdict(now, driver.idle_time, driver.heard_at, resubscribed=resubscribed)
+            seamless = self._overlap.verdict(now, driver.idle_time, driver.progress.heard_at, resubscribed=resubscribed)
             if seamless is None:
                 return False
             candidate.announced = True
