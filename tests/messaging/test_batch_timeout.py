@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.messaging.conftest import empties, payloads, reaches
+from tests.messaging.conftest import empties, fail, payloads, reaches
 from tests.support import eventually
 from wsqueue import Consumer, Message
 from wsqueue.messaging.consumer.batch_timer import BatchTimer
@@ -124,3 +124,31 @@ def test_messages_that_are_left_to_wait_stay_in_reach_when_the_floors_are_raised
         eventually(lambda: server.sql(f"SELECT churn < 1000000 FROM {schema}.queue")[0][0])
     assert broker.process("default", handled.append, limit=10) == count % 4
     assert (sorted(payloads(handled)) if key is None else payloads(handled)) == list(range(count))
+
+
+def park_and_redrive(broker, server, schema, lines, **options):
+    """Lines of these lengths, whose first messages have been dead letters for so long that the rest are parked."""
+    broker.publish_many(Message("t", n, key=key, **options) for key, size in enumerate(lines) for n in range(size))
+    with Consumer(broker, "default", fail, max_attempts=1):
+        parked = f"SELECT count(*) FROM {schema}.message WHERE state = 'parked'"
+        eventually(lambda: server.sql(parked) == [(sum(lines) - len(lines),)])
+    broker.redrive("default")
+
+
+@pytest.mark.parametrize(("tenant", "cap"), [("x", None), ("x", 50), (None, 50)])
+def test_a_parked_line_fills_batches_also_among_tenants(broker, server, schema, inbox, tenant, cap):
+    park_and_redrive(broker, server, schema, [200], tenant=tenant)
+    with Consumer(broker, "default", inbox, batch_size=50, batch_timeout=HOUR, tenant_concurrency=cap):
+        assert [payloads(inbox.get()) for _ in range(4)] == [list(range(n, n + 50)) for n in range(0, 200, 50)]
+
+
+def test_a_parked_line_keeps_to_its_tenants_cap(broker, server, schema, inbox):
+    park_and_redrive(broker, server, schema, [30], tenant="x")
+    with Consumer(broker, "default", inbox, batch_size=50, tenant_concurrency=10):
+        assert [len(inbox.get()) for _ in range(3)] == [10, 10, 10]
+
+
+def test_short_parked_lines_beside_a_long_one_do_not_make_a_batch_wait(broker, server, schema, inbox):
+    park_and_redrive(broker, server, schema, [300, *[2] * 9])
+    with Consumer(broker, "default", inbox, batch_size=100, batch_timeout=HOUR, concurrency=1):
+        assert inbox.get() and len(inbox.get()) == 100

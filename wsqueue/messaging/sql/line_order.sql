@@ -115,6 +115,7 @@ DECLARE
     -- No row before the horizon can follow a packed message of its line.
     horizon bigint := least(next_place, (SELECT seq FROM wsqueue.keyed_entries(q, 0, claimed) LIMIT 1));
     reached bigint;
+    share_ran_out boolean;
 BEGIN
     IF horizon < next_place THEN
         reached := wsqueue.pull_out_of_entries(q, met.ids, horizon, claimed);
@@ -134,16 +135,17 @@ BEGIN
                        ) letters
                    ) END
                ) AS before,
-               count(*) + CASE WHEN bool_or(woken) THEN extra / (SELECT count(*) FROM turns WHERE woken) ELSE 0 END AS n
+               count(*) + CASE WHEN bool_or(woken) THEN extra / (SELECT count(DISTINCT key) FROM turns WHERE woken) ELSE 0 END AS n
         FROM turns WHERE key IS NOT NULL GROUP BY key
     )
-    SELECT array_agg(id), array_agg(key), count(*), sum(size), max(crashes)
-    INTO chosen.ids, chosen.keys, chosen.count, chosen.size, chosen.crashes
+    SELECT array_agg(id), array_agg(key), count(*), sum(size), max(crashes), bool_or(ends_share)
+    INTO chosen.ids, chosen.keys, chosen.count, chosen.size, chosen.crashes, share_ran_out
     FROM (
         SELECT * FROM (
-            SELECT turn, id, key, seq, crashes, size FROM turns WHERE key IS NULL
+            SELECT turn, id, key, seq, crashes, size, false AS ends_share FROM turns WHERE key IS NULL
             UNION ALL
-            SELECT lines.met_at[least(m.nth, cardinality(lines.met_at))], m.id, m.key, m.seq, m.crashes, m.size
+            SELECT lines.met_at[least(m.nth, cardinality(lines.met_at))], m.id, m.key, m.seq, m.crashes, m.size,
+                   m.nth = lines.n AND m.nth > cardinality(lines.met_at)
             FROM lines, wsqueue.line_floor(q, lines.key) start, LATERAL (
                 SELECT id, key, seq, crashes, wsqueue.size_of(NULL, payload, metadata) AS size,
                        row_number() OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) AS nth
@@ -159,6 +161,8 @@ BEGIN
         RETURN wsqueue.ask_again();  -- that entry has committed during the search
     ELSIF chosen.count < met.count THEN
         chosen.status := 'again';  -- the search through the entries is not finished
+    ELSIF chosen.count < want AND share_ran_out THEN
+        chosen.status := 'again';  -- shorter lines have left their shares unused, and the queue has not run out
     END IF;
     RETURN chosen;
 END

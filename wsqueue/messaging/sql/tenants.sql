@@ -236,6 +236,7 @@ DECLARE
     reached bigint := -2147483649;
     of_priority integer;
     round record;
+    extra integer;
 BEGIN
     chosen.last_tenant := '{}';
     LOOP
@@ -270,7 +271,14 @@ BEGIN
     ) m;
     IF array_remove(chosen.keys, NULL) <> '{}' THEN
         q.floor := 0;  -- it knows nothing of the rows of tenants
-        RETURN wsqueue.from_line_starts(q, chosen, chosen.count, h, extra => 0);
+        -- The lines that have been unparked get what nobody else could use, as far as any of their tenants has room for it.
+        extra := CASE WHEN chosen.status IS NULL THEN d.want - chosen.count ELSE 0 END;
+        IF extra > 0 AND d.tenant_cap IS NOT NULL THEN
+            SELECT greatest(0, least(extra, d.tenant_cap - max((own->coalesce(m.tenant, ''))::integer))) INTO extra
+            FROM wsqueue.count_by_tenant(q.name, c.ids || taken) own, wsqueue.message m
+            WHERE m.id = ANY (taken) AND m.queue = q.name AND m.woken IS TRUE;
+        END IF;
+        RETURN wsqueue.from_line_starts(q, chosen, chosen.count + extra, h, extra);
     END IF;
     RETURN chosen;
 END
