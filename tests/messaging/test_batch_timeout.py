@@ -152,3 +152,19 @@ def test_short_parked_lines_beside_a_long_one_do_not_make_a_batch_wait(broker, s
     park_and_redrive(broker, server, schema, [300, *[2] * 9])
     with Consumer(broker, "default", inbox, batch_size=100, batch_timeout=HOUR, concurrency=1):
         assert inbox.get() and len(inbox.get()) == 100
+
+
+def test_parked_lines_share_out_a_whole_batch(broker, server, schema, inbox):
+    park_and_redrive(broker, server, schema, [40] * 3, tenant="x")
+    with Consumer(broker, "default", inbox, batch_size=50, batch_timeout=HOUR, concurrency=1):
+        assert [len(inbox.get()) for _ in range(2)] == [50, 50]
+
+
+def test_a_line_that_was_held_keeps_to_the_cap_of_another_tenant_in_it(broker, inbox):
+    broker.publish("t", "head", key="k", tenant="x")
+    with pytest.raises(RuntimeError):
+        drain(broker, "default", fail, max_attempts=1)
+    broker.publish_many(Message("t", n, key="k", tenant="y") for n in range(30))
+    broker.redrive("default")
+    with Consumer(broker, "default", inbox, batch_size=50, tenant_concurrency=10):
+        assert payloads(inbox.get()) == ["head", *range(10)]

@@ -102,7 +102,7 @@ $$;
 
 -- For a scan that does not keep order: the rows that it met only show whose turn it is, and each of their lines gives as
 -- many from its start, in those turns. The lines that have just been unparked share `extra` more, because their other
--- messages are not in the scan.
+-- messages are not in the scan. Those must be of the tenant whose turn it was.
 CREATE OR REPLACE FUNCTION wsqueue.from_line_starts(
     q wsqueue.queue, met wsqueue.choice, want integer, h wsqueue.holds, extra integer
 ) RETURNS wsqueue.choice LANGUAGE plpgsql AS $$
@@ -122,11 +122,11 @@ BEGIN
     END IF;
     WITH turns AS MATERIALIZED (
         SELECT given.turn, m.* FROM unnest(met.ids) WITH ORDINALITY given (id, turn), LATERAL (
-            SELECT id, key, seq, crashes, woken, searched_to, wsqueue.size_of(NULL, payload, metadata) AS size
+            SELECT id, key, seq, crashes, woken, tenant, searched_to, wsqueue.size_of(NULL, payload, metadata) AS size
             FROM wsqueue.message WHERE id = given.id AND queue = q.name OFFSET 0
         ) m
     ), lines AS (
-        SELECT key, array_agg(turn ORDER BY turn) AS met_at, least(
+        SELECT key, array_agg(turn ORDER BY turn) AS met_at, max(tenant) FILTER (WHERE woken) AS tenant, least(
                    greatest(horizon, max(searched_to), CASE WHEN bool_or(seq >= greatest(horizon, searched_to)) THEN reached END),
                    CASE WHEN 'dead' = ANY (h.holding) THEN (
                        SELECT min(seq) FROM (
@@ -135,8 +135,11 @@ BEGIN
                        ) letters
                    ) END
                ) AS before,
-               count(*) + CASE WHEN bool_or(woken) THEN extra / (SELECT count(DISTINCT key) FROM turns WHERE woken) ELSE 0 END AS n
-        FROM turns WHERE key IS NOT NULL GROUP BY key
+               -- The earlier lines get the remainder.
+               count(*) + CASE WHEN bool_or(woken) THEN
+                   (extra + count(*) OVER alike - row_number() OVER (alike ORDER BY min(turn))) / count(*) OVER alike
+               ELSE 0 END AS n
+        FROM turns WHERE key IS NOT NULL GROUP BY key WINDOW alike AS (PARTITION BY bool_or(woken))
     )
     SELECT array_agg(id), array_agg(key), count(*), sum(size), max(crashes), bool_or(ends_share)
     INTO chosen.ids, chosen.keys, chosen.count, chosen.size, chosen.crashes, share_ran_out
@@ -148,12 +151,14 @@ BEGIN
                    m.nth = lines.n AND m.nth > cardinality(lines.met_at)
             FROM lines, wsqueue.line_floor(q, lines.key) start, LATERAL (
                 SELECT id, key, seq, crashes, wsqueue.size_of(NULL, payload, metadata) AS size,
-                       row_number() OVER (ORDER BY seq ROWS UNBOUNDED PRECEDING) AS nth
+                       row_number() OVER so_far AS nth,
+                       bool_and(tenant IS NOT DISTINCT FROM lines.tenant) OVER so_far AS same_tenant
                 FROM wsqueue.message
                 WHERE queue = q.name AND key = lines.key COLLATE "C" AND state IN ('ready', 'parked')
                   AND seq >= start.floor AND seq < lines.before
-                ORDER BY seq LIMIT lines.n
+                WINDOW so_far AS (ORDER BY seq ROWS UNBOUNDED PRECEDING) ORDER BY seq LIMIT lines.n
             ) m
+            WHERE m.nth <= cardinality(lines.met_at) OR m.same_tenant
         ) m
         ORDER BY turn, seq LIMIT want
     ) taken;
