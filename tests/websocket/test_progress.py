@@ -22,3 +22,8 @@ def test_after_a_stall_an_empty_socket_shows_nothing_until_a_backlog_could_have_
     assert caught_up_at(progress, 1) == 1
     times = [caught_up_at(progress, woke + since, 1 + stall + since) for since in range(doubted + 1)]
     assert times == [1] * doubted + [1 + stall + doubted]
+
+
+def test_stalls_that_keep_coming_reach_back_only_about_a_minute():
+    progress = ReadProgress(0)
+    assert all(caught_up_at(progress, now) >= now - 62 for now in range(2, 3600, 2))

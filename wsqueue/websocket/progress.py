@@ -37,6 +37,7 @@ class ReadProgress:
             self._drained = self._empty
         if (behind := now.wall - self._empty.wall) > _BACKLOG_AFTER:
             self._backlog_until = max(self._backlog_until, now.monotonic + min(behind, _LONGEST_BACKLOG))
+            self.caught_up_at = max(self.caught_up_at, min(self._drained.wall, self._empty.wall - _LONGEST_BACKLOG))
         if now.monotonic >= self._backlog_until:
             self.caught_up_at = self._drained.wall
         self._empty, self.returned = now, False
