@@ -84,12 +84,12 @@ class Redriver:
                 if index >= len(items):
                     raise WSQueueError(f"it is item {index + 1} of its message, and on_frame now gives {len(items)}")
                 items = [items[index]]
-        converter, records = self._settings.converter, RecordList()
-        for item, id in zip(items, self._ids(items, letter), strict=True):
-            arguments = item, letter.arrival, list[str]()
-            for record in converter.convert(*arguments) if id is None else converter.convert_named(*arguments, id):
-                records.fields += record
-        return records
+        converter, arrival = self._settings.converter, letter.arrival
+        converted = (
+            converter.convert(item, arrival, []) if id is None else converter.convert_named(item, arrival, [], id)
+            for item, id in zip(items, self._ids(items, letter), strict=True)
+        )
+        return RecordList(record for records in converted for record in records)
 
     def _ids(self, items: list[Any], letter: OpenedLetter) -> list[str | None]:
         """The default dedupe ids, for the feed may have sent the same events again."""

@@ -148,7 +148,7 @@ class Message:
         self._type = _check_type(type) if isinstance(type, str) else checks.name("type", type)
         self._payload = payload
         self._schema_version = schema_version
-        self._metadata = {} if metadata is None else _metadata("metadata", metadata)
+        self._metadata = {} if metadata is None else checks.instance("metadata", metadata, dict)
         self._key = None if key is None else check_key("key", key)
         self._priority = priority
         self._dedupe_id = None if dedupe_id is None else check_key("dedupe_id", dedupe_id)

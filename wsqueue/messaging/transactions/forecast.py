@@ -18,8 +18,10 @@ from wsqueue.postgres.connections import literal
 
 _REFUSED, _NO_PRIVILEGE = "WQ004", "42501"
 _ISOLATION = {
-    getattr(extensions, f"ISOLATION_LEVEL_{name.replace(' ', '_')}"): f"ISOLATION LEVEL {name}"
-    for name in ("READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE")
+    extensions.ISOLATION_LEVEL_READ_UNCOMMITTED: "ISOLATION LEVEL READ UNCOMMITTED",
+    extensions.ISOLATION_LEVEL_READ_COMMITTED: "ISOLATION LEVEL READ COMMITTED",
+    extensions.ISOLATION_LEVEL_REPEATABLE_READ: "ISOLATION LEVEL REPEATABLE READ",
+    extensions.ISOLATION_LEVEL_SERIALIZABLE: "ISOLATION LEVEL SERIALIZABLE",
 }
 
 # None stays for a connection whose forecast has failed, because the server logs each failure.
